@@ -1,0 +1,205 @@
+"""Contenders -> interleaved rounds -> medians -> ratios beside targets -> a table and JSON.
+
+    report = Report("example")
+    rates = report.compare("CartPole, 256 envs", {"ours": timed(step, 256), "peer": peer})
+    report.at_least("ours / peer", rates["ours"] / rates["peer"], 4)
+    report.finish()
+
+A contender is a `Measure`: given seconds, it works that long and returns its figure. It must then
+be at rest; one that spins while idle has to be stopped (SIGSTOP) or closed between its turns.
+"""
+
+import contextlib
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from rich.console import Console
+from rich.table import Column, Table
+
+from benchmarks.timing import Measure, random_actions, rate, timed
+
+__all__ = [
+    "ROOT",
+    "Measure",
+    "Report",
+    "cpu_seconds",
+    "interleave",
+    "load",
+    "random_actions",
+    "rate",
+    "short",
+    "timed",
+]
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "build" / "benchmarks"
+
+_REST_WINDOW_S = 0.01
+_REST_PATIENCE_S = 5.0
+
+
+@dataclass(frozen=True)
+class Figure:
+    """The median of a contender's samples."""
+
+    value: float
+    unit: str
+    samples: list[float]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A measured value beside the bound that it should keep."""
+
+    claim: str
+    value: float
+    bound: str
+    target: float
+    unit: str
+    met: bool
+
+
+class Report:
+    """Prints figures as they are measured; `finish` prints the targets and saves everything."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._hardware = hardware()
+        self._sections: dict[str, dict[str, Figure]] = {}
+        self._targets: list[Target] = []
+        self._console = Console(markup=False, highlight=False, emoji=False, width=100)
+        self._console.print(self._hardware)
+
+    def compare(
+        self,
+        section: str,
+        contenders: Mapping[str, Measure],
+        *,
+        rounds: int = 5,
+        seconds: float = 0.2,
+        unit: str = "steps/s",
+    ) -> dict[str, float]:
+        """Measure the contenders in turn, print their medians, and return those by name."""
+        samples = interleave(contenders, rounds=rounds, seconds=seconds)
+        return {name: self.record(section, name, *row, unit=unit) for name, row in samples.items()}
+
+    def record(self, section: str, name: str, *samples: float, unit: str) -> float:
+        """Keep and print a figure measured some other way; return the samples' median."""
+        if section not in self._sections:
+            self._console.print(f"\n{section}", style="bold")
+        value = statistics.median(samples)
+        self._sections.setdefault(section, {})[name] = Figure(value, unit, list(samples))
+        spread = f"({short(min(samples))} to {short(max(samples))})" if len(samples) > 1 else ""
+        self._console.print(f"  {name:<52} {short(value):>8} {unit}  {spread}".rstrip())
+        return value
+
+    def at_least(self, claim: str, value: float, target: float, unit: str = "x") -> None:
+        """Note a value that should reach `target`."""
+        self._targets.append(Target(claim, value, "at least", target, unit, bool(value >= target)))
+
+    def under(self, claim: str, value: float, target: float, unit: str = "x") -> None:
+        """Note a value that should stay below `target`."""
+        self._targets.append(Target(claim, value, "under", target, unit, bool(value < target)))
+
+    def finish(self) -> bool:
+        """Print the targets, save build/benchmarks/NAME.json, and say whether all were met."""
+        table = Table("", Column("measured", justify="right"), "target", "", box=None)
+        for row in self._targets:
+            measured, target = (f"{short(x)}{row.unit}" for x in (row.value, row.target))
+            verdict, style = ("met", None) if row.met else ("MISSED", "red")
+            table.add_row(row.claim, measured, f"{row.bound} {target}", verdict, style=style)
+        if self._targets:
+            self._console.print("", table)
+        results = {
+            "hardware": self._hardware,
+            "sections": {
+                section: {name: asdict(figure) for name, figure in figures.items()}
+                for section, figures in self._sections.items()
+            },
+            "targets": [asdict(target) for target in self._targets],
+        }
+        path = RESULTS / f"{self._name}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+        self._console.print(f"\nSaved {path.relative_to(ROOT)}")
+        return all(target.met for target in self._targets)
+
+
+def load(name: str) -> dict[str, Any]:
+    """Read what `Report(name).finish()` saved."""
+    results: dict[str, Any] = json.loads((RESULTS / f"{name}.json").read_text())
+    return results
+
+
+def interleave(
+    contenders: Mapping[str, Measure], *, rounds: int, seconds: float
+) -> dict[str, list[float]]:
+    """Warm each contender up, then give each one turn a round, so that noise falls on all."""
+    for measure in contenders.values():
+        measure(seconds / 4)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            _await_rest()
+            samples[name].append(float(measure(seconds)))
+    return samples
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time of all a process's threads, finer than the ticks that /proc reports."""
+    return time.clock_gettime((~pid << 3) | 2)  # Linux's clock_getcpuclockid.
+
+
+def _await_rest() -> None:
+    """Wait until neither this process nor any descendant is busy, as it would slow the next turn."""
+    deadline = time.monotonic() + _REST_PATIENCE_S
+    pids = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
+    while True:
+        before = _cpu_seconds_by_pid(pids)
+        time.sleep(_REST_WINDOW_S)
+        after = _cpu_seconds_by_pid(pids)
+        busy = [pid for pid in after if after[pid] - before.get(pid, 0) > _REST_WINDOW_S / 4]
+        if not busy:
+            return
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"processes {busy} spin while idle; stop them between their turns")
+
+
+def _cpu_seconds_by_pid(pids: list[int]) -> dict[int, float]:
+    used = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):  # It has exited.
+            used[pid] = cpu_seconds(pid)
+    return used
+
+
+def hardware() -> str:
+    """Describe this machine in one line."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    flags = cpu.get("flags", "").split()
+    parts = [
+        f"{len(os.sched_getaffinity(0))} cores of {cpu.get('model name', platform.machine())}",
+        "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "",
+        "virtual machine" if "hypervisor" in flags else "",
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        f"Python {platform.python_version()}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def short(value: float) -> str:
+    """Three significant digits with a suffix: 1.23M."""
+    rounded = float(f"{value:.3g}")
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(rounded) >= size:
+            return f"{rounded / size:.3g}{suffix}"
+    return f"{rounded:.3g}"
