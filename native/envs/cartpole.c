@@ -133,11 +133,7 @@ static void render(const es_env *env, uint8_t *rgb) {
 }
 
 ES_EXPORT(.name = "CartPole-v1", .summary = "Balance a pole on a cart",
-          .spec = {.obs = {{.name = "obs",
-                            .dtype = ES_FLOAT32,
-                            .shape = {COLUMNS},
-                            .lows = obs_low,
-                            .highs = obs_high}},
+          .spec = {.obs = {FLOAT_OBS(COLUMNS, obs_low, obs_high)},
                    .actions = {.n = 2},
                    .max_episode_steps = 500,
                    .state_size = COLUMNS * sizeof(double),

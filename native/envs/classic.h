@@ -8,6 +8,8 @@
  * are Gymnasium's `state`, in its order. */
 typedef double column[ES_BLOCK];
 
+#define FLOAT_OBS(size, low, high)                                                                 \
+    {.name = "obs", .dtype = ES_FLOAT32, .shape = {size}, .lows = low, .highs = high}
 #define STATE_VALUE(size, low, high)                                                               \
     {.name = "state", .dtype = ES_FLOAT64, .shape = {size}, .lows = low, .highs = high}
 
