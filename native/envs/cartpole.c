@@ -1,4 +1,8 @@
 /* CartPole-v1: balance a pole by pushing its cart left or right. */
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 #include "canvas.h"
 #include "classic.h"
 #include "trig.h"
@@ -48,49 +52,82 @@ ES_INLINE void find_sines(int count, const double *restrict theta, double *restr
             }
 }
 
+/* Gymnasium's Euler step, with DT folded into the constants: `push` and `spin` are impulses. */
 ES_INLINE void advance(int count, column *restrict state, const int32_t *restrict action,
                        const double *restrict sines, const double *restrict cosines) {
     const double moment = POLE_MASS * HALF_LENGTH / TOTAL_MASS;
     for (int i = 0; i < count; i++) {
         double sine = sines[i], cosine = cosines[i], theta_dot = state[THETA_DOT][i];
-        double push =
-            (2 * action[i] - 1) * (FORCE / TOTAL_MASS) + moment * theta_dot * theta_dot * sine;
-        double theta_acc =
-            (GRAVITY * sine - cosine * push) / (HALF_LENGTH * 4 / 3 - moment * cosine * cosine);
+        double push = (2 * action[i] - 1) * (DT * FORCE / TOTAL_MASS) +
+                      DT * moment * theta_dot * theta_dot * sine;
+        double lever = moment * cosine;
+        double spin =
+            (DT * GRAVITY * sine - cosine * push) / (HALF_LENGTH * 4 / 3 - lever * cosine);
         state[X][i] += DT * state[X_DOT][i];
-        state[X_DOT][i] += DT * (push - moment * cosine * theta_acc);
+        state[X_DOT][i] += push - lever * spin;
         state[THETA][i] += DT * theta_dot;
-        state[THETA_DOT][i] = theta_dot + DT * theta_acc;
+        state[THETA_DOT][i] = theta_dot + spin;
     }
 }
 
-ES_INLINE void observe(int count, column *restrict state, float *restrict obs) {
-    for (int i = 0; i < count; i++)
+ES_INLINE void report(int first, int end, column *restrict state, float *restrict obs,
+                      uint8_t *restrict terminated) {
+    for (int i = first; i < end; i++)
         for (int k = 0; k < COLUMNS; k++)
             obs[COLUMNS * i + k] = (float)state[k][i];
-}
-
-ES_INLINE void judge(int count, column *restrict state, bool sutton_barto, float *restrict reward,
-                     uint8_t *restrict terminated) {
-    float standing = sutton_barto ? 0 : 1, fallen = sutton_barto ? -1 : 1;
-    for (int i = 0; i < count; i++) {
+    for (int i = first; i < end; i++) {
         uint64_t margins =
             to_bits(X_LIMIT - fabs(state[X][i])) | to_bits(THETA_LIMIT - fabs(state[THETA][i]));
-        int32_t over = (int32_t)(margins >> 63);
-        terminated[i] = (uint8_t)over;
-        reward[i] = over ? fallen : standing;
+        terminated[i] = (uint8_t)(margins >> 63);
     }
 }
+
+#if defined(__x86_64__)
+/* `report` for whole fours of lanes; returns how many lanes that was. AVX2 lacks the shuffles that
+ * would let the compiler narrow and interleave cheaply, and its attempt slows the step by a fifth.
+ */
+ES_TARGET_AVX2 static inline int report_fours(int count, column *state, float *obs,
+                                              uint8_t *terminated) {
+    const __m256d sign = _mm256_set1_pd(-0.0);
+    int i = 0;
+    for (; i + 4 <= count; i += 4) {
+        __m256d x = _mm256_loadu_pd(&state[X][i]), theta = _mm256_loadu_pd(&state[THETA][i]);
+        __m128 rows[] = {_mm256_cvtpd_ps(x), _mm256_cvtpd_ps(_mm256_loadu_pd(&state[X_DOT][i])),
+                         _mm256_cvtpd_ps(theta),
+                         _mm256_cvtpd_ps(_mm256_loadu_pd(&state[THETA_DOT][i]))};
+        _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+        for (int k = 0; k < 4; k++)
+            _mm_storeu_ps(obs + COLUMNS * (i + k), rows[k]);
+
+        __m256d margins = _mm256_or_pd(X_LIMIT - _mm256_andnot_pd(sign, x),
+                                       THETA_LIMIT - _mm256_andnot_pd(sign, theta));
+        uint32_t flags =
+            (uint32_t)_mm256_movemask_pd(margins) * 0x204081 & 0x01010101; /* A bit to a byte. */
+        memcpy(terminated + i, &flags, sizeof flags);
+    }
+    return i;
+}
+#endif
 
 ES_INLINE void step_lanes(es_block *block) {
     column *state = block->state;
     _Alignas(64) column sines, cosines;
-    int count = block->count;
+    int count = block->count, reported = 0;
     find_sines(count, state[THETA], sines, cosines);
     advance(count, state, block->action, sines, cosines);
-    observe(count, state, block->obs[0]);
-    judge(count, state, block->options[SUTTON_BARTO_REWARD].number != 0, block->reward,
-          block->terminated);
+#if defined(__x86_64__)
+    if (block->width == ES_AVX2)
+        reported = report_fours(count, state, block->obs[0], block->terminated);
+#endif
+    report(reported, count, state, block->obs[0], block->terminated);
+
+    float *reward = block->reward;
+    if (block->options[SUTTON_BARTO_REWARD].number != 0)
+        for (int i = 0; i < count; i++)
+            reward[i] = (float)-block->terminated[i];
+    else
+        for (int i = 0; i < count; i++)
+            reward[i] = 1;
 }
 
 ES_VECTORIZE(step_block, step_lanes)

@@ -17,8 +17,9 @@ ES_INLINE void advance(int count, column *restrict state, const float *restrict 
             clip_float(action[i], -1, 1) * POWER - (float)(GRAVITY * sine_cosine(3 * position).cos);
         velocity = clip_float(velocity, (float)-MAX_SPEED, (float)MAX_SPEED);
         position = clip_float(position + velocity, (float)MIN_POSITION, (float)MAX_POSITION);
+        float slowest = position == (float)MIN_POSITION ? 0 : -1; /* The wall stops the car. */
         state[POSITION][i] = position;
-        state[VELOCITY][i] = (position == (float)MIN_POSITION) & (velocity < 0) ? 0 : velocity;
+        state[VELOCITY][i] = clip_float(velocity, slowest, 1);
     }
 }
 

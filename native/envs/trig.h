@@ -9,7 +9,7 @@
 #include "envserver.h"
 
 #define PI 3.14159265358979323846
-#define MAX_ANGLE 1e9 /* The most that put accepts; sine_cosine is within 1e-7 there. */
+#define MAX_ANGLE 1e9 /* The most that put accepts; sine_cosine is within 2e-7 there. */
 
 /* Adding this rounds a double to an integer, which then stands in the low bits of the sum. */
 #define ROUNDER 0x1.8p52
@@ -30,25 +30,34 @@ ES_INLINE double from_bits(uint64_t bits) {
     return x;
 }
 
-/* Within 1e-15 up to a million radians; beyond, within the spacing of doubles at `angle`. */
+/* Coefficients run from the constant up. Pairing them halves the chain of dependent operations. */
+ES_INLINE double polynomial(const double k[8], double z) {
+    double z2 = z * z;
+    return (k[0] + z * k[1]) +
+           z2 * ((k[2] + z * k[3]) + z2 * ((k[4] + z * k[5]) + z2 * (k[6] + z * k[7])));
+}
+
+/* Within 3e-14, plus the spacing of doubles at `angle`. */
 ES_INLINE trig sine_cosine(double angle) {
-    double rounded = angle * (2 / PI) + ROUNDER, quarters = rounded - ROUNDER;
-    /* pi/2 in two parts, the first short enough for its product to be exact. */
-    double x = angle - quarters * 0x1.921fb544p0 - quarters * 0x1.0b4611a626331p-34;
+    /* Chebyshev fits of sin(pi x) / x and cos(pi x) as polynomials in x * x, for |x| <= 1/2. */
+    static const double sine[] = {
+        3.1415926535897927,  -5.1677127800497855,    2.5501640398618677,    -0.599264528825224,
+        0.08214587881631043, -0.0073703643265304155, 0.0004659870158043378, -2.113362735205297e-05};
+    static const double cosine[] = {1,
+                                    -4.934802200544648,
+                                    4.05871212640455,
+                                    -1.335262768072252,
+                                    0.23533061156693527,
+                                    -0.02580667630543047,
+                                    0.0019283090826937293,
+                                    -0.00010093673762780023};
 
-    /* Chebyshev fits of (sin(x) / x - 1) / z and (cos(x) - 1) / z for |x| <= pi/4. */
-    double z = x * x, z2 = z * z;
-    double s = (-0.16666666666666666 + z * 0.008333333333330948) +
-               z2 * ((-0.00019841269836758574 + z * 2.755731610255244e-06) +
-                     z2 * (-2.5051131845003624e-08 + z * 1.5918129294866608e-10));
-    double c = (-0.49999999999999967 + z * 0.04166666666663093) +
-               z2 * ((-0.0013888888882127952 + z * 2.480158262335195e-05) +
-                     z2 * (-2.755585551192951e-07 + z * 2.066550487012274e-09));
-    uint64_t sine = to_bits(x + x * z * s), cosine = to_bits(1 + z * c);
-
-    uint64_t quadrant = to_bits(rounded), swap = (sine ^ cosine) & -(quadrant & 1);
-    return (trig){from_bits(sine ^ swap ^ (quadrant >> 1 << 63)),
-                  from_bits(cosine ^ swap ^ ((quadrant + 1) >> 1 << 63))};
+    /* Each whole half turn only flips both signs. */
+    double half_turns = angle * (1 / PI), rounded = half_turns + ROUNDER;
+    double x = half_turns - (rounded - ROUNDER);
+    uint64_t flip = to_bits(rounded) << 63;
+    return (trig){from_bits(to_bits(x * polynomial(sine, x * x)) ^ flip),
+                  from_bits(to_bits(polynomial(cosine, x * x)) ^ flip)};
 }
 
 /* The same direction, in [-pi, pi]. */
