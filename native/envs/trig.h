@@ -37,7 +37,7 @@ ES_INLINE double polynomial(const double k[8], double z) {
            z2 * ((k[2] + z * k[3]) + z2 * ((k[4] + z * k[5]) + z2 * (k[6] + z * k[7])));
 }
 
-/* Within 3e-14, plus the spacing of doubles at `angle`. */
+/* Within 3e-14, plus twice the spacing of doubles at `angle`. */
 ES_INLINE trig sine_cosine(double angle) {
     /* Chebyshev fits of sin(pi x) / x and cos(pi x) as polynomials in x * x, for |x| <= 1/2. */
     static const double sine[] = {
