@@ -159,7 +159,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def _await_rest() -> None:
-    """Wait until neither this process nor any descendant is busy, as it would slow the next turn."""
+    """Wait until this process and its descendants are idle: a busy one slows the next turn."""
     deadline = time.monotonic() + _REST_PATIENCE_S
     pids = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
     while True:

@@ -1,0 +1,90 @@
+"""PufferLib 3.0's CartPole as a contender, built from its source package under build/.
+
+PufferLib needs NumPy 1, so it gets a virtual environment and a process of its own. Its setup.py
+needs torch and downloads other projects, so the package is fetched without running it, and the
+one extension module is compiled with the flags that setup.py would have used.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.child import Child, running_child
+from benchmarks.harness import ROOT, Measure
+
+_HOME = ROOT / "build" / "pufferlib"
+_SOURCE = _HOME / "pufferlib-3.0.0"
+_PYTHON = _HOME / "venv" / "bin" / "python"
+_SHA256 = "7df3a3e3f5f894d78d2a1f5374097890aec01473183e748abefe4f3faa10eaa9"
+_REQUIREMENTS = ("numpy<2", "gymnasium==0.29.1", "gym==0.23.0", "psutil", "unearth")
+
+
+@contextlib.contextmanager
+def pufferlib_modes(num_envs: int) -> Iterator[dict[str, Measure]]:
+    """In the trainer's process, and behind each number of workers that could be its best."""
+    if not (_HOME / "ready").exists():
+        _install()
+    cores = len(os.sched_getaffinity(0))
+    # Its trainer and workers all spin, and collapse unless each has a core.
+    counts = [0, 1, *(count for count in (2, 4, 8, 16, 32, 64) if count < cores)]
+    with running_child("benchmarks.pufferlib_runner", python=_PYTHON, cwd=_SOURCE) as child:
+        yield {
+            f"PufferLib, {f'workers={count}' if count else 'in process'}": functools.partial(
+                _measure, child, num_envs, count
+            )
+            for count in counts
+        }
+
+
+def _measure(child: Child, num_envs: int, workers: int, seconds: float) -> float:
+    child.ask(num_envs=num_envs, workers=workers, seconds=seconds)
+    return child.answer()
+
+
+def _install() -> None:
+    print(f"Building PufferLib 3.0 in {_HOME.relative_to(ROOT)}, once", file=sys.stderr)
+    if _HOME.exists():
+        shutil.rmtree(_HOME)
+    _run(sys.executable, "-m", "venv", _HOME / "venv")
+    _run(_PYTHON, "-m", "pip", "install", "--quiet", *_REQUIREMENTS)
+    _run(_PYTHON, "-m", "pip", "uninstall", "--yes", "gym-notices")  # A banner on each import.
+    _run(_PYTHON, "-m", "unearth", "--no-binary", "--download", _HOME, "pufferlib==3.0.0")
+    archive = _HOME / f"{_SOURCE.name}.tar.gz"
+    if hashlib.sha256(archive.read_bytes()).hexdigest() != _SHA256:
+        raise RuntimeError(f"{archive} is not the published PufferLib 3.0.0")
+    with tarfile.open(archive) as files:
+        files.extractall(_HOME, filter="data")
+    _compile_cartpole()
+    (_HOME / "ready").touch()
+
+
+def _compile_cartpole() -> None:
+    cartpole = _SOURCE / "pufferlib" / "ocean" / "cartpole"
+    raylib = _SOURCE / "raylib-5.5_linux_amd64"
+    numpy_headers = _run(_PYTHON, "-c", "import numpy; print(numpy.get_include())").strip()
+    _run(
+        *shlex.split(sysconfig.get_config_var("LDSHARED")),
+        *shlex.split(sysconfig.get_config_var("CFLAGS")),
+        *("-fPIC", "-O2", "-flto", "-fwrapv", "-Wno-implicit-function-declaration"),
+        *("-DPLATFORM_DESKTOP", "-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION"),
+        *(f"-I{path}" for path in (sysconfig.get_path("include"), numpy_headers)),
+        f"-I{raylib / 'include'}",
+        *(cartpole / "binding.c", raylib / "lib" / "libraylib.a", "-lm"),
+        *("-o", cartpole / "binding.so"),
+    )
+
+
+def _run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise RuntimeError(f"{shlex.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
