@@ -1,0 +1,103 @@
+#define _GNU_SOURCE
+#include "doorbell.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+/* The lost-wake-up test defines this, to widen each window in which a race could hide. */
+#ifndef ES_RACE_WINDOW
+#define ES_RACE_WINDOW()
+#endif
+
+#define SLEEPER 1u
+#define POLL_NS 50000
+#define SLOW_YIELD_NS 1000000
+#define SLOW_PAIR_NS 10000000
+#define SLEEP_ONLY_NS 100000000
+
+int64_t es_now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+/* Pairs with the release in es_bell_ring: what the ringer wrote precedes the ticket. */
+static uint32_t listen(const uint32_t *bell) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE); }
+
+static bool covers(uint32_t word, uint32_t ticket) {
+    return (int32_t)((word & ~SLEEPER) - (ticket << 1)) >= 0;
+}
+
+uint32_t es_bell_ticket(const uint32_t *bell) { return listen(bell) >> 1; }
+
+bool es_bell_reached(const uint32_t *bell, uint32_t ticket) { return covers(listen(bell), ticket); }
+
+void es_bell_ring(uint32_t *bell, uint32_t ticket) {
+    ES_RACE_WINDOW();
+    /* One exchange both publishes and learns of sleepers, so none can slip in between. */
+    uint32_t before = __atomic_exchange_n(bell, ticket << 1, __ATOMIC_RELEASE);
+    ES_RACE_WINDOW();
+    if (before & SLEEPER)
+        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Yielding is far quicker than sleeping, until a process that never yields shares the core: then
+ * each yield gives away a whole time slice. Two slow yields close together switch it off a while. */
+static bool poll(const uint32_t *bell, uint32_t ticket, int64_t start, es_waiter *waiter) {
+    for (int64_t now = start; now - start < POLL_NS && now >= waiter->sleep_only_until;) {
+        int64_t before = now;
+        sched_yield();
+        now = es_now_ns();
+        if (now - before > SLOW_YIELD_NS) {
+            if (before - waiter->slow_yield_at < SLOW_PAIR_NS)
+                waiter->sleep_only_until = now + SLEEP_ONLY_NS;
+            waiter->slow_yield_at = now;
+        }
+        if (es_bell_reached(bell, ticket))
+            return true;
+    }
+    return false;
+}
+
+bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter *waiter) {
+    if (es_bell_reached(bell, ticket))
+        return true;
+    int64_t start = es_now_ns();
+    if (timeout_ns > 0 && poll(bell, ticket, start, waiter))
+        return true;
+    for (;;) {
+        uint32_t word = listen(bell);
+        if (covers(word, ticket))
+            return true;
+        int64_t left = start + timeout_ns - es_now_ns();
+        if (left <= 0)
+            return false;
+        ES_RACE_WINDOW();
+        /* Relaxed: the bit carries no data, and the kernel compares the word again. */
+        if (!__atomic_compare_exchange_n(bell, &word, word | SLEEPER, false, __ATOMIC_RELAXED,
+                                         __ATOMIC_RELAXED))
+            continue;
+        ES_RACE_WINDOW();
+        struct timespec patience = {left / 1000000000, left % 1000000000};
+        if (syscall(SYS_futex, bell, FUTEX_WAIT, word | SLEEPER, &patience, NULL, 0) &&
+            errno == EINTR)
+            return es_bell_reached(bell, ticket);
+    }
+}
+
+void es_command_write(es_control *control, uint32_t ticket, es_command command) {
+    uint64_t word = command.argument << 8 | command.op, *entry = &control->commands[ticket % ES_RING];
+    /* A steady loop repeats its commands, and a line left alone stays in the workers' caches. */
+    if (*entry != word)
+        *entry = word;
+}
+
+es_command es_command_read(const es_control *control, uint32_t ticket) {
+    uint64_t word = control->commands[ticket % ES_RING];
+    return (es_command){(es_op)(word & 0xff), word >> 8};
+}

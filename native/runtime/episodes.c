@@ -1,0 +1,341 @@
+#include "episodes.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "masks.h"
+#include "width.h"
+
+#define PREFETCHED_ROW_BYTES 64 /* Wider observations are often rewritten only in part. */
+
+static const char *blame(es_runner *runner, const es_group *group, int lane, const char *fault) {
+    snprintf(runner->message, sizeof runner->message, "env %" PRId64 " %s", group->index + lane,
+             fault);
+    return runner->message;
+}
+
+/* ---- What a live env must offer: a player who exists and a legal action. ---- */
+
+static void write_mask(es_runner *runner, es_group *group, int lane) {
+    const es_rows *rows = &runner->rows;
+    uint64_t *bits = es_mask_row(rows, group->row + lane);
+    if (rows->mask_words == 1)
+        bits[0] = 0;
+    else
+        memset(bits, 0, (size_t)rows->mask_words * sizeof *bits);
+    runner->driver.mask(runner->driver.self, group, lane, bits);
+    es_mask_publish(rows, group->row + lane);
+}
+
+static const char *check_playable(es_runner *runner, const es_group *group, int lane) {
+    const es_rows *rows = &runner->rows;
+    if (rows->player && (uint32_t)rows->player[group->row + lane] >= (uint32_t)rows->seats)
+        return blame(runner, group, lane, "set `player` to a seat that it does not have");
+    if (rows->mask_bits && !es_mask_is_playable(rows, group->row + lane))
+        return blame(runner, group, lane,
+                     "has no legal action, though its episode goes on; end the episode or allow "
+                     "a pass");
+    return NULL;
+}
+
+/* An env that awaits its reset is still shown to the policy, which must be able to act on it. */
+static void make_playable(const es_rows *rows, int64_t row) {
+    if (rows->mask_bits && !es_mask_is_playable(rows, row))
+        es_mask_allow_all(rows, row);
+    if (rows->player && (uint32_t)rows->player[row] >= (uint32_t)rows->seats)
+        rows->player[row] = 0;
+}
+
+const char *es_runner_refresh_mask(es_runner *runner, es_group *group, int lane) {
+    if (runner->rows.mask_bits)
+        write_mask(runner, group, lane);
+    if (group->over >> lane & 1)
+        make_playable(&runner->rows, group->row + lane);
+    return check_playable(runner, group, lane);
+}
+
+/* ---- Beginnings and endings. ---- */
+
+ES_INLINE void clear_counts(es_group *group, int lane, int seats) {
+    group->started[lane] = group->clock;
+    for (int seat = 0; seat < seats; seat++)
+        group->returns[lane * seats + seat] = 0;
+}
+
+ES_INLINE const char *begin_episode(es_runner *runner, es_group *group, int lane, int seats,
+                                    const uint64_t *seed) {
+    const es_rows *rows = &runner->rows;
+    if (seed)
+        group->rng[lane] = es_seeded(*seed);
+    if (rows->player)
+        rows->player[group->row + lane] = 0;
+    clear_counts(group, lane, seats);
+    group->over &= ~(UINT64_C(1) << lane);
+    const char *error = runner->driver.reset(runner->driver.self, group, lane, seed);
+    if (error || !(rows->mask_bits || rows->player))
+        return error;
+    return es_runner_refresh_mask(runner, group, lane);
+}
+
+ES_INLINE void copy_row(void *to, size_t to_row, const void *from, size_t from_row, size_t bytes) {
+    if (bytes == 16) /* Four floats, the commonest small observation: spare it the call. */
+        memcpy((char *)to + to_row * 16, (const char *)from + from_row * 16, 16);
+    else
+        memcpy((char *)to + to_row * bytes, (const char *)from + from_row * bytes, bytes);
+}
+
+ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, int lane, int seats) {
+    const es_rows *rows = &runner->rows;
+    size_t row = (size_t)(group->row + lane), entry = (size_t)run->row + run->ended++;
+    rows->ended_rows[entry] = (int32_t)row;
+    rows->ended_terminated[entry] = runner->turn.terminated[lane];
+    rows->ended_lengths[entry] = rows->last_lengths[row] = group->clock - group->started[lane];
+    for (size_t seat = 0; seat < (size_t)seats; seat++)
+        rows->ended_returns[entry * (size_t)seats + seat] =
+            rows->last_returns[row * (size_t)seats + seat] =
+                group->returns[(size_t)(lane * seats) + seat];
+    runner->counters.returns += group->returns[lane * seats];
+    for (int leaf = 0; leaf < rows->leaves && rows->ended_obs[leaf]; leaf++)
+        copy_row(rows->ended_obs[leaf], entry, rows->obs[leaf], row, rows->obs_bytes[leaf]);
+    if (rows->ended_mask_bits)
+        copy_row(rows->ended_mask_bits, entry, rows->mask_bits, row, (size_t)rows->mask_words * 8);
+    if (rows->ended_mask)
+        copy_row(rows->ended_mask, entry, rows->mask, row, (size_t)rows->mask_size);
+}
+
+/* Truncates the episodes that have reached the time limit, and finds when the next one can. */
+static void apply_time_limit(es_runner *runner, es_group *group, uint64_t live) {
+    int64_t limit = runner->max_episode_steps, oldest = group->clock;
+    ES_EACH_LANE(lane, limit ? live : 0) {
+        if (group->clock - group->started[lane] >= limit)
+            runner->turn.truncated[lane] = 1;
+        else if (group->started[lane] < oldest)
+            oldest = group->started[lane];
+    }
+    group->deadline = limit ? oldest + limit : INT64_MAX;
+}
+
+/* ---- One step. A line that is left alone stays in the trainer's cache, so results that did not
+ * change are not written again. ---- */
+
+/* Makes each flag 0 or 1, and returns them as bits. */
+ES_INLINE uint64_t pack_flags(uint8_t *flags) {
+    uint64_t bits = 0;
+    for (int lane = 0; lane < ES_BLOCK; lane++)
+        flags[lane] = flags[lane] != 0;
+    for (int byte = 0; byte < ES_BLOCK / 8; byte++) {
+        uint64_t eight;
+        memcpy(&eight, flags + 8 * byte, 8);
+        bits |= (eight * UINT64_C(0x0102040810204080) >> 56) << 8 * byte;
+    }
+    return bits;
+}
+
+ES_INLINE void show_flags(uint8_t *column, uint64_t *shown, const uint8_t *flags, uint64_t bits,
+                          int count) {
+    if (bits != *shown)
+        memcpy(column, flags, (size_t)count);
+    *shown = bits;
+}
+
+ES_INLINE void show_rewards(float *restrict column, const float *restrict reward, int count) {
+    uint32_t difference = 0;
+    for (int i = 0; i < count; i++) {
+        uint32_t old, new;
+        memcpy(&old, column + i, 4);
+        memcpy(&new, reward + i, 4);
+        difference |= old ^ new;
+    }
+    if (difference)
+        memcpy(column, reward, (size_t)count * sizeof *reward);
+}
+
+ES_INLINE void widen(int32_t *restrict wide, const uint8_t *restrict narrow, int count) {
+    for (int i = 0; i < count; i++)
+        wide[i] = narrow[i];
+}
+
+ES_INLINE void accrue(double *restrict returns, const float *restrict reward, int count) {
+    for (int i = 0; i < count; i++)
+        returns[i] += reward[i];
+}
+
+ES_INLINE const void *take_actions(es_runner *runner, const es_group *group, int count) {
+    const es_rows *rows = &runner->rows;
+    size_t first = (size_t)group->row * (size_t)rows->action_size;
+    if (rows->action_dtype != ES_UINT8)
+        return (const char *)rows->action + first * es_dtype_bytes(rows->action_dtype);
+    for (int part = 0; part < rows->action_size; part++)
+        widen(runner->wide_actions + part * count,
+              (const uint8_t *)rows->action + first + part * count, count);
+    return runner->wide_actions;
+}
+
+ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group, int count,
+                                 int seats) {
+    const es_rows *rows = &runner->rows;
+    const es_recorder *recorder = runner->recorder;
+    es_turn *turn = &runner->turn;
+    const uint64_t idle = group->over, live = es_all_lanes(count) & ~idle;
+    const int64_t row = group->row;
+
+    turn->idle = idle;
+    turn->action = take_actions(runner, group, count);
+    memset(turn->reward, 0, (size_t)(count * seats) * sizeof(float));
+    memset(turn->terminated, 0, ES_BLOCK);
+    memset(turn->truncated, 0, ES_BLOCK);
+    if (recorder)
+        recorder->decided(recorder->self, rows, group, live, turn);
+    const char *error = runner->driver.step(runner->driver.self, group, turn);
+    if (error)
+        return error;
+
+    ES_EACH_LANE(lane, idle) {
+        turn->terminated[lane] = turn->truncated[lane] = 0;
+        for (int seat = 0; seat < seats; seat++)
+            turn->reward[(int)lane * seats + seat] = 0;
+        if (rows->exact_reward)
+            rows->exact_reward[row + (int)lane] = 0;
+    }
+    if (++group->clock >= group->deadline)
+        apply_time_limit(runner, group, live);
+    if (rows->exact_reward)
+        for (int lane = 0; lane < count; lane++)
+            group->returns[lane] += rows->exact_reward[row + lane];
+    else
+        accrue(group->returns, turn->reward, count * seats);
+    const uint64_t terminated = pack_flags(turn->terminated) & live;
+    const uint64_t truncated = pack_flags(turn->truncated) & live, ended = terminated | truncated;
+    show_rewards(rows->reward + row * seats, turn->reward, count * seats);
+    show_flags(rows->terminated + row, &group->shown_terminated, turn->terminated, terminated,
+               count);
+    show_flags(rows->truncated + row, &group->shown_truncated, turn->truncated, truncated, count);
+
+    ES_EACH_LANE(lane, rows->mask_bits || rows->player ? live : 0) {
+        if (rows->mask_bits)
+            write_mask(runner, group, (int)lane);
+        if (!(ended >> lane & 1) && (error = check_playable(runner, group, (int)lane)))
+            return error;
+    }
+    if (recorder)
+        recorder->stepped(recorder->self, rows, group, live, turn);
+
+    ES_EACH_LANE(lane, idle) {
+        if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
+            return error;
+    }
+    ES_EACH_LANE(lane, ended) {
+        report_ending(runner, run, group, (int)lane, seats);
+        if (runner->driver.resets_itself) {
+            clear_counts(group, (int)lane, seats);
+        } else if (rows->autoreset != ES_SAME_STEP) {
+            group->over |= UINT64_C(1) << lane;
+            make_playable(rows, row + (int)lane);
+        } else if ((error = begin_episode(runner, group, (int)lane, seats, NULL))) {
+            return error;
+        }
+    }
+    runner->counters.steps += (uint64_t)__builtin_popcountll(live);
+    return NULL;
+}
+
+ES_INLINE void prefetch_for_writing(const void *line) {
+#if defined(__x86_64__) /* Every x86-64 CPU in use runs this, but compilers emit it only if told. */
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
+/* The trainer's core holds the lines that a group will write; ask for them a group ahead. */
+ES_INLINE void claim_lines(const es_rows *rows, const es_run *run, const es_group *group) {
+    size_t bytes = rows->obs_bytes[0], entry = (size_t)run->row + run->ended;
+    if (bytes > PREFETCHED_ROW_BYTES)
+        return;
+    const uint8_t *obs = rows->obs[0] + (size_t)group->row * bytes;
+    for (size_t at = 0; at < (size_t)group->count * bytes; at += 64)
+        prefetch_for_writing(obs + at);
+    if (group->shown_terminated)
+        prefetch_for_writing(rows->terminated + group->row);
+    if (run->ended && rows->ended_obs[0]) {
+        prefetch_for_writing(rows->ended_obs[0] + (entry + 8) * bytes);
+        prefetch_for_writing(rows->ended_returns + entry + 16);
+        prefetch_for_writing(rows->ended_lengths + entry + 16);
+    }
+}
+
+ES_INLINE const char *step_groups(es_runner *runner, es_run *run) {
+    const char *error = NULL;
+    for (int32_t i = 0; !error && i < run->group_count; i++) {
+        es_group *group = &run->groups[i];
+        if (i + 1 < run->group_count)
+            claim_lines(&runner->rows, run, group + 1);
+        /* Constants let the compiler turn the common case into straight vector code. */
+        error = group->count == ES_BLOCK && runner->rows.seats == 1
+                    ? step_group(runner, run, group, ES_BLOCK, 1)
+                    : step_group(runner, run, group, group->count, runner->rows.seats);
+    }
+    return error;
+}
+
+ES_AT_EACH_WIDTH(const char *, step_at, step_groups, (es_runner * runner, es_run *run),
+                 (runner, run))
+
+const char *es_step_run(es_runner *runner, es_run *run) {
+    if (run->shows_restart)
+        memset(runner->rows.restarted + run->row, 0, (size_t)run->count);
+    run->shows_restart = false;
+    const char *error = step_at(runner->width, runner, run);
+    runner->counters.episodes += run->ended;
+    return error;
+}
+
+/* ---- Resets. ---- */
+
+void es_runner_cut(es_runner *runner, es_group *group, uint64_t lanes) {
+    if (runner->recorder && (lanes &= ~group->over))
+        runner->recorder->cut(runner->recorder->self, &runner->rows, group, lanes);
+}
+
+static const char *reset_group(es_runner *runner, es_run *run, es_group *group, bool flagged) {
+    const es_rows *rows = &runner->rows;
+    const int64_t row = group->row;
+    uint64_t asked = 0;
+    for (int lane = 0; flagged && lane < group->count; lane++)
+        asked |= (uint64_t)(rows->reset[row + lane] != ES_KEEP) << lane;
+    const uint64_t lost = run->playing ? 0 : es_all_lanes(group->count) & ~asked;
+    es_runner_cut(runner, group, run->playing ? asked : 0);
+    ES_EACH_LANE(lane, asked | lost) {
+        bool seeded = asked >> lane & 1 && rows->reset[row + (int)lane] == ES_RESEED;
+        const char *error = begin_episode(runner, group, (int)lane, rows->seats,
+                                          seeded ? &rows->seed[row + (int)lane] : NULL);
+        if (error)
+            return error;
+    }
+    /* Flags stay up only on envs that still await their reset; no reward is shown twice. */
+    group->shown_terminated &= group->over;
+    group->shown_truncated = (group->shown_truncated & group->over) | lost;
+    if (rows->autoreset != ES_SAME_STEP)
+        group->over |= lost;
+    for (int lane = 0; lane < group->count; lane++) {
+        rows->terminated[row + lane] = group->shown_terminated >> lane & 1;
+        rows->truncated[row + lane] = group->shown_truncated >> lane & 1;
+        if (rows->restarted)
+            rows->restarted[row + lane] = lost >> lane & 1;
+        if (rows->exact_reward)
+            rows->exact_reward[row + lane] = 0;
+    }
+    memset(rows->reward + row * rows->seats, 0,
+           (size_t)(group->count * rows->seats) * sizeof(float));
+    run->shows_restart |= lost && rows->restarted;
+    return NULL;
+}
+
+const char *es_reset_run(es_runner *runner, es_run *run, bool flagged) {
+    const char *error = NULL;
+    for (int32_t i = 0; !error && i < run->group_count; i++)
+        error = reset_group(runner, run, &run->groups[i], flagged);
+    run->playing = !error;
+    return error;
+}

@@ -1,0 +1,223 @@
+#include "library.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "width.h"
+
+const char *es_library_setup(es_library *library) {
+    const es_definition *definition = library->definition;
+    if (!definition->reset || !definition->step == !definition->step_block)
+        return "ES_EXPORT needs .reset, and exactly one of .step and .step_block";
+    if (!definition->save != !definition->load)
+        return "ES_EXPORT needs both .save and .load, or neither";
+    library->spec = definition->spec;
+    const char *error = definition->setup
+                            ? definition->setup(library->options, &library->spec, &library->shared)
+                            : NULL;
+    if (!error && definition->step_block && library->spec.state_size % 8)
+        error = "with .step_block, .state_size must be a multiple of 8";
+    library->env.options = library->block.options = library->options;
+    library->env.shared = library->block.shared = library->shared;
+    library->env.log = library->block.log = library->log;
+    library->block.width = es_pick_width();
+    return error;
+}
+
+ES_INLINE es_env *aim(es_library *library, es_group *group, int lane) {
+    const es_rows *rows = library->rows;
+    es_env *env = &library->env;
+    size_t row = (size_t)(group->row + lane);
+    if (library->definition->step_block) {
+        env->state = group->state;
+        env->lane = lane;
+    } else {
+        env->state = (char *)group->state + (size_t)lane * library->spec.state_size;
+    }
+    env->index = group->index + lane;
+    env->rng = &group->rng[lane];
+    env->obs[0] = rows->obs[0] + row * rows->obs_bytes[0];
+    for (int leaf = 1; leaf < rows->leaves; leaf++)
+        env->obs[leaf] = rows->obs[leaf] + row * rows->obs_bytes[leaf];
+    env->player = rows->player ? rows->player[row] : 0;
+    return env;
+}
+
+/* Takes back from the env what a hook may have changed. */
+ES_INLINE const char *settle(es_library *library, const es_group *group, int lane) {
+    es_env *env = &library->env;
+    if (library->rows->player)
+        library->rows->player[group->row + lane] = env->player;
+    if (!env->error)
+        return NULL;
+    snprintf(library->message, sizeof library->message, "env %" PRId64 ": %s", env->index,
+             env->error);
+    env->error = NULL;
+    return library->message;
+}
+
+static const char *init(void *self, const es_rows *rows, es_run *run) {
+    es_library *library = self;
+    library->rows = rows;
+    library->env.reward = library->spare_reward;
+    for (int64_t i = 0; library->definition->init && i < run->count; i++) {
+        es_group *group = &run->groups[i / ES_BLOCK];
+        es_env *env = aim(library, group, i % ES_BLOCK);
+        const char *error = library->definition->init(env);
+        if (error)
+            env->error = error;
+        if ((error = settle(library, group, i % ES_BLOCK)))
+            return error;
+    }
+    return NULL;
+}
+
+static void close_run(void *self, es_run *run) {
+    es_library *library = self;
+    for (int64_t i = 0; i < run->count; i++)
+        library->definition->close(aim(library, &run->groups[i / ES_BLOCK], i % ES_BLOCK));
+}
+
+static const char *step_each(void *self, es_group *group, es_turn *turn) {
+    es_library *library = self;
+    const es_rows *rows = library->rows;
+    const char *error = NULL;
+    ES_EACH_LANE(lane, es_all_lanes(group->count) & ~turn->idle) {
+        es_env *env = aim(library, group, (int)lane);
+        env->action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
+        env->box_action = (const float *)env->action;
+        env->reward = turn->reward + lane * (size_t)rows->seats;
+        env->terminated = env->truncated = false;
+        library->definition->step(env);
+        turn->terminated[lane] = env->terminated;
+        turn->truncated[lane] = env->truncated;
+        if ((error = settle(library, group, (int)lane)))
+            break;
+    }
+    library->env.reward = library->spare_reward; /* So that no other hook can reach the turn. */
+    return error;
+}
+
+static const char *step_block(void *self, es_group *group, es_turn *turn) {
+    es_library *library = self;
+    const es_rows *rows = library->rows;
+    es_block *block = &library->block;
+    block->state = group->state;
+    block->count = group->count;
+    block->idle = turn->idle;
+    block->index = group->index;
+    block->rng = group->rng;
+    for (int leaf = 0; leaf < rows->leaves; leaf++)
+        block->obs[leaf] = rows->obs[leaf] + (size_t)group->row * rows->obs_bytes[leaf];
+    block->action = turn->action;
+    block->box_action = turn->action;
+    block->reward = turn->reward;
+    block->terminated = turn->terminated;
+    block->truncated = turn->truncated;
+    block->player = rows->player ? rows->player + group->row : NULL;
+    if (!turn->idle) {
+        library->definition->step_block(block);
+        return block->error;
+    }
+    /* What an idle lane draws must not count: it would depend on the ignored action. */
+    es_rng kept[ES_BLOCK];
+    ES_EACH_LANE(lane, turn->idle) { kept[lane] = group->rng[lane]; }
+    library->definition->step_block(block);
+    ES_EACH_LANE(lane, turn->idle) { group->rng[lane] = kept[lane]; }
+    return block->error;
+}
+
+static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
+    es_library *library = self;
+    (void)seed;
+    library->definition->reset(aim(library, group, lane));
+    return settle(library, group, lane);
+}
+
+static void mask(void *self, es_group *group, int lane, uint64_t *bits) {
+    es_library *library = self;
+    library->definition->mask(aim(library, group, lane), bits);
+}
+
+static void get(void *self, es_group *group, int lane, int32_t value, void *out) {
+    es_library *library = self;
+    library->definition->get(aim(library, group, lane), value, out);
+}
+
+static const char *put(void *self, es_group *group, int lane, int32_t value, const void *in) {
+    es_library *library = self;
+    library->definition->put(aim(library, group, lane), value, in);
+    return settle(library, group, lane);
+}
+
+static void render(void *self, es_group *group, int lane, uint8_t *rgb) {
+    es_library *library = self;
+    library->definition->render(aim(library, group, lane), rgb);
+}
+
+/* A plain state is one piece, or with step_block one 8-byte piece from each of its arrays. */
+static void copy_plain(es_library *library, es_env *env, char *out, const char *in) {
+    size_t size = library->spec.state_size, piece = library->definition->step_block ? 8 : size;
+    for (size_t at = 0; at < size; at += piece) {
+        char *state = (char *)env->state + at * ES_BLOCK + (size_t)env->lane * 8;
+        memcpy(out ? out + at : state, out ? state : in + at, piece);
+    }
+}
+
+static size_t save(void *self, es_group *group, int lane, void *out) {
+    es_library *library = self;
+    es_env *env = aim(library, group, lane);
+    if (!library->definition->save) {
+        if (out)
+            copy_plain(library, env, out, NULL);
+        return library->spec.state_size;
+    }
+    /* The env gets memory of its own, since an entry's tail has no alignment. */
+    size_t size = library->definition->save(env, NULL);
+    if (out) {
+        void *aligned = calloc(1, size + 1);
+        if (!aligned)
+            abort();
+        library->definition->save(env, aligned);
+        memcpy(out, aligned, size);
+        free(aligned);
+    }
+    return size;
+}
+
+static const char *load(void *self, es_group *group, int lane, const void *in, size_t size) {
+    es_library *library = self;
+    es_env *env = aim(library, group, lane);
+    if (!library->definition->load) {
+        if (size != library->spec.state_size)
+            return "the env's state has another size now";
+        copy_plain(library, env, NULL, in);
+        return NULL;
+    }
+    void *aligned = malloc(size + 1);
+    if (!aligned)
+        return "there is not enough memory";
+    const char *error = library->definition->load(env, memcpy(aligned, in, size), size);
+    free(aligned);
+    return error;
+}
+
+es_driver es_library_driver(es_library *library) {
+    const es_definition *definition = library->definition;
+    bool saves = definition->plain_state || definition->save;
+    return (es_driver){.self = library,
+                       .state_size = library->spec.state_size,
+                       .whole_blocks = definition->step_block,
+                       .init = init,
+                       .close = definition->close ? close_run : NULL,
+                       .step = definition->step_block ? step_block : step_each,
+                       .reset = reset,
+                       .mask = definition->mask ? mask : NULL,
+                       .get = definition->get ? get : NULL,
+                       .put = definition->put ? put : NULL,
+                       .render = definition->render ? render : NULL,
+                       .save = saves ? save : NULL,
+                       .load = saves ? load : NULL};
+}

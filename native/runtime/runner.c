@@ -1,0 +1,135 @@
+/* The runner's life: memory, the envs' creation, and the loop over the command ring. */
+#include "runner.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "episodes.h"
+#include "width.h"
+
+static size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
+static void *zeroed(size_t bytes) {
+    size_t size = whole_lines(bytes + 1);
+    void *memory = aligned_alloc(64, size);
+    return memory ? memset(memory, 0, size) : NULL;
+}
+
+static bool allocate_run(es_runner *runner, es_run *run, int32_t first_number, uint64_t entropy) {
+    size_t groups = (size_t)(run->count + ES_BLOCK - 1) / ES_BLOCK;
+    size_t lanes = runner->driver.whole_blocks ? groups * ES_BLOCK : (size_t)run->count;
+    size_t seats = (size_t)runner->rows.seats;
+    run->groups = zeroed(groups * sizeof(es_group));
+    run->state = zeroed(lanes * runner->driver.state_size);
+    run->returns = zeroed((size_t)run->count * seats * sizeof(double));
+    if (!run->groups || !run->state || !run->returns)
+        return false;
+    run->group_count = (int32_t)groups;
+    for (int32_t i = 0; i < run->group_count; i++) {
+        es_group *group = &run->groups[i];
+        int64_t first = (int64_t)i * ES_BLOCK;
+        group->row = run->row + first;
+        group->index = run->index + first;
+        group->count = (int32_t)(run->count - first < ES_BLOCK ? run->count - first : ES_BLOCK);
+        group->number = first_number + i;
+        group->state = (char *)run->state + (size_t)first * runner->driver.state_size;
+        group->returns = run->returns + (size_t)first * seats;
+        for (int lane = 0; lane < group->count; lane++)
+            group->rng[lane] = es_seeded(es_hash(entropy + (uint64_t)(group->index + lane)));
+    }
+    return true;
+}
+
+const char *es_runner_allocate(es_runner *runner, uint64_t entropy) {
+    runner->width = es_pick_width();
+    runner->ticket = es_bell_ticket(&es_slot_at(runner->rows.control, runner->slot)->completed);
+    runner->wide_actions = zeroed(ES_BLOCK * (size_t)runner->rows.action_size * sizeof(int32_t));
+    bool allocated = runner->wide_actions;
+    for (int32_t buffer = 0, groups = 0; allocated && buffer < runner->buffers; buffer++) {
+        allocated = allocate_run(runner, &runner->runs[buffer], groups, entropy);
+        groups += runner->runs[buffer].group_count;
+    }
+    return allocated ? NULL : "there is not enough memory for the envs' state";
+}
+
+static const char *initialise_run(es_runner *runner, es_run *run) {
+    const es_rows *rows = &runner->rows;
+    if (run->initialised || !run->count)
+        return NULL;
+    for (int leaf = 0; leaf < rows->leaves; leaf++)
+        memset(rows->obs[leaf] + (size_t)run->row * rows->obs_bytes[leaf], 0,
+               (size_t)run->count * rows->obs_bytes[leaf]);
+    const char *error =
+        runner->driver.init ? runner->driver.init(runner->driver.self, rows, run) : NULL;
+    run->initialised = !error;
+    return error;
+}
+
+const char *es_runner_initialise(es_runner *runner) {
+    const char *error = NULL;
+    for (int32_t buffer = 0; !error && buffer < runner->buffers; buffer++)
+        error = initialise_run(runner, &runner->runs[buffer]);
+    return error;
+}
+
+void es_runner_free(es_runner *runner) {
+    for (int32_t buffer = 0; buffer < runner->buffers; buffer++) {
+        es_run *run = &runner->runs[buffer];
+        if (run->initialised && runner->driver.close)
+            runner->driver.close(runner->driver.self, run);
+        free(run->groups);
+        free(run->state);
+        free(run->returns);
+    }
+    free(runner->wide_actions);
+    runner->wide_actions = NULL;
+    runner->buffers = 0;
+}
+
+const char *es_runner_execute(es_runner *runner, es_op op, int32_t buffer) {
+    const es_driver *driver = &runner->driver;
+    es_run *run = &runner->runs[buffer];
+    if (!run->count)
+        return NULL;
+    /* A step of envs that were never reset means that their last worker died. */
+    es_op actual = run->playing ? op : ES_RESET;
+    const char *error = initialise_run(runner, run);
+    run->ended = 0;
+    if (!error && driver->begin)
+        error = driver->begin(driver->self, run, actual);
+    if (!error)
+        error = actual == ES_STEP ? es_step_run(runner, run)
+                                  : es_reset_run(runner, run, op == ES_RESET);
+    if (!error && driver->end)
+        error = driver->end(driver->self, run);
+    if (!error && runner->recorder)
+        error = runner->recorder->flush(runner->recorder->self);
+    es_slot_at(runner->rows.control, runner->slot)->ended[buffer] = run->ended;
+    return error;
+}
+
+void es_runner_complete(es_runner *runner) {
+    es_bell_ring(&es_slot_at(runner->rows.control, runner->slot)->completed, ++runner->ticket);
+}
+
+const char *es_runner_serve(es_runner *runner, int64_t duration_ns, uint64_t *order) {
+    es_control *control = runner->rows.control;
+    int64_t until = es_now_ns() + duration_ns;
+    while (es_bell_wait(&control->requested, runner->ticket + 1, duration_ns, &runner->waiter)) {
+        es_command command = es_command_read(control, runner->ticket + 1);
+        if (command.op == ES_ORDER) {
+            *order = command.argument;
+            break;
+        }
+        if ((command.op != ES_STEP && command.op != ES_RESET) ||
+            command.argument >= (uint64_t)runner->buffers)
+            return "the command ring was overwritten; does the env write outside its rows?";
+        const char *error = es_runner_execute(runner, command.op, (int32_t)command.argument);
+        if (error)
+            return error;
+        es_runner_complete(runner);
+        if (es_now_ns() >= until)
+            break;
+    }
+    return NULL;
+}
