@@ -16,7 +16,7 @@ extern "C" {
 
 namespace {
 
-constexpr int WHOLE_POOL = -1;
+constexpr int WHOLE_POOL = -1, NO_BUFFER = -2;
 constexpr size_t LONG_COPY_BYTES = 1 << 20; // Past this, other threads may run meanwhile.
 
 // One column, ready to be cut into arrays.
@@ -119,8 +119,9 @@ public:
     }
 
     // None once the actions are on their way. Otherwise nothing was sent: (reason, index).
-    nb::object send(int buffer, nb::handle actions) {
-        if (buffer < WHOLE_POOL || buffer >= buffers)
+    nb::object send(nb::handle which, nb::handle actions) {
+        const int buffer = named(which);
+        if (buffer == NO_BUFFER)
             return nb::make_tuple("buffer", 0);
         auto [first, last] = span(buffer);
         for (int each = first; each < last; each++)
@@ -144,7 +145,7 @@ public:
 
     // Resets by the `reset` and `seed` columns. No buffer may be in flight.
     void reset() {
-        if (oldest() != WHOLE_POOL)
+        if (oldest() >= 0)
             throw std::logic_error("a buffer is in flight");
         command(ES_RESET, 0, buffers);
         playing = true;
@@ -157,8 +158,9 @@ public:
     }
 
     // The Batch, or None if the buffer is not in flight or its workers took too long.
-    nb::object receive(int buffer, bool copy, int64_t patience_ns) {
-        if (buffer < WHOLE_POOL || buffer >= buffers)
+    nb::object receive(nb::handle which, bool copy, int64_t patience_ns) {
+        const int buffer = named(which);
+        if (buffer == NO_BUFFER)
             return nb::none();
         auto [first, last] = span(buffer);
         int64_t row = edges[first], count = edges[last] - row;
@@ -189,7 +191,7 @@ public:
 
     // The buffer that has been in flight longest, or -1.
     int oldest() const {
-        int found = WHOLE_POOL;
+        int found = -1;
         for (int buffer = 0; buffer < buffers; buffer++)
             if (stepping[buffer] && (found < 0 || int32_t(tickets[buffer] - tickets[found]) < 0))
                 found = buffer;
@@ -258,6 +260,15 @@ public:
 
 private:
     static constexpr size_t RESULTS = 8, ENDINGS = 5; // Fields before the observation's leaves.
+
+    // None means the whole pool.
+    int named(nb::handle which) const {
+        int buffer;
+        if (which.is_none())
+            return WHOLE_POOL;
+        bool whole_number = PyIndex_Check(which.ptr()) && nb::try_cast(which, buffer);
+        return whole_number && buffer >= 0 && buffer < buffers ? buffer : NO_BUFFER;
+    }
 
     std::pair<int, int> span(int buffer) const {
         return buffer == WHOLE_POOL ? std::pair{0, buffers} : std::pair{buffer, buffer + 1};
@@ -353,10 +364,10 @@ NB_MODULE(board, module) {
     nb::set_leak_warnings(false); // A pool that is still open at exit is no fault.
     nb::class_<Board>(module, "Board")
         .def(nb::init<nb::object, nb::object, nb::object, nb::object>())
-        .def("send", &Board::send, nb::arg(), nb::arg().none())
+        .def("send", &Board::send, nb::arg().none(), nb::arg().none())
         .def("reset", &Board::reset)
         .def("order", &Board::order)
-        .def("receive", &Board::receive)
+        .def("receive", &Board::receive, nb::arg().none(), nb::arg(), nb::arg())
         .def("oldest", &Board::oldest)
         .def("wait", &Board::wait)
         .def("late", &Board::late)

@@ -78,37 +78,37 @@ public:
                               : static_cast<es_recorder *>(nb::cast<nb::capsule>(recorder).data());
     }
 
-    nb::bytes get(nb::bytes rows, int32_t value, size_t size) {
-        nb::bytes out = zeroed_bytes(count(rows) * size);
-        each(rows, runner.driver.get, [&](size_t i, es_run &, es_group *group, int lane) {
+    nb::bytes get(nb::bytes ids, int32_t value, size_t size) {
+        nb::bytes out = zeroed_bytes(count(ids) * size);
+        each(ids, runner.driver.get, [&](size_t i, es_run &, es_group *group, int lane) {
             runner.driver.get(runner.driver.self, group, lane, value, inside(out) + i * size);
         });
         return out;
     }
 
-    void put(nb::bytes rows, int32_t value, nb::bytes data) {
-        each(rows, runner.driver.put, [&](size_t i, es_run &run, es_group *group, int lane) {
+    void put(nb::bytes ids, int32_t value, nb::bytes data) {
+        each(ids, runner.driver.put, [&](size_t i, es_run &run, es_group *group, int lane) {
             es_runner_cut(&runner, group, uint64_t(run.playing) << lane);
             check(runner.driver.put(runner.driver.self, group, lane, value,
-                                    inside(data) + i * (data.size() / count(rows))));
+                                    inside(data) + i * (data.size() / count(ids))));
             if (run.playing)
                 check(es_runner_refresh_mask(&runner, group, lane));
         });
         flush();
     }
 
-    nb::bytes render(nb::bytes rows, size_t size) {
-        nb::bytes out = zeroed_bytes(count(rows) * size);
-        each(rows, runner.driver.render, [&](size_t i, es_run &run, es_group *group, int lane) {
+    nb::bytes render(nb::bytes ids, size_t size) {
+        nb::bytes out = zeroed_bytes(count(ids) * size);
+        each(ids, runner.driver.render, [&](size_t i, es_run &run, es_group *group, int lane) {
             require(run.playing);
             runner.driver.render(runner.driver.self, group, lane, inside(out) + i * size);
         });
         return out;
     }
 
-    nb::list save(nb::bytes rows) {
+    nb::list save(nb::bytes ids) {
         nb::list entries;
-        each(rows, runner.driver.save, [&](size_t, es_run &run, es_group *group, int lane) {
+        each(ids, runner.driver.save, [&](size_t, es_run &run, es_group *group, int lane) {
             require(run.playing);
             nb::bytes entry = zeroed_bytes(es_runner_save(&runner, group, lane, nullptr));
             es_runner_save(&runner, group, lane, inside(entry));
@@ -117,10 +117,10 @@ public:
         return entries;
     }
 
-    // `rows` must be all of this worker's.
-    void load(nb::bytes rows, std::vector<nb::bytes> entries) {
+    // `ids` must be all of this worker's.
+    void load(nb::bytes ids, std::vector<nb::bytes> entries) {
         check(es_runner_initialise(&runner));
-        each(rows, runner.driver.load, [&](size_t i, es_run &run, es_group *group, int lane) {
+        each(ids, runner.driver.load, [&](size_t i, es_run &run, es_group *group, int lane) {
             es_runner_cut(&runner, group, uint64_t(run.playing) << lane);
             check(es_runner_load(&runner, group, lane, inside(entries.at(i)), entries[i].size()));
         });
@@ -129,13 +129,13 @@ public:
         flush();
     }
 
-    // Per row: an int64 length, then a float64 return for each seat.
-    nb::bytes last_episodes(nb::bytes rows) {
+    // Per env: an int64 length, then a float64 return for each seat.
+    nb::bytes last_episodes(nb::bytes ids) {
         size_t seats = size_t(runner.rows.seats), size = 8 + 8 * seats;
-        nb::bytes out = zeroed_bytes(count(rows) * size);
-        for (size_t i = 0; i < count(rows); i++) {
-            int64_t row = row_at(rows, i);
-            run_of(row);
+        nb::bytes out = zeroed_bytes(count(ids) * size);
+        for (size_t i = 0; i < count(ids); i++) {
+            const es_run &run = run_of(id_at(ids, i));
+            int64_t row = run.row + id_at(ids, i) - run.index;
             std::memcpy(inside(out) + i * size, runner.rows.last_lengths + row, 8);
             std::memcpy(inside(out) + i * size + 8, runner.rows.last_returns + size_t(row) * seats,
                         8 * seats);
@@ -147,12 +147,12 @@ public:
     es_runner runner{};
 
 private:
-    static size_t count(const nb::bytes &rows) { return rows.size() / sizeof(int64_t); }
+    static size_t count(const nb::bytes &ids) { return ids.size() / sizeof(int64_t); }
 
-    static int64_t row_at(const nb::bytes &rows, size_t i) {
-        int64_t row;
-        std::memcpy(&row, inside(rows) + i * sizeof row, sizeof row);
-        return row;
+    static int64_t id_at(const nb::bytes &ids, size_t i) {
+        int64_t id;
+        std::memcpy(&id, inside(ids) + i * sizeof id, sizeof id);
+        return id;
     }
 
     static void require(bool alive) {
@@ -161,21 +161,21 @@ private:
                             "the pool first");
     }
 
-    es_run &run_of(int64_t row) {
+    es_run &run_of(int64_t id) {
         for (es_run &run : runner.runs)
-            if (row >= run.row && row < run.row + run.count)
+            if (id >= run.index && id < run.index + run.count)
                 return run;
-        throw std::out_of_range("the row is another worker's");
+        throw std::out_of_range("the env is another worker's");
     }
 
-    template <typename Visit> void each(const nb::bytes &rows, bool has_hook, Visit visit) {
+    template <typename Visit> void each(const nb::bytes &ids, bool has_hook, Visit visit) {
         if (!has_hook)
             throw EnvFailed("the env has no hook for that");
-        for (size_t i = 0; i < count(rows); i++) {
-            int64_t row = row_at(rows, i);
-            es_run &run = run_of(row);
+        for (size_t i = 0; i < count(ids); i++) {
+            es_run &run = run_of(id_at(ids, i));
+            int64_t offset = id_at(ids, i) - run.index;
             require(run.initialised);
-            visit(i, run, &run.groups[(row - run.row) / ES_BLOCK], int((row - run.row) % ES_BLOCK));
+            visit(i, run, &run.groups[offset / ES_BLOCK], int(offset % ES_BLOCK));
         }
     }
 

@@ -1,0 +1,5 @@
+"""`python -m envserver`: the same as the `envserver` command."""
+
+from envserver.cli.main import main
+
+main()

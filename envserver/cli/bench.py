@@ -1,0 +1,57 @@
+"""`envserver bench`: how many steps a second a trainer can draw from an env on this machine."""
+
+import json
+from typing import Annotated
+
+import typer
+
+_NUM_ENVS = 8192
+_NUM_GYM_ENVS = 64
+_MAX_SECONDS = 3600
+
+
+def bench(
+    env: Annotated[str, typer.Argument(help="Any name that open() takes.")] = "CartPole-v1",
+    num_envs: Annotated[
+        int | None, typer.Option(min=1, show_default=f"{_NUM_ENVS}; {_NUM_GYM_ENVS} for gym:ID")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, show_default="the server's choice")] = None,
+    buffers: Annotated[int | None, typer.Option(min=1, show_default="2")] = None,
+    address: Annotated[
+        str | None, typer.Option(show_default="$ENVSERVER_ADDRESS, else an embedded server")
+    ] = None,
+    key: Annotated[str | None, typer.Option(show_default="$ENVSERVER_KEY")] = None,
+    seconds: Annotated[float, typer.Option(help="How long to time each contender.")] = 2.0,
+    device: Annotated[
+        str | None, typer.Option(help="Compare ways of getting batches to a GPU, such as cuda:0.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Time an env under random actions, beside Gymnasium's own vector env where there is one."""
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise typer.BadParameter(f"give above 0, at most {_MAX_SECONDS}", param_hint="--seconds")
+    num_envs = num_envs or (_NUM_GYM_ENVS if env.startswith("gym:") else _NUM_ENVS)
+    if device is not None:
+        if workers or buffers or address or key or as_json:
+            message = "it goes with --num-envs and --seconds only"
+            raise typer.BadParameter(message, param_hint="--device")
+        from envserver.cli._bench_device import compare
+
+        compare(env, num_envs, device, seconds)
+        return
+
+    import dataclasses
+
+    import envserver
+    from envserver.cli._bench_report import measure
+
+    with envserver.connect(address, key) as client:
+        pool = client.open(
+            env,
+            num_envs=num_envs,
+            workers=workers,
+            buffers=buffers or min(2, num_envs),
+            label="bench",
+        )
+        result = measure(env, pool, seconds)
+    typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else result.describe())

@@ -1,0 +1,27 @@
+"""`envserver demo`: two trainers learn CartPole from one embedded server."""
+
+import os
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    seed: Annotated[int, typer.Option(min=0, help="The first trainer's seed.")] = 0,
+    max_updates: Annotated[int, typer.Option(min=1, help="Give up after this many.")] = 200,
+) -> None:
+    """Watch two trainer processes learn CartPole from one server, with NumPy alone."""
+    import envserver
+    from envserver.demo.display import show
+    from envserver.demo.team import running_trainers
+
+    for name in ("ENVSERVER_ADDRESS", "ENVSERVER_KEY"):  # The demo brings its own server.
+        os.environ.pop(name, None)
+    seeds = {"trainer-1": seed, "trainer-2": seed + 1}
+    with envserver.connect() as client:
+        typer.echo(f"Two trainers are learning CartPole from the server at {client.address}")
+        with running_trainers(client.address, seeds, max_updates) as events:
+            latest = show(seeds, events)
+    failed = [name for name in seeds if name not in latest or latest[name].state != "learned"]
+    if failed:
+        raise SystemExit(f"error: {' and '.join(failed)} did not learn")

@@ -1,0 +1,1 @@
+"""The trainer's side: Client and Pool, over local and remote links."""

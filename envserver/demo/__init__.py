@@ -1,0 +1,1 @@
+"""A small trainer that learns CartPole with NumPy alone; run it with `python -m envserver.demo`."""

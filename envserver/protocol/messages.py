@@ -1,0 +1,218 @@
+"""What trainers and workers exchange with the coordinator.
+
+Each has a lifeline, a Unix socket that carries `Hello`, descriptors and news of a death, and a
+ZeroMQ DEALER on which a message is two frames: a request number, then one of these as msgpack.
+"""
+
+from typing import Annotated, Self, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from envserver.protocol.errors import BY_NAME, EnvServerError
+from envserver.protocol.spec import MAX_BUFFERS, Autoreset, EnvSpec, Masks, OnCrash, Plan, Source
+from envserver.protocol.status import Status
+
+VERSION = 1
+LIFELINE_SUFFIX = ".life"
+
+_Count = Annotated[int, Meta(ge=1, le=2**62)]
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+_Name = Annotated[str, Meta(max_length=200)]
+
+
+class Message(msgspec.Struct, tag=True, frozen=True, forbid_unknown_fields=True):
+    """Its class name travels in the field `type`."""
+
+
+class Hello(msgspec.Struct, frozen=True):
+    """First on every lifeline. `token` is the routing id that the peer's DEALER must take."""
+
+    version: int
+    token: bytes
+    socket: str = ""
+    pid: int = 0
+
+
+class Done(Message):
+    """Success, with nothing to add."""
+
+
+class Failure(Message):
+    """An error, on its way to be raised in another process."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: EnvServerError) -> Self:
+        return cls(type(error).__name__, str(error).encode(errors="replace").decode())
+
+    def error(self) -> EnvServerError:
+        return BY_NAME.get(self.kind, EnvServerError)(self.message)
+
+
+# ---- Orders: all that a worker does besides steps and resets. ----
+
+
+class Order(Message):
+    """`ids` are int64 env ids, or None for every worker. `data` and `items` go by id."""
+
+    verb: _Name
+    name: _Name = ""
+    ids: bytes | None = None
+    data: bytes = b""  # The same number of bytes for each id.
+    items: tuple[bytes, ...] = ()  # Empty, or one for each id.
+    payload: bytes = b""  # The same for every worker.
+
+
+class Answer(Message):
+    """`data` and `items` go by id, as in the order. Each worker may add to `payloads`."""
+
+    data: bytes = b""
+    items: tuple[bytes, ...] = ()
+    payloads: tuple[bytes, ...] = ()
+
+
+# ---- From a trainer. A connection holds one pool at most. ----
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """One server's part of a pool that spans several: a run of ids in each buffer."""
+
+    sizes: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+    first_ids: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+
+
+class Open(Message, kw_only=True):
+    """Answered by `Opened`, after the segment's descriptor on the lifeline."""
+
+    env: Annotated[str, Meta(max_length=4096)]
+    num_envs: _Count
+    buffers: Annotated[int, Meta(ge=1, le=MAX_BUFFERS)] = 2
+    workers: _Count | None = None
+    autoreset: Autoreset = "same_step"
+    max_episode_steps: Annotated[int, Meta(ge=0, le=2**60)] | None = None
+    options: bytes = b"\x80"  # A dict, as values.pack makes it.
+    masks: Masks | None = None
+    replay: _Name | None = None
+    on_crash: OnCrash = "raise"
+    step_timeout: Annotated[float, Meta(gt=0)] = 300.0
+    label: _Name | None = None
+    trainer: _Name = ""
+    shard: Shard | None = None
+    source: Source | None = None  # Only an embedded server takes it.
+
+
+class Opened(Message):
+    plan: Plan
+
+
+class Orders(Message):
+    """One for each worker, answered by `Answers`. The trainer then rings `number` on the board."""
+
+    number: _Count
+    orders: tuple[Order, ...]
+
+
+class Answers(Message):
+    answers: tuple[Answer, ...]
+
+
+class Check(Message):
+    """Sent when the lifeline stirs. Answered by the pool's `Failure`, or `Done`."""
+
+
+class Abort(Message):
+    """These workers are stuck: kill them. Answered by the pool's `Failure`."""
+
+    slots: tuple[int, ...]
+
+
+class Revive(Message):
+    """Replace the pool's dead workers."""
+
+
+class Close(Message):
+    """Answered once the workers are gone and the memory is free."""
+
+
+class GetStatus(Message):
+    """Answered by `Status`."""
+
+
+class ListEnvs(Message):
+    """Answered by `Envs`."""
+
+
+class Envs(Message):
+    names: tuple[str, ...]
+
+
+# ---- Between the coordinator and a worker. ----
+
+
+class Ready(Message):
+    """A worker's first message, after which the ROUTER can reach it."""
+
+
+class Load(Message):
+    """Answered by `Loaded`."""
+
+    source: Source
+    options: bytes
+    measure: bool
+
+
+class Loaded(Message):
+    spec: EnvSpec
+    cost_ns: float  # Of one env's step; 0 if it was not measured.
+
+
+class Attach(Message):
+    """Sent after the segment's descriptor on the lifeline. The worker then follows the ring."""
+
+    plan: Plan
+    slot: int
+    resume: bool  # Take up the commands that a dead worker left, rather than skip them.
+    last_order: int  # Orders up to this one went to the dead worker.
+
+
+class Work(Message):
+    """An order, to be carried out when the ring reaches `number`."""
+
+    number: int
+    order: Order
+
+
+class Heartbeat(Message):
+    """A worker's totals since it started."""
+
+    steps: int
+    episodes: int
+    returns: float
+    cpu_seconds: float
+
+
+Request = Open | Orders | Check | Abort | Revive | Close | GetStatus | ListEnvs
+Reply = Done | Failure | Opened | Answers | Status | Envs
+ToWorker = Load | Attach | Work
+FromWorker = Ready | Done | Failure | Loaded | Answer | Heartbeat
+
+encode = msgspec.msgpack.encode
+decode_hello = msgspec.msgpack.Decoder(Hello).decode
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+decode_to_worker = msgspec.msgpack.Decoder(ToWorker).decode
+decode_from_worker = msgspec.msgpack.Decoder(FromWorker).decode
+
+_Expected = TypeVar("_Expected")
+
+
+def expect(reply: object, kind: type[_Expected]) -> _Expected:
+    """Return a reply of that kind, or raise the error that came instead."""
+    if isinstance(reply, Failure):
+        raise reply.error()
+    if not isinstance(reply, kind):
+        raise EnvServerError(f"expected {kind.__name__} in reply, not {type(reply).__name__}")
+    return reply

@@ -1,0 +1,131 @@
+"""What an env is, and how one pool of it is arranged."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+Autoreset = Literal["same_step", "next_step", "disabled"]
+Masks = Literal["dense", "packed", "both", "off"]
+OnCrash = Literal["raise", "restart"]
+
+MAX_BUFFERS = 16
+MAX_SEATS = 16
+MAX_LEAVES = 64
+MAX_MASK_SIZE = 1 << 24
+
+ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
+    f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+class Space(Struct, frozen=True, omit_defaults=True):
+    """A Gymnasium space, as data. Bounds are inclusive: one for all elements, or one for each."""
+
+    kind: Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    low: tuple[int | float, ...] = ()
+    high: tuple[int | float, ...] = ()
+    parts: tuple["Space", ...] = ()
+    names: tuple[str, ...] = ()
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.kind not in ("dict", "tuple")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * ITEM_BYTES[leaf.dtype] for leaf in self.leaves())
+
+    def leaves(self) -> Iterator["Space"]:
+        """The arrays that make up one value, depth first."""
+        if self.is_leaf:
+            yield self
+        for part in self.parts:
+            yield from part.leaves()
+
+    def whole_bounds(self) -> tuple[list[int], list[int]]:
+        """Each element's lowest and highest value; empty for floats."""
+        if self.dtype.startswith("float"):
+            return [], []
+        low, high = ([int(x) for x in b] * (self.size // len(b)) for b in (self.low, self.high))
+        return low, high
+
+
+class Value(Struct, frozen=True):
+    """Something that each env has one of, which `get` and `put` reach by name."""
+
+    space: Space
+    readable: bool
+    writable: bool
+
+
+class EnvSpec(Struct, frozen=True, kw_only=True):
+    """What a worker reports once it has loaded an env with its options."""
+
+    name: str
+    observation: Space
+    action: Space
+    seats: int = 1
+    max_episode_steps: int = 0
+    has_mask: bool = False
+    values: dict[str, Value] = {}
+    tables: tuple[str, ...] = ()
+    render_shape: tuple[int, int] | None = None
+    can_snapshot: bool = False
+    options_digest: str = ""
+    state_bytes: int = 0  # Per env, for the memory budget.
+    python: bool = False  # Seeded with seed + i; its rewards are kept as float64 too.
+    notes_bytes: int = 0  # Room per env and step for its info.
+    row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
+    resets_itself: bool = False  # There is no final observation.
+
+    @property
+    def mask_size(self) -> int:
+        """The choices of every part of an action, end to end."""
+        low, high = self.action.whole_bounds()
+        return sum(high) - sum(low) + len(low)
+
+
+class Source(Struct, frozen=True):
+    """Where a worker finds an env's code."""
+
+    kind: Literal["c", "gym", "factory", "pickled"]
+    target: str  # A library's path, a Gymnasium id, MODULE:FACTORY, or a name to show.
+    payload: tuple[bytes, ...] = ()  # Pickled functions: one for all envs, or one for each.
+    search_path: tuple[str, ...] = ()
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """One pool on one server. Its layout in memory follows from this alone."""
+
+    env: str
+    spec: EnvSpec
+    runs: tuple[tuple[int, ...], ...]  # How many envs each slot has in each buffer.
+    first_ids: tuple[int, ...]  # The id of each buffer's first env in the trainer's pool.
+    autoreset: Autoreset = "same_step"
+    max_episode_steps: int = 0
+    masks: Masks = "off"
+    on_crash: OnCrash = "raise"
+
+    @property
+    def num_envs(self) -> int:
+        return sum(map(sum, self.runs))
+
+    @property
+    def slots(self) -> int:
+        return len(self.runs[0])
+
+    @property
+    def shows_mask(self) -> bool:
+        return self.masks in ("dense", "both")
+
+    @property
+    def shows_mask_bits(self) -> bool:
+        return self.masks in ("packed", "both")

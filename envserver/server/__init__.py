@@ -1,0 +1,1 @@
+"""The coordinator, and the services that run beside it."""

@@ -1,0 +1,40 @@
+"""POSIX shared memory with no name, which vanishes with its last descriptor and mapping."""
+
+import errno
+import mmap
+import os
+import shutil
+import tempfile
+from typing import BinaryIO
+
+from envserver.protocol import text
+from envserver.protocol.errors import OutOfCapacity
+
+DIRECTORY = "/dev/shm"
+
+
+def create(size: int, purpose: str = "the pool") -> BinaryIO:
+    """Reserve every page now, so that a full /dev/shm is an error here and never a SIGBUS."""
+    free = shutil.disk_usage(DIRECTORY)
+    refusal = OutOfCapacity(
+        f"{purpose} needs {text.size(size)} of shared memory, and {DIRECTORY} has "
+        f"{text.size(free.free)} free; ask for less, or enlarge it (in Docker: shm_size or "
+        "--shm-size)"
+    )
+    if free.total and size > free.free:  # A tmpfs with no limit reports a total of 0.
+        raise refusal
+    file = tempfile.TemporaryFile(dir=DIRECTORY, prefix="envserver-", buffering=0)  # noqa: SIM115
+    try:
+        os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        file.close()
+        raise (refusal if error.errno in (errno.ENOSPC, errno.ENOMEM) else error) from None
+    return file
+
+
+def adopt(descriptor: int) -> mmap.mmap:
+    """Map a segment, and close the descriptor that it came by."""
+    try:
+        return mmap.mmap(descriptor, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    finally:
+        os.close(descriptor)

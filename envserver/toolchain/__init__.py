@@ -1,0 +1,1 @@
+"""Compiling a user's C env."""
