@@ -5,11 +5,16 @@ A column has one row per env. native/runtime/rows.h says who writes which.
 
 import math
 import mmap
+import os
+import sys
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from msgspec import Struct
 
 from envserver.protocol.spec import ITEM_BYTES, Plan
+
+TICKETS = 1 << 31  # A bell holds tickets modulo this.
 
 _CONTROL_BYTES = 640  # sizeof(es_control)
 _LINE = 128  # ES_LINE
@@ -113,6 +118,12 @@ class Layout:
             yield "ended.mask", "bool", (self.mask_size,)
         if plan.shows_mask_bits:
             yield "ended.mask_bits", "uint64", words
+
+
+def completed_ticket(segment: BinaryIO, slot: int) -> int:
+    """The last command that a dead worker finished, read without mapping the segment."""
+    bell = os.pread(segment.fileno(), 4, _CONTROL_BYTES + _LINE * slot)
+    return int.from_bytes(bell, sys.byteorder) >> 1
 
 
 def _round_up(count: int, multiple: int) -> int:

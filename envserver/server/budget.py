@@ -1,0 +1,73 @@
+"""Who holds how much of a server's memory and cores."""
+
+import math
+
+from envserver.protocol import text
+from envserver.protocol.errors import OutOfCapacity
+from envserver.protocol.messages import Open
+from envserver.server.settings import Settings
+from envserver.shm.layout import Layout
+
+_WORKER_BYTES = 16 << 20
+_PYTHON_WORKER_BYTES = 48 << 20
+_RUNNER_BYTES_PER_ENV = 26  # Its random stream and step count; a return per seat comes on top.
+
+
+class Budget:
+    """A holder is any object; `release` frees all that it holds."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._memory: dict[object, int] = {}
+        self._pools: set[object] = set()
+
+    @property
+    def memory_used(self) -> int:
+        return sum(self._memory.values())
+
+    def admit(self, holder: object, request: Open) -> None:
+        """Count a new pool, unless it is past a limit that needs no env to check."""
+        settings = self._settings
+        for asked, limit, noun, flag in (
+            (request.num_envs, settings.max_envs_per_pool, "envs in a pool", "max-envs-per-pool"),
+            (request.workers or 1, settings.worker_limit, "workers", "max-workers-per-pool"),
+            (len(self._pools) + 1, settings.max_pools, "pools", "max-pools"),
+        ):
+            if asked > limit:
+                raise OutOfCapacity(
+                    f"{asked:,} {noun} are more than this server's limit of {limit:,}; ask for "
+                    f"fewer, or raise `envserver serve --{flag}`"
+                )
+        self._pools.add(holder)
+
+    def core_share(self) -> int:
+        """The most workers to give a new pool unasked. It leaves room for those who come later."""
+        cores, others = self._settings.cores, len(self._pools) - 1
+        if self._settings.embedded:
+            share = cores
+        else:
+            share = max(math.ceil(cores / (others + 2)), 1 if others else min(2, cores))
+        return min(share, self._settings.worker_limit)
+
+    def reserve(self, holder: object, size: int, purpose: str) -> None:
+        """Set aside memory, in place of what `holder` had."""
+        free = self._settings.memory - self.memory_used + self._memory.get(holder, 0)
+        if size > free:
+            raise OutOfCapacity(
+                f"{purpose} needs {text.size(size)} ({size:,} bytes), and {text.size(free)} of this "
+                f"server's memory budget of {text.size(self._settings.memory)} is free; ask for "
+                "less, or raise `envserver serve --memory`"
+            )
+        self._memory[holder] = size
+
+    def release(self, holder: object) -> None:
+        self._memory.pop(holder, None)
+        self._pools.discard(holder)
+
+
+def pool_bytes(layout: Layout) -> int:
+    """A pool's segment, its envs' declared state and its workers."""
+    spec = layout.plan.spec
+    per_env = spec.state_bytes + _RUNNER_BYTES_PER_ENV + 8 * spec.seats
+    per_worker = _PYTHON_WORKER_BYTES if spec.python else _WORKER_BYTES
+    return layout.size + layout.num_envs * per_env + layout.plan.slots * per_worker

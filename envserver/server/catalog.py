@@ -1,0 +1,68 @@
+"""The envs that a server offers by name."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.messages import Open
+from envserver.protocol.spec import Source
+from envserver.toolchain import compiler
+
+_NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+_GYM_ID = re.compile(r"gym:((?:[\w-]+/)?[\w.-]+)")
+_ONLY_EMBEDDED = (
+    "a shared server runs only the envs in its catalog, never a path, module or function that a "
+    "client names; add it with `envserver serve --env`, or connect with no address"
+)
+
+
+def builtin_envs() -> dict[str, Path]:
+    """Each built-in env's library."""
+    return {path.stem: path for path in sorted(compiler.NATIVE_DIRECTORY.glob("envs/*.so"))}
+
+
+class Catalog:
+    """The built-in envs, `gym:ID`, and those that the operator added."""
+
+    def __init__(self, added: Iterable[str], embedded: bool) -> None:
+        self._embedded = embedded
+        self._sources = {name: Source("c", str(path)) for name, path in builtin_envs().items()}
+        for entry in added:
+            name, source = _read_entry(entry)
+            if name in self._sources:
+                raise InvalidRequest(f"--env: two envs are named {name!r}; use NAME={entry}")
+            self._sources[name] = source
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._sources)
+
+    def find(self, request: Open) -> Source:
+        """The code behind a request."""
+        if request.source and self._embedded:
+            return request.source
+        if request.env in self._sources:
+            return self._sources[request.env]
+        if gym_id := _GYM_ID.fullmatch(request.env):
+            return Source("gym", gym_id[1])
+        if request.source or request.env.endswith((".c", ".so")) or ":" in request.env:
+            raise InvalidRequest(f"cannot open {request.env!r:.200}: {_ONLY_EMBEDDED}")
+        raise text.unknown("env", request.env, self._sources, "For a Gymnasium env, write gym:ID.")
+
+
+def _read_entry(entry: str) -> tuple[str, Source]:
+    named = _NAMED.fullmatch(entry)
+    name, target = named.groups() if named else ("", entry)
+    if target.endswith((".c", ".so")):
+        path = Path(target).expanduser().absolute()
+        if not path.is_file():
+            raise InvalidRequest(f"--env: there is no file {str(path)!r}")
+        library = compiler.cached_library(path) if path.suffix == ".c" else path
+        return name or path.stem, Source("c", str(library))
+    if not _FACTORY.fullmatch(target):
+        raise InvalidRequest(f"--env {entry!r}: give [NAME=]FILE.c, FILE.so or MODULE:FACTORY")
+    source = Source("factory", target, search_path=(str(Path.cwd()),))
+    return name or target.split(":")[1], source

@@ -1,0 +1,172 @@
+"""Trainers' requests -> the catalog, the budget and the pools. No step passes through here."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import time
+
+import msgspec
+
+from envserver import __version__
+from envserver.protocol import messages as m
+from envserver.protocol import text
+from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidRequest, OutOfCapacity
+from envserver.protocol.status import Status
+from envserver.server.budget import Budget
+from envserver.server.catalog import Catalog
+from envserver.server.exchange import Exchange
+from envserver.server.pools import ServedPool
+from envserver.server.settings import Settings
+
+_log = logging.getLogger("envserver")
+
+
+class Coordinator:
+    """What all leases share."""
+
+    def __init__(self, settings: Settings, catalog: Catalog, exchange: Exchange) -> None:
+        self.settings = settings
+        self.catalog = catalog
+        self.exchange = exchange
+        self.budget = Budget(settings)
+        self.pools: dict[int, ServedPool] = {}
+        self.pool_numbers = itertools.count(1)
+        self._started_at = time.monotonic()
+
+    async def run(self) -> None:
+        """Serve until cancelled, then close every pool."""
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.exchange.route())
+            while True:
+                try:
+                    lifeline, _ = await loop.sock_accept(self.exchange.listener)
+                except OSError as error:
+                    _log.error("cannot accept a trainer: %s", error)
+                    await asyncio.sleep(0.5)
+                else:
+                    tasks.create_task(Lease(self, lifeline).hold())
+
+    def status(self) -> Status:
+        return Status(
+            version=__version__,
+            pid=os.getpid(),
+            uptime_seconds=time.monotonic() - self._started_at,
+            cores=self.settings.cores,
+            memory_budget=self.settings.memory,
+            memory_used=self.budget.memory_used,
+            pools=[pool.status() for pool in self.pools.values()],
+        )
+
+
+class Lease:
+    """One connection, and the one pool that it may hold for as long as its lifeline is open."""
+
+    def __init__(self, coordinator: Coordinator, lifeline: socket.socket) -> None:
+        self._coordinator = coordinator
+        self._lifeline = lifeline
+        self._token = b""
+        self._pool: ServedPool | None = None
+        self._requests: set[asyncio.Task[None]] = set()
+        self._releasing: asyncio.Task[None] | None = None
+
+    async def hold(self) -> None:
+        """Runs until the trainer hangs up or dies."""
+        exchange = self._coordinator.exchange
+        with self._lifeline, contextlib.suppress(ConnectionError):
+            self._token = exchange.greet(self._lifeline, self._hear)
+            try:
+                await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
+            finally:
+                exchange.forget(self._token)
+                for request in self._requests:
+                    request.cancel()
+                await _to_the_end(self._release())
+
+    def _hear(self, number: bytes, body: bytes) -> None:
+        task = asyncio.create_task(self._answer(number, body))
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+
+    async def _answer(self, number: bytes, body: bytes) -> None:
+        reply: m.Reply
+        try:
+            reply = await self._handle(m.decode_request(body))
+        except EnvServerError as error:
+            reply = m.Failure.of(error)
+        except msgspec.DecodeError as error:
+            reply = m.Failure.of(InvalidRequest(f"the request is malformed: {error}"))
+        except OSError as error:
+            reply = m.Failure.of(OutOfCapacity(f"the server's system refused: {error}"))
+        except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
+            _log.exception("a request failed")
+            reply = m.Failure.of(EnvServerError(f"the server failed: {error!r}; see its log"))
+        self._coordinator.exchange.send(self._token, number, reply)
+
+    async def _handle(self, request: m.Request) -> m.Reply:
+        match request:
+            case m.GetStatus():
+                return self._coordinator.status()
+            case m.ListEnvs():
+                return m.Envs(self._coordinator.catalog.names)
+            case m.Open():
+                return await self._open(request)
+            case m.Close():
+                await asyncio.shield(self._release())
+                return m.Done()
+        if not self._pool or self._pool.number not in self._coordinator.pools:
+            raise CallOrderError("this connection has no open pool")
+        match request:
+            case m.Orders():
+                return await self._pool.order(request)
+            case m.Abort():
+                return await self._pool.abort(request.slots)
+            case m.Revive():
+                await self._pool.revive()
+        return self._pool.failure or m.Done()
+
+    async def _open(self, request: m.Open) -> m.Opened:
+        server = self._coordinator
+        if self._pool or self._releasing:
+            raise CallOrderError("a connection opens one pool, once")
+        source = server.catalog.find(request)
+        pool = ServedPool(next(server.pool_numbers), request, source, server.exchange, self._alert)
+        server.budget.admit(pool, request)
+        self._pool = pool
+        try:
+            await pool.start(server.budget, server.settings.cores)
+        except Exception as error:
+            _log.info("%s was refused: %s", pool, text.plain(str(error)))
+            await asyncio.shield(self._release())
+            raise
+        socket.send_fds(self._lifeline, [b"s"], [pool.segment.fileno()])
+        server.pools[pool.number] = pool
+        trainer, workers = text.plain(request.trainer), pool.layout.plan.slots
+        _log.info("%s opened for %s; workers: %d", pool, trainer, workers)
+        return m.Opened(pool.layout.plan)
+
+    def _alert(self) -> None:
+        with contextlib.suppress(OSError):  # It is gone, or has earlier alerts still to read.
+            self._lifeline.send(b"!")
+
+    def _release(self) -> asyncio.Task[None]:
+        self._releasing = self._releasing or asyncio.create_task(self._close_pool())
+        return self._releasing
+
+    async def _close_pool(self) -> None:
+        if self._pool:
+            await self._pool.close()
+            self._coordinator.budget.release(self._pool)
+            if self._coordinator.pools.pop(self._pool.number, None):
+                _log.info("%s closed", self._pool)
+
+
+async def _to_the_end(task: asyncio.Task[None]) -> None:
+    """Await `task`, and only then give way to a cancellation."""
+    try:
+        await asyncio.shield(task)
+    finally:
+        await task

@@ -1,0 +1,92 @@
+"""A request and an env's spec -> how many workers, and which envs each has."""
+
+import math
+
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.messages import Open, Shard
+from envserver.protocol.spec import MAX_MASK_SIZE, EnvSpec, Masks, Plan
+
+_BLOCK = 64  # ES_BLOCK
+_LONG_RUN = 4 * _BLOCK
+
+# What one buffer costs a trainer that does nothing but copy it, and the least work that repays
+# the waking of one more worker.
+_TRAINER_CALL_NS = 3000
+_TRAINER_NS_PER_BYTE = 0.1
+_LEAST_WORK_NS = 10_000
+
+
+def choose_workers(request: Open, spec: EnvSpec, cost_ns: float, share: int, cores: int) -> int:
+    """Enough to keep up with the trainer, within this pool's share of the cores."""
+    envs = request.num_envs / min(request.buffers, request.num_envs)
+    work = cost_ns * envs
+    trainer = _TRAINER_CALL_NS + envs * (spec.observation.nbytes + 6) * _TRAINER_NS_PER_BYTE
+    if share == cores > 1 and work / (cores - 1) < 3 * trainer:
+        share -= 1  # The trainer would be busy enough to need a core of its own.
+    return max(1, min(share, math.ceil(work / max(trainer, _LEAST_WORK_NS))))
+
+
+def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
+    """There may be fewer buffers and workers than asked for: none is left without an env."""
+    unit = spec.row_multiple
+    shard = request.shard or split_buffers(request.num_envs, request.buffers, unit)
+    if len(shard.sizes) != len(shard.first_ids) or sum(shard.sizes) != request.num_envs:
+        raise InvalidRequest("a shard needs a first id for each size, and num_envs in all")
+    if any(size % unit for size in (request.num_envs, *shard.sizes)):
+        raise InvalidRequest(
+            f"{request.env} has {unit} agents to an env, each with a row of its own, so num_envs "
+            f"must be a multiple of {unit}"
+        )
+    if spec.resets_itself and (request.autoreset != "same_step" or request.replay):
+        raise InvalidRequest(
+            f"{request.env} resets itself and hides its final observations, so it needs "
+            "same-step autoreset and cannot feed a replay"
+        )
+    limit = request.max_episode_steps
+    if spec.resets_itself and limit:
+        raise InvalidRequest(
+            f"{request.env} resets itself and hides its final observations, so a truncated "
+            "episode could not be bootstrapped; leave out max_episode_steps"
+        )
+    return Plan(
+        env=request.env,
+        spec=spec,
+        runs=_split_workers(shard.sizes, min(workers, request.num_envs // unit), unit),
+        first_ids=shard.first_ids,
+        autoreset=request.autoreset,
+        max_episode_steps=spec.max_episode_steps if limit is None else limit,
+        masks=_choose_masks(request, spec),
+        on_crash=request.on_crash,
+    )
+
+
+def split_buffers(num_envs: int, buffers: int, unit: int = 1) -> Shard:
+    """Buffers as equal as can be, the larger first."""
+    sizes = [count * unit for count in _shares(num_envs // unit, buffers) if count]
+    return Shard(tuple(sizes), tuple(sum(sizes[:buffer]) for buffer in range(len(sizes))))
+
+
+def _shares(total: int, parts: int, first: int = 0) -> list[int]:
+    return [total // parts + ((part - first) % parts < total % parts) for part in range(parts)]
+
+
+def _split_workers(sizes: tuple[int, ...], workers: int, unit: int) -> tuple[tuple[int, ...], ...]:
+    """Leftovers go round the workers from buffer to buffer, which evens their totals."""
+    runs, first = [], 0
+    for size in sizes:
+        block = math.lcm(unit, _BLOCK)
+        step = block if size >= workers * max(_LONG_RUN, 4 * block) else unit
+        counts = [count * step for count in _shares(size // step, workers, first)]
+        counts[-1] += size % step
+        first = (first + size // step) % workers
+        runs.append(tuple(counts))
+    return tuple(runs)
+
+
+def _choose_masks(request: Open, spec: EnvSpec) -> Masks:
+    masks = request.masks or ("dense" if spec.has_mask else "off")
+    if masks != "off" and not spec.has_mask:
+        raise InvalidRequest(f"{request.env} has no action masks; leave out masks={masks!r}")
+    if masks != "off" and spec.mask_size > MAX_MASK_SIZE:
+        raise InvalidRequest(f'masks cover at most {MAX_MASK_SIZE:,} actions; use masks="off"')
+    return masks

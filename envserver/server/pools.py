@@ -1,0 +1,262 @@
+"""One pool, as the coordinator sees it: a segment, and the workers that it keeps alive on it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from typing import Any, BinaryIO, TypeVar
+
+from envserver.protocol import messages as m
+from envserver.protocol import text
+from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
+from envserver.protocol.spec import Source
+from envserver.protocol.status import PoolStatus, WorkerStatus
+from envserver.server import planning
+from envserver.server.budget import Budget, pool_bytes
+from envserver.server.exchange import Exchange
+from envserver.server.workers import Worker
+from envserver.shm import segment
+from envserver.shm.layout import TICKETS, Layout, completed_ticket
+
+_log = logging.getLogger("envserver")
+_Result = TypeVar("_Result")
+
+_LEAST_START_SECONDS = 60.0  # A short step_timeout is no reason to cut imports short.
+_MAX_QUICK_CRASHES = 5
+_STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
+_REVIVE = "Call reset() to start the pool again."
+
+
+class ServedPool:
+    """`alert` is called when the pool fails. `layout` and `segment` exist once `start` returns."""
+
+    layout: Layout
+    segment: BinaryIO
+
+    def __init__(
+        self,
+        number: int,
+        request: m.Open,
+        source: Source,
+        exchange: Exchange,
+        alert: Callable[[], None],
+    ) -> None:
+        self.number = number
+        self.request = request
+        self.failure: m.Failure | None = None
+        self._source = source
+        self._exchange = exchange
+        self._alert = alert
+        self._workers: list[Worker] = []  # By slot.
+        self._living: set[Worker] = set()  # With those that are still starting.
+        self._restarts: dict[int, asyncio.Task[None]] = {}
+        self._quick_crashes: dict[int, int] = {}
+        self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
+        self._restart_count = self._past_steps = self._past_episodes = 0
+        self._closing = False
+
+    def __str__(self) -> str:
+        label = f" {self.request.label!r}" if self.request.label else ""
+        return f"pool {self.number}{label} ({self.request.num_envs} x {self.request.env!r:.80})"
+
+    async def start(self, budget: Budget, cores: int) -> None:
+        """The first worker reports the spec; then comes the segment, and the other workers."""
+        request, share = self.request, budget.core_share()
+        first = self._spawn()
+        loaded = await self._starting(self._load(first, request.workers is None and share > 1))
+        workers = request.workers or planning.choose_workers(
+            request, loaded.spec, loaded.cost_ns, share, cores
+        )
+        self.layout = Layout(planning.make_plan(request, loaded.spec, workers))
+        budget.reserve(self, pool_bytes(self.layout), "the pool")
+        self.segment = await asyncio.to_thread(segment.create, self.layout.size)
+        self._workers = [first] + [self._spawn() for _ in range(1, self.layout.plan.slots)]
+        joins = [self._join(slot, loaded=slot == 0) for slot in range(len(self._workers))]
+        await self._starting(_all(joins))
+
+    async def close(self) -> None:
+        self._closing = True
+        for restart in self._restarts.values():
+            restart.cancel()
+        await asyncio.gather(*(worker.stop() for worker in self._living))
+        if hasattr(self, "segment"):
+            self.segment.close()
+
+    async def order(self, request: m.Orders) -> m.Answers:
+        """Every living worker gets its order come what may, since the ring makes it wait for one."""
+        if len(request.orders) != len(self._workers):
+            raise InvalidRequest("there must be one order for each worker")
+        asked = [self._order(s, m.Work(request.number, o)) for s, o in enumerate(request.orders)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        if self.failure:
+            raise self.failure.error()
+        for answer in answers:
+            if isinstance(answer, BaseException):
+                raise answer
+        return m.Answers(tuple(m.expect(answer, m.Answer) for answer in answers))
+
+    async def abort(self, slots: tuple[int, ...]) -> m.Failure:
+        """Kill the workers that the trainer has given up on."""
+        stuck = [slot for slot in range(len(self._workers)) if slot in slots]
+        envs = ", ".join(self.layout.describe_slot(slot) for slot in stuck)
+        self._fail(
+            StepTimeout(
+                f"envs {envs} of {self.request.env} did not answer within step_timeout="
+                f"{self.request.step_timeout:g} s, so their workers were killed. {_REVIVE}"
+            )
+        )
+        for slot in stuck:
+            self._workers[slot].kill()
+        await asyncio.gather(*(self._workers[slot].stop() for slot in stuck))
+        assert self.failure
+        return self.failure
+
+    async def revive(self) -> None:
+        """Replace each dead worker with one that skips the commands left on the ring."""
+        await asyncio.gather(*self._restarts.values())
+        dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
+        self.failure = None
+        self._quick_crashes.clear()
+        try:
+            await self._starting(_all([self._replace(slot, resume=False) for slot in dead]))
+        except EnvServerError as error:
+            self._fail(error)
+            await asyncio.gather(*(self._workers[slot].stop() for slot in dead))
+            raise
+
+    def status(self) -> PoolStatus:
+        vitals = [worker.vitals for worker in self._workers]
+        recent = sum(each.recent_episodes for each in vitals)
+        mean = sum(each.recent_returns for each in vitals) / recent if recent else math.nan
+        return PoolStatus(
+            id=self.number,
+            env=self.request.env,
+            label=self.request.label,
+            trainer=self.request.trainer,
+            num_envs=self.request.num_envs,
+            buffers=len(self.layout.runs),
+            failure=self.failure.message if self.failure else None,
+            shared_bytes=self.layout.size,
+            steps=self._past_steps + sum(each.totals.steps for each in vitals),
+            episodes=self._past_episodes + sum(each.totals.episodes for each in vitals),
+            steps_per_second=sum(each.rates()[0] for each in vitals),
+            mean_return=mean if math.isfinite(mean) else None,
+            restarts=self._restart_count,
+            workers=[
+                WorkerStatus(
+                    pid=worker.pid,
+                    alive=worker.alive,
+                    envs=self.layout.describe_slot(slot),
+                    cpu=worker.vitals.rates()[1],
+                    cpu_seconds=worker.vitals.totals.cpu_seconds,
+                )
+                for slot, worker in enumerate(self._workers)
+            ],
+        )
+
+    # ---- Starting a worker. ----
+
+    def _spawn(self) -> Worker:
+        worker = Worker(self._exchange)
+        self._living.add(worker)
+        worker.death.add_done_callback(lambda _: self._living.discard(worker))
+        return worker
+
+    async def _starting(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        seconds = max(self.request.step_timeout, _LEAST_START_SECONDS)
+        try:
+            return await asyncio.wait_for(work, seconds)
+        except TimeoutError:
+            message = f"{self.request.env} did not start within {seconds:g} s; raise step_timeout"
+            raise StepTimeout(message) from None
+        except WorkerCrashed as error:
+            raise WorkerCrashed(f"while starting {self.request.env}, a worker {error}") from None
+
+    async def _load(self, worker: Worker, measure: bool) -> m.Loaded:
+        return m.expect(await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded)
+
+    async def _join(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
+        worker, plan = self._workers[slot], self.layout.plan
+        spec = plan.spec if loaded else (await self._load(worker, measure=False)).spec
+        if m.encode(spec) != m.encode(plan.spec):
+            raise InvalidRequest(
+                f"{plan.env} gave two workers different spaces or settings; its set-up must not "
+                "be random, nor its file change while a pool is open"
+            )
+        attach = m.Attach(plan, slot, resume, worker.last_order)
+        m.expect(await worker.ask(attach, [self.segment.fileno()]), m.Done)
+        worker.death.add_done_callback(lambda _: self._mourn(slot, worker))
+
+    async def _replace(self, slot: int, resume: bool) -> None:
+        dead, self._workers[slot] = self._workers[slot], self._spawn()
+        self._workers[slot].last_order = dead.last_order
+        self._past_steps += dead.vitals.totals.steps
+        self._past_episodes += dead.vitals.totals.episodes
+        self._restart_count += 1
+        await self._join(slot, resume=resume)
+
+    # ---- Losing one. ----
+
+    async def _order(self, slot: int, work: m.Work) -> m.FromWorker:
+        while slot in self._restarts:
+            await asyncio.wait([self._restarts[slot]])
+        worker = self._workers[slot]
+        worker.last_order = work.number
+        try:
+            return await worker.ask(work)
+        except WorkerCrashed:
+            raise WorkerCrashed(self._obituary(slot, worker)) from None
+
+    def _obituary(self, slot: int, worker: Worker) -> str:
+        envs = self.layout.describe_slot(slot)
+        return f"the worker for envs {envs} of {self.request.env} {worker.death.result()}"
+
+    def _mourn(self, slot: int, worker: Worker) -> None:
+        if self._closing or self.failure or worker is not self._workers[slot]:
+            return
+        story = self._obituary(slot, worker)
+        if self.request.on_crash == "raise":
+            self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
+            return
+        ticket = completed_ticket(self.segment, slot)
+        commands = (ticket - self._crashed_at.get(slot, 0)) % TICKETS
+        steady = commands >= _STEADY_STEPS * len(self.layout.runs)
+        self._crashed_at[slot] = ticket
+        self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
+        if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
+            again = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
+            self._fail(WorkerCrashed(f"{story}\n{again} {_REVIVE}"))
+            return
+        _log.error("%s: restarting, as %s", self, text.plain(story))
+        self._restarts[slot] = asyncio.create_task(self._restart(slot))
+
+    async def _restart(self, slot: int) -> None:
+        try:
+            while True:
+                try:
+                    return await self._starting(self._replace(slot, resume=True))
+                except WorkerCrashed:
+                    self._quick_crashes[slot] += 1
+                    if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
+                        raise
+        except (EnvServerError, OSError) as error:
+            self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
+            await self._workers[slot].stop()
+        finally:
+            del self._restarts[slot]
+
+    def _fail(self, error: EnvServerError) -> None:
+        if not self.failure:
+            self.failure = m.Failure.of(error)
+            _log.warning("%s failed: %s", self, text.plain(str(error)))
+            self._alert()
+
+
+async def _all(works: list[Coroutine[Any, Any, None]]) -> None:
+    """Run these together; the first error cancels the rest."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
