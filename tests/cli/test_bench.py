@@ -10,7 +10,7 @@ from gymnasium import spaces
 from typer.testing import CliRunner
 
 import envserver
-from envserver.cli import app
+from envserver.cli.main import app
 from envserver.cli._bench_loop import PoolLoop, VectorEnvLoop, action_windows
 
 

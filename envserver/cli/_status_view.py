@@ -1,0 +1,56 @@
+"""A server's status as tables. Whatever users chose, such as a label, is shown as plain text."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from envserver.protocol import text
+
+
+def view(status: dict[str, Any]) -> RenderableType:
+    memory = f"{text.size(status['memory_used'])} of {text.size(status['memory_budget'])}"
+    parts: list[RenderableType] = [
+        Text(f"envserver {status['version']}   cores: {status['cores']}   memory: {memory}"),
+        _pools(status["pools"]) if status["pools"] else Text("No pools are open."),
+    ]
+    for pool in status["pools"]:
+        if pool["failure"]:
+            first_line = pool["failure"].splitlines()[0]
+            parts.append(Text(text.plain(f"pool {pool['id']} failed: {first_line}"), style="red"))
+    return Group(*parts)
+
+
+def table(words: list[str], figures: list[str], rows: list[list[object]]) -> Table:
+    """Columns of words, then columns of figures."""
+    made = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2))
+    for title in words:
+        made.add_column(title, overflow="fold")
+    for title in figures:
+        made.add_column(title, justify="right", no_wrap=True)
+    for row in rows:
+        made.add_row(*(Text(text.plain(str(cell))) for cell in row))
+    return made
+
+
+def _pools(pools: list[dict[str, Any]]) -> Table:
+    rows: list[list[object]] = [
+        [
+            pool["id"],
+            pool["label"] or pool["trainer"],
+            pool["env"],
+            f"{pool['num_envs']:,}",
+            _short(pool["steps_per_second"]),
+            "-" if pool["mean_return"] is None else f"{pool['mean_return']:.4g}",
+            len(pool["workers"]),
+            f"{sum(worker['cpu'] for worker in pool['workers']):.0%}",
+            text.size(pool["shared_bytes"]),
+        ]
+        for pool in pools
+    ]
+    return table(["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows)
+
+
+def _short(rate: float) -> str:
+    return f"{rate / 1e6:.1f}M" if rate >= 1e6 else f"{rate:,.0f}"

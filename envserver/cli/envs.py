@@ -1,0 +1,34 @@
+"""`envserver envs`: the envs that can be opened by name."""
+
+from typing import Annotated
+
+import typer
+
+import envserver
+from envserver.cli._options import Key
+from envserver.protocol import text
+
+
+def envs(
+    address: Annotated[
+        str | None,
+        typer.Option(envvar="ENVSERVER_ADDRESS", help="List this server's catalog instead."),
+    ] = None,
+    key: Key = None,
+) -> None:
+    """List the envs that can be opened by name."""
+    from envserver._native.library import Library
+    from envserver.server.catalog import builtin_envs
+
+    builtins = {name: Library(str(path)) for name, path in builtin_envs().items()}
+    names = list(builtins)
+    if address:
+        with envserver.connect(address, key) as client:
+            names = client.envs()
+    lines = {text.plain(name): "Added by the operator." for name in names}
+    for name in lines.keys() & builtins.keys():
+        options = ", ".join(option["name"] for option in builtins[name].options())
+        lines[name] = builtins[name].summary + (f" Options: {options}." if options else "")
+    lines["gym:ID"] = "Any Gymnasium env, such as gym:Taxi-v4."
+    for name, line in lines.items():
+        typer.echo(f"{name:<{max(map(len, lines))}}  {line}")

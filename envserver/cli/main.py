@@ -1,0 +1,48 @@
+"""The `envserver` command."""
+
+import importlib
+import importlib.util
+import sys
+
+import typer
+
+from envserver import __version__
+from envserver.protocol import text
+from envserver.protocol.errors import EnvServerError
+
+_COMMANDS = {
+    "Try it": ("demo", "bench", "envs", "record"),
+    "Run a server": ("serve", "status", "top", "key"),
+    "Write an env": ("new", "build", "check"),
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for panel, names in _COMMANDS.items():
+    for name in names:
+        if not importlib.util.find_spec(f"envserver.cli.{name}"):
+            continue
+        module = importlib.import_module(f"envserver.cli.{name}")
+        app.command(rich_help_panel=panel)(getattr(module, name))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"envserver {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, help="Show the version and exit."
+    ),
+) -> None:
+    """Reinforcement-learning environments as a service."""
+
+
+def main() -> None:
+    """An error that the user can mend is one line, with no traceback."""
+    try:
+        app(prog_name="envserver")
+    except EnvServerError as error:
+        sys.exit("error: " + text.plain(str(error), keep="\n\t"))

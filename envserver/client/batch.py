@@ -1,0 +1,56 @@
+"""What a pool returns. native/binding/board.cpp builds these by position."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+
+class Ended(Struct, eq=False):
+    """One row for each episode that the step ended."""
+
+    env_ids: NDArray[np.int64]
+    """Pool-wide and ascending."""
+    rows: NDArray[np.int64]
+    """The same envs, as rows of the batch."""
+    obs: Any
+    """The final observations; None for an env that hides them."""
+    terminated: NDArray[np.bool_]
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    mask: Any
+    mask_bits: Any
+    info: Any = None
+
+
+class Batch(Struct, eq=False):
+    """One step's results, for one buffer or for the whole pool. What does not apply is None."""
+
+    buffer: int | None
+    """None for the whole pool."""
+    env_ids: NDArray[np.int64]
+    ended: Ended
+    obs: Any
+    """An array, or a dict or tuple of them, with one row per env."""
+    reward: Any
+    """float32, with a last axis by seat where there are several."""
+    terminated: Any
+    truncated: Any
+    mask: Any
+    mask_bits: Any
+    player: Any
+    """The seat that moves next, whose view `obs` is."""
+    restarted: Any
+    """Under on_crash="restart": the envs whose episodes were lost with their worker."""
+    exact_reward: Any
+    """A Python env's rewards as float64."""
+    info: Any = None
+
+
+class LastEpisodes(Struct, eq=False):
+    """Each env's latest finished episode. With none yet, its return is NaN and its length 0."""
+
+    finished: NDArray[np.bool_]
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]

@@ -1,0 +1,132 @@
+"""`connect`, and the Client that leases pools."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import msgspec
+
+from envserver.client import addresses, arguments, sources
+from envserver.client.link import Backend
+from envserver.client.pool import Pool
+from envserver.protocol import messages as m
+from envserver.protocol import values
+from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.protocol.spec import MAX_BUFFERS, Autoreset, Masks, OnCrash
+from envserver.protocol.status import Status
+
+_MAX_LABEL = 200
+
+
+def connect(
+    address: addresses.Address = None,
+    key: addresses.Key = None,
+    timeout: float = 10,
+    *,
+    state_dir: str | os.PathLike[str] | None = None,
+) -> "Client":
+    """Reach a server at ipc://PATH or tcp://HOST:PORT, or several at a list of addresses.
+
+    With no address: $ENVSERVER_ADDRESS and $ENVSERVER_KEY, or else a private, embedded server,
+    which saves its replays in `state_dir`. `timeout` is how long a server may take to answer.
+    """
+    directory = None if state_dir is None else Path(state_dir).expanduser().absolute()
+    return Client(addresses.reach(address, key, arguments.seconds("timeout", timeout), directory))
+
+
+class Client:
+    """Any thread may use it. Closing it closes its pools."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.address = backend.address
+        self._open_backend: Backend | None = backend
+        self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+    def open(
+        self,
+        env: sources.Env,
+        num_envs: int | None = None,
+        *,
+        buffers: int = 2,
+        workers: int | None = None,
+        autoreset: Autoreset = "same_step",
+        max_episode_steps: int | None = None,
+        options: Mapping[str, Any] | None = None,
+        masks: Masks | None = None,
+        copy: bool = True,
+        on_crash: OnCrash = "raise",
+        step_timeout: float | None = 300,
+        label: str | None = None,
+    ) -> Pool:
+        """Lease a pool of envs. docs/pools.md describes each argument."""
+        backend = self._backend
+        if not isinstance(options, Mapping | None):
+            raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
+        if label is not None and not (isinstance(label, str) and len(label) <= _MAX_LABEL):
+            raise InvalidRequest(f"label must be a string of at most {_MAX_LABEL} characters")
+        name, source = sources.resolve(env, backend.embedded)
+        request = m.Open(
+            env=name,
+            source=source,
+            num_envs=_count_envs(env, num_envs),
+            buffers=arguments.whole("buffers", buffers, 1, MAX_BUFFERS),
+            workers=_optional("workers", workers, 1),
+            autoreset=arguments.choice("autoreset", autoreset, get_args(Autoreset)),
+            max_episode_steps=_optional("max_episode_steps", max_episode_steps, 0),
+            options=values.pack(dict(options or {}), "options"),
+            masks=None if masks is None else arguments.choice("masks", masks, get_args(Masks)),
+            on_crash=arguments.choice("on_crash", on_crash, get_args(OnCrash)),
+            step_timeout=arguments.seconds("step_timeout", step_timeout),
+            label=label and label.encode(errors="replace").decode(),
+            trainer=f"pid {os.getpid()}",
+        )
+        pool = Pool(backend.open(request), bool(copy), keeper=backend)
+        self._pools.add(pool)
+        return pool
+
+    def status(self) -> dict[str, Any]:
+        """What `envserver status --json` prints."""
+        status: dict[str, Any] = msgspec.to_builtins(
+            m.expect(self._backend.ask(m.GetStatus()), Status)
+        )
+        del status["type"]
+        return status
+
+    def envs(self) -> list[str]:
+        """The names in the server's catalog."""
+        return list(m.expect(self._backend.ask(m.ListEnvs()), m.Envs).names)
+
+    def close(self) -> None:
+        backend, self._open_backend = self._open_backend, None
+        try:
+            for pool in list(self._pools):
+                pool.close()
+        finally:
+            if backend:
+                backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _backend(self) -> Backend:
+        if self._open_backend is None:
+            raise CallOrderError("the client is closed; connect again")
+        return self._open_backend
+
+
+def _optional(name: str, value: object, least: int) -> int | None:
+    return None if value is None else arguments.whole(name, value, least)
+
+
+def _count_envs(env: sources.Env, num_envs: int | None) -> int:
+    if isinstance(env, str) or not isinstance(env, Sequence):
+        return _optional("num_envs", num_envs, 1) or 1
+    if num_envs not in (None, len(env)):
+        raise InvalidRequest(f"there are {len(env)} functions and num_envs={num_envs}; leave it out")
+    return len(env)

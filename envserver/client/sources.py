@@ -1,0 +1,64 @@
+"""What a user gave as `env` -> a name, and for an embedded server the code behind it."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import Source
+
+Factory = Callable[..., Any]
+Env = str | os.PathLike[str] | Factory | Sequence[Factory]
+
+
+def resolve(env: Env, embedded: bool) -> tuple[str, Source | None]:
+    """A shared server gets the name alone, and refuses it unless it is in the catalog."""
+    if isinstance(env, str | os.PathLike):
+        name = os.fspath(env)
+        if not name.isprintable() or len(name) > 4096:
+            raise InvalidRequest(f"{name!r:.80} is neither an env's name nor a usable path")
+        return name, _named_source(name) if embedded else None
+    factories = list(env) if isinstance(env, Sequence) else [env]
+    if not factories or not all(map(callable, factories)):
+        raise InvalidRequest(
+            f"env must be a name, a path, or functions that each return an env, not {env!r:.60}"
+        )
+    if not embedded:
+        raise InvalidRequest(
+            "a shared server runs no function that a client sends; add it with `envserver serve "
+            "--env NAME=module:factory`, or connect with no address"
+        )
+    return _pickled_source(factories)
+
+
+def _named_source(name: str) -> Source | None:
+    if name.endswith((".c", ".so")):
+        path = Path(name).expanduser().absolute()
+        if not path.is_file():
+            raise InvalidRequest(f"there is no file {str(path)!r}")
+        from envserver.toolchain.compiler import cached_library
+
+        return Source("c", str(cached_library(path) if path.suffix == ".c" else path))
+    if name.startswith("gym:"):
+        return Source("gym", name.removeprefix("gym:"), search_path=_search_path())
+    return None
+
+
+def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
+    import cloudpickle
+
+    name = getattr(factories[0], "__name__", "function")
+    try:
+        payload = tuple(cloudpickle.dumps(factory) for factory in factories)
+    except Exception as error:
+        raise InvalidRequest(
+            f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
+            "rather than hold it"
+        ) from None
+    return name, Source("pickled", name, payload, _search_path())
+
+
+def _search_path() -> tuple[str, ...]:
+    return tuple(str(Path(entry).absolute()) for entry in sys.path)
