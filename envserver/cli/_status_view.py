@@ -49,7 +49,9 @@ def _pools(pools: list[dict[str, Any]]) -> Table:
         ]
         for pool in pools
     ]
-    return table(["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows)
+    return table(
+        ["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows
+    )
 
 
 def _short(rate: float) -> str:

@@ -128,5 +128,7 @@ def _count_envs(env: sources.Env, num_envs: int | None) -> int:
     if isinstance(env, str) or not isinstance(env, Sequence):
         return _optional("num_envs", num_envs, 1) or 1
     if num_envs not in (None, len(env)):
-        raise InvalidRequest(f"there are {len(env)} functions and num_envs={num_envs}; leave it out")
+        raise InvalidRequest(
+            f"there are {len(env)} functions and num_envs={num_envs}; leave it out"
+        )
     return len(env)

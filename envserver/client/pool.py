@@ -77,7 +77,9 @@ class Pool(SteppingPool):
         """Every env's state, random stream, step count and statistics."""
         self._require_snapshots()
         self._require_idle("snapshot()")
-        return snapshots.pack(self.plan, self._perform(Order("snapshot", ids=self._ids(None))).items)
+        return snapshots.pack(
+            self.plan, self._perform(Order("snapshot", ids=self._ids(None))).items
+        )
 
     def restore(self, blob: bytes) -> Batch:
         """Go back to a snapshot of a pool of the same envs, and return the batch to act on."""
@@ -100,7 +102,9 @@ class Pool(SteppingPool):
         if not self.plan.spec.has_mask:
             raise InvalidRequest(f"{self.plan.env} has no action masks; every action is legal")
         if not shown:
-            raise InvalidRequest(f'{form} masks are off; open the pool with masks="{form}" or "both"')
+            raise InvalidRequest(
+                f'{form} masks are off; open the pool with masks="{form}" or "both"'
+            )
         self._require_idle("reading the masks")
         masks = self._columns[column]
         if out is None:

@@ -29,7 +29,9 @@ def to_gymnasium(space: Space) -> spaces.Space[Any]:
 
 def bounds(leaf: Space) -> tuple[NDArray[Any], NDArray[Any]]:
     """Its lowest and highest values, each in its own shape and dtype."""
-    low, high = (np.resize(np.array(each, leaf.dtype), leaf.shape) for each in (leaf.low, leaf.high))
+    low, high = (
+        np.resize(np.array(each, leaf.dtype), leaf.shape) for each in (leaf.low, leaf.high)
+    )
     return low, high
 
 

@@ -77,7 +77,9 @@ def open_exchange(path: Path, share_with_group: bool) -> Iterator[Exchange]:
                 f"another server is running on {path}; stop it, or choose another --socket"
             ) from None
         except OSError as error:
-            raise InvalidRequest(f"cannot serve on {path}: {error}; choose another --socket") from None
+            raise InvalidRequest(
+                f"cannot serve on {path}: {error}; choose another --socket"
+            ) from None
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
         context = stack.enter_context(zmq.asyncio.Context())

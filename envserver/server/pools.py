@@ -173,7 +173,9 @@ class ServedPool:
             raise WorkerCrashed(f"while starting {self.request.env}, a worker {error}") from None
 
     async def _load(self, worker: Worker, measure: bool) -> m.Loaded:
-        return m.expect(await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded)
+        return m.expect(
+            await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded
+        )
 
     async def _join(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
         worker, plan = self._workers[slot], self.layout.plan

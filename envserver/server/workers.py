@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Sequence
 
-
 from envserver.protocol import messages as m
 from envserver.protocol import text
 from envserver.protocol.errors import WorkerCrashed

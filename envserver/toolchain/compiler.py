@@ -19,7 +19,9 @@ _FLAGS = ("-O3", "-g", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-tr
 
 def build(source: Path, output: Path, flags: Sequence[str] = ()) -> str:
     """Compile and link, and return the compiler's warnings."""
-    return _run(source, "-shared", "-Wall", "-o", str(output), *flags, "-lm").decode(errors="replace")
+    return _run(source, "-shared", "-Wall", "-o", str(output), *flags, "-lm").decode(
+        errors="replace"
+    )
 
 
 def cached_library(source: Path) -> Path:
@@ -42,7 +44,9 @@ def _run(source: Path, *arguments: str) -> bytes:
     try:
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     except FileNotFoundError:
-        raise InvalidRequest(f"{compiler[0]} was not found; install a C compiler, or set $CC") from None
+        raise InvalidRequest(
+            f"{compiler[0]} was not found; install a C compiler, or set $CC"
+        ) from None
     if result.returncode:
         raise InvalidRequest(f"{source} did not compile:\n{result.stdout.decode(errors='replace')}")
     return result.stdout

@@ -181,8 +181,9 @@ public:
         if (!stepping[first] || tickets[first] != awaited) // Another thread took it meanwhile.
             return nb::none();
         nb::object number = buffer == WHOLE_POOL ? nb::none() : nb::cast(buffer);
-        nb::object batch = construct(batch_type, {number, env_ids[size_t(buffer + 1)], ended(first, last)},
-                                     arrays, RESULTS, results.size());
+        nb::object batch =
+            construct(batch_type, {number, env_ids[size_t(buffer + 1)], ended(first, last)}, arrays,
+                      RESULTS, results.size());
         if (segment.rows.notes)
             batch.attr("info") = notes(first, last);
         std::fill(stepping + first, stepping + last, false);
@@ -317,8 +318,10 @@ private:
         for (size_t i = 0; i < endings.size(); i++)
             arrays[i] = endings[i].array(total);
         nb::object ids = endings[2].array(total), rows = endings[2].array(total); // As `lengths`.
-        auto *id = static_cast<int64_t *>(PyArray_DATA(reinterpret_cast<PyArrayObject *>(ids.ptr())));
-        auto *row = static_cast<int64_t *>(PyArray_DATA(reinterpret_cast<PyArrayObject *>(rows.ptr())));
+        auto *id =
+            static_cast<int64_t *>(PyArray_DATA(reinterpret_cast<PyArrayObject *>(ids.ptr())));
+        auto *row =
+            static_cast<int64_t *>(PyArray_DATA(reinterpret_cast<PyArrayObject *>(rows.ptr())));
         const int64_t first_row = edges[first];
         int64_t at = 0;
         for (int buffer = first; buffer < last; buffer++)
@@ -339,11 +342,13 @@ private:
             for (auto &run : segment.runs[size_t(buffer)]) {
                 if (!run.count)
                     continue;
-                const uint8_t *area = segment.rows.notes + size_t(run.row) * segment.rows.notes_bytes;
+                const uint8_t *area =
+                    segment.rows.notes + size_t(run.row) * segment.rows.notes_bytes;
                 uint32_t size;
                 std::memcpy(&size, area, sizeof size);
-                all.append(reinterpret_cast<const char *>(area) + sizeof size,
-                           std::min<size_t>(size, size_t(run.count) * segment.rows.notes_bytes - 4));
+                all.append(
+                    reinterpret_cast<const char *>(area) + sizeof size,
+                    std::min<size_t>(size, size_t(run.count) * segment.rows.notes_bytes - 4));
             }
         return nb::bytes(all.data(), all.size());
     }

@@ -13,8 +13,8 @@ extern "C" {
 namespace {
 
 nb::object text(const char *chars) {
-    return nb::steal(PyUnicode_DecodeUTF8(chars ? chars : "", chars ? Py_ssize_t(strlen(chars)) : 0,
-                                          "replace"));
+    return nb::steal(
+        PyUnicode_DecodeUTF8(chars ? chars : "", chars ? Py_ssize_t(strlen(chars)) : 0, "replace"));
 }
 
 [[noreturn]] void refuse(const std::string &why) {
@@ -32,7 +32,8 @@ template <typename T> std::vector<T> listed(const T *values, int64_t count) {
     return values && count > 0 ? std::vector<T>(values, values + count) : std::vector<T>();
 }
 
-template <typename Bounded> void describe_bounds(nb::dict &out, const Bounded &field, int64_t size) {
+template <typename Bounded>
+void describe_bounds(nb::dict &out, const Bounded &field, int64_t size) {
     out["low"] = field.low;
     out["high"] = field.high;
     out["lows"] = listed(field.lows, size);

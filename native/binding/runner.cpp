@@ -190,7 +190,8 @@ private:
 NB_MODULE(runner, module) {
     nb::set_leak_warnings(false);
     // An env's text need not be UTF-8, and must reach the user whatever it is.
-    static nb::handle failed = PyErr_NewException("envserver._native.runner.EnvFailed", nullptr, nullptr);
+    static nb::handle failed =
+        PyErr_NewException("envserver._native.runner.EnvFailed", nullptr, nullptr);
     module.attr("EnvFailed") = failed;
     nb::register_exception_translator([](const std::exception_ptr &thrown, void *) {
         try {

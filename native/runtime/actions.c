@@ -7,7 +7,8 @@
 #include "masks.h"
 #include "width.h"
 
-/* ---- The common cases, as loops that vectorise. False sends the caller to write_carefully. ---- */
+/* ---- The common cases, as loops that vectorise. False sends the caller to write_carefully. ----
+ */
 
 #define WRITE_INTEGERS(From, To)                                                                   \
     do {                                                                                           \
@@ -93,7 +94,8 @@ static double value_at(const void *array, es_dtype dtype, int64_t i) {
 /* Returns the index of the first bad value, or -1. */
 static int64_t write_carefully(const es_rows *rows, int64_t first, int64_t size,
                                const void *actions, es_dtype dtype) {
-    for (int64_t i = 0, part = 0; i < size; i++, part = part + 1 < rows->action_size ? part + 1 : 0) {
+    for (int64_t i = 0, part = 0; i < size;
+         i++, part = part + 1 < rows->action_size ? part + 1 : 0) {
         double value = value_at(actions, dtype, i);
         if (rows->action_low) {
             if (!(value >= rows->action_low[part] && value <= rows->action_high[part]) ||

@@ -47,7 +47,8 @@ void es_bell_ring(uint32_t *bell, uint32_t ticket) {
 }
 
 /* Yielding is far quicker than sleeping, until a process that never yields shares the core: then
- * each yield gives away a whole time slice. Two slow yields close together switch it off a while. */
+ * each yield gives away a whole time slice. Two slow yields close together switch it off a while.
+ */
 static bool poll(const uint32_t *bell, uint32_t ticket, int64_t start, es_waiter *waiter) {
     for (int64_t now = start; now - start < POLL_NS && now >= waiter->sleep_only_until;) {
         int64_t before = now;
@@ -91,7 +92,8 @@ bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter
 }
 
 void es_command_write(es_control *control, uint32_t ticket, es_command command) {
-    uint64_t word = command.argument << 8 | command.op, *entry = &control->commands[ticket % ES_RING];
+    uint64_t word = command.argument << 8 | command.op,
+             *entry = &control->commands[ticket % ES_RING];
     /* A steady loop repeats its commands, and a line left alone stays in the workers' caches. */
     if (*entry != word)
         *entry = word;

@@ -6,8 +6,8 @@
 
 /* Up to ES_BLOCK consecutive envs, each in a lane. */
 typedef struct es_group {
-    int64_t row;    /* Of lane 0, in the segment. */
-    int64_t index;  /* Of lane 0, in the trainer's pool, which may span servers. */
+    int64_t row;   /* Of lane 0, in the segment. */
+    int64_t index; /* Of lane 0, in the trainer's pool, which may span servers. */
     int32_t count;
     int32_t number; /* Among all of this worker's groups. */
     void *state;    /* The driver's, zeroed at first. */

@@ -107,7 +107,7 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
 /* Truncates the episodes that have reached the time limit, and finds when the next one can. */
 static void apply_time_limit(es_runner *runner, es_group *group, uint64_t live) {
     int64_t limit = runner->max_episode_steps, oldest = group->clock;
-    ES_EACH_LANE(lane, limit ? live : 0) {
+    ES_EACH_LANE (lane, limit ? live : 0) {
         if (group->clock - group->started[lane] >= limit)
             runner->turn.truncated[lane] = 1;
         else if (group->started[lane] < oldest)
@@ -191,7 +191,7 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
     if (error)
         return error;
 
-    ES_EACH_LANE(lane, idle) {
+    ES_EACH_LANE (lane, idle) {
         turn->terminated[lane] = turn->truncated[lane] = 0;
         for (int seat = 0; seat < seats; seat++)
             turn->reward[(int)lane * seats + seat] = 0;
@@ -212,7 +212,7 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
                count);
     show_flags(rows->truncated + row, &group->shown_truncated, turn->truncated, truncated, count);
 
-    ES_EACH_LANE(lane, rows->mask_bits || rows->player ? live : 0) {
+    ES_EACH_LANE (lane, rows->mask_bits || rows->player ? live : 0) {
         if (rows->mask_bits)
             write_mask(runner, group, (int)lane);
         if (!(ended >> lane & 1) && (error = check_playable(runner, group, (int)lane)))
@@ -221,11 +221,11 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
     if (recorder)
         recorder->stepped(recorder->self, rows, group, live, turn);
 
-    ES_EACH_LANE(lane, idle) {
+    ES_EACH_LANE (lane, idle) {
         if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
             return error;
     }
-    ES_EACH_LANE(lane, ended) {
+    ES_EACH_LANE (lane, ended) {
         report_ending(runner, run, group, (int)lane, seats);
         if (runner->driver.resets_itself) {
             clear_counts(group, (int)lane, seats);
@@ -241,7 +241,8 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
 }
 
 ES_INLINE void prefetch_for_writing(const void *line) {
-#if defined(__x86_64__) /* Every x86-64 CPU in use runs this, but compilers emit it only if told. */
+#if defined(__x86_64__) /* Every x86-64 CPU in use runs this, but compilers emit it only if told.  \
+                         */
     __asm__("prefetchw %0" : : "m"(*(const char *)line));
 #else
     __builtin_prefetch(line, 1);
@@ -306,7 +307,7 @@ static const char *reset_group(es_runner *runner, es_run *run, es_group *group, 
         asked |= (uint64_t)(rows->reset[row + lane] != ES_KEEP) << lane;
     const uint64_t lost = run->playing ? 0 : es_all_lanes(group->count) & ~asked;
     es_runner_cut(runner, group, run->playing ? asked : 0);
-    ES_EACH_LANE(lane, asked | lost) {
+    ES_EACH_LANE (lane, asked | lost) {
         bool seeded = asked >> lane & 1 && rows->reset[row + (int)lane] == ES_RESEED;
         const char *error = begin_episode(runner, group, (int)lane, rows->seats,
                                           seeded ? &rows->seed[row + (int)lane] : NULL);

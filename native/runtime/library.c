@@ -84,7 +84,7 @@ static const char *step_each(void *self, es_group *group, es_turn *turn) {
     es_library *library = self;
     const es_rows *rows = library->rows;
     const char *error = NULL;
-    ES_EACH_LANE(lane, es_all_lanes(group->count) & ~turn->idle) {
+    ES_EACH_LANE (lane, es_all_lanes(group->count) & ~turn->idle) {
         es_env *env = aim(library, group, (int)lane);
         env->action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
         env->box_action = (const float *)env->action;
@@ -123,9 +123,13 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
     }
     /* What an idle lane draws must not count: it would depend on the ignored action. */
     es_rng kept[ES_BLOCK];
-    ES_EACH_LANE(lane, turn->idle) { kept[lane] = group->rng[lane]; }
+    ES_EACH_LANE (lane, turn->idle) {
+        kept[lane] = group->rng[lane];
+    }
     library->definition->step_block(block);
-    ES_EACH_LANE(lane, turn->idle) { group->rng[lane] = kept[lane]; }
+    ES_EACH_LANE (lane, turn->idle) {
+        group->rng[lane] = kept[lane];
+    }
     return block->error;
 }
 

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from typer.testing import CliRunner
 
 import envserver
-from envserver.cli.main import app
 from envserver.cli._bench_loop import PoolLoop, VectorEnvLoop, action_windows
+from envserver.cli.main import app
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+NATIVE := pyproject.toml CMakeLists.txt $(shell find native -type f)
+PYTEST := .venv/bin/python -m pytest
+
+.PHONY: demo test lint sanitize soak bench
+
+demo: .venv/.built
+	.venv/bin/envserver demo
+
+test: .venv/.dev .venv/.built
+	$(PYTEST) -n 2
+
+lint: .venv/.dev .venv/.built
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	find native tests examples envserver -name '*.[ch]' -o -name '*.cpp' | xargs .venv/bin/clang-format --dry-run -Werror
+
+# The tests that reach C, on a build with AddressSanitizer, UBSan and warnings as errors.
+sanitize: .venv/.dev
+	tests/sanitize.sh
+
+bench: .venv/.bench .venv/.built
+	.venv/bin/python -m benchmarks.core
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.built: $(NATIVE) | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable '.[$*]'
+	touch $@ .venv/.built
