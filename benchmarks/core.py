@@ -30,7 +30,7 @@ NUMPY = "Gymnasium NumPy"
 
 
 def headline(report: Report) -> None:
-    """Double-buffered CartPole against each peer, at our number of envs and at one that suits it."""
+    """Double-buffered CartPole against each peer, at our size and at one that suits it."""
     with running_server() as server, ExitStack() as stack:
         enter = stack.enter_context
         contenders = _sized({"envserver": enter(server.pool(CARTPOLE, NUM_ENVS))}, NUM_ENVS)

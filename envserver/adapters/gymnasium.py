@@ -62,7 +62,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(self, pool: Pool, client: Client | None = None) -> None:
         if pool.seats > 1:
             raise InvalidRequest(
-                f"{pool.plan.env} has {pool.seats} seats, and a Gymnasium vector env has one agent; "
+                f"{pool.plan.env} has {pool.seats} seats, and a vector env has one agent; "
                 "use connect().open(), whose batches have `player`, or envserver.Actors"
             )
         self.pool = pool

@@ -34,7 +34,7 @@ def random_policy(pool: envserver.Pool) -> Policy:
 
     def choose(batch: envserver.Batch) -> NDArray[Any]:
         if batch.mask is None:
-            return next(windows[batch.buffer])
+            return next(windows[batch.buffer or 0])
         return envserver.sample_legal(batch.mask, rng=rng)[0]
 
     return choose

@@ -1,4 +1,4 @@
-"""What `envserver bench` measures and prints: a pool, and Gymnasium's vector env in turn with it."""
+"""What `envserver bench` measures: a pool, and Gymnasium's vector env in turn with it."""
 
 import contextlib
 import statistics

@@ -18,7 +18,7 @@ def conform(actions: object, layout: Layout, rows: slice) -> NDArray[Any]:
     shape = (rows.stop - rows.start, *layout.plan.spec.action.shape)
     if array.shape != shape:
         raise InvalidRequest(
-            f"actions must have shape {shape}, a row for each of envs {rows.start}-{rows.stop - 1}, "
+            f"actions must have shape {shape}, one row each for envs {rows.start}-{rows.stop - 1}, "
             f"not {array.shape}"
         )
     with np.errstate(over="ignore"):

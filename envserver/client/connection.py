@@ -70,7 +70,7 @@ class Connection:
                 if self._dealer in dict(self._poller.poll(SLICE_NS // 1_000_000)):
                     answered, body = self._dealer.recv_multipart()
                     if answered == number:
-                        return m.decode_reply(body)  # type: ignore[no-any-return]
+                        return m.decode_reply(body)
                 self._read_lifeline()
                 if patience.is_spent():
                     return None
@@ -118,7 +118,8 @@ class Connection:
             self._lifeline.connect(path + m.LIFELINE_SUFFIX)
             greeting = self._lifeline.recv(4096)
             self._lifeline.setblocking(False)
-            self._dealer = self._sockets.enter_context(zmq.Context.instance().socket(zmq.DEALER))
+            self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+            self._sockets.enter_context(self._dealer)
         except TimeoutError:
             raise self._silence(self._timeout) from None
         except PermissionError:

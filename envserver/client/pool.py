@@ -43,7 +43,7 @@ class Pool(SteppingPool):
         return {name: total / count for name, (total, count) in totals.items() if count}
 
     def get(self, name: str, env_ids: Any = None) -> Any:
-        """A named value, with a row per env; or a table that the envs share, as a list of arrays."""
+        """A named value, with a row per env; or a shared table, as a list of arrays."""
         spec = self.plan.spec
         if name in spec.tables:
             if env_ids is not None:

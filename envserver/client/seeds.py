@@ -24,7 +24,7 @@ def plan_reset(
     """
     flags = np.full(num_envs, CARRY_ON if seed is None else RESEED, np.uint8)
     seeds, offsets = np.zeros(num_envs, np.uint64), np.zeros(num_envs, np.uint64)
-    if isinstance(seed, list | tuple | range | np.ndarray) and np.ndim(seed):
+    if isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim):
         if len(seed) != num_envs:
             raise InvalidRequest(f"a list of seeds needs {num_envs}, one per env, not {len(seed)}")
         flags[:] = [CARRY_ON if each is None else RESEED for each in seed]
@@ -40,4 +40,4 @@ def _hash(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31
+    return x ^ x >> np.uint64(31)

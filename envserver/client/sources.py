@@ -20,7 +20,7 @@ def resolve(env: Env, embedded: bool) -> tuple[str, Source | None]:
         if not name.isprintable() or len(name) > 4096:
             raise InvalidRequest(f"{name!r:.80} is neither an env's name nor a usable path")
         return name, _named_source(name) if embedded else None
-    factories = list(env) if isinstance(env, Sequence) else [env]
+    factories: list[Any] = list(env) if isinstance(env, Sequence) else [env]
     if not factories or not all(map(callable, factories)):
         raise InvalidRequest(
             f"env must be a name, a path, or functions that each return an env, not {env!r:.60}"

@@ -1,4 +1,4 @@
-"""Actions -> the board -> the link -> batches. This is the half of Pool that a step goes through."""
+"""Actions -> the board -> the link -> batches. The half of Pool that a step goes through."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Self, cast

@@ -33,6 +33,4 @@ class OutOfCapacity(EnvServerError):
     """The request is past one of the server's limits. Nothing has changed."""
 
 
-BY_NAME: dict[str, type[EnvServerError]] = {
-    error.__name__: error for error in (EnvServerError, *EnvServerError.__subclasses__())
-}
+BY_NAME = {error.__name__: error for error in EnvServerError.__subclasses__()}

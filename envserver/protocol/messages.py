@@ -21,7 +21,7 @@ _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Name = Annotated[str, Meta(max_length=200)]
 
 
-class Message(msgspec.Struct, tag=True, frozen=True, forbid_unknown_fields=True):
+class Message(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     """Its class name travels in the field `type`."""
 
 

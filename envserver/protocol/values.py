@@ -1,7 +1,7 @@
 """Plain data and NumPy arrays as msgpack, for options and results. Decoding runs no code."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -10,6 +10,7 @@ from envserver.protocol.errors import InvalidRequest
 
 _ARRAY, _SCALAR, _TUPLE = 1, 2, 3
 _MAX_TUPLE_DEPTH = 16
+_EXACT: dict[type, Callable[[Any], object]] = {int: int, float: float, str: str.__str__, list: list}
 
 
 def pack(value: object, what: str = "the value") -> bytes:
@@ -43,9 +44,9 @@ def _extend(value: Any) -> object:
         return msgpack.ExtType(_TUPLE, _pack(list(value)))
     if isinstance(value, Mapping):
         return dict(value)
-    for base in (int, float, str, list):
-        if isinstance(value, base) and type(value) is not base:
-            return str.__str__(value) if base is str else base(value)
+    for base, exact in _EXACT.items():
+        if isinstance(value, base) and type(value) is not base:  # Such as an enum.
+            return exact(value)
     raise TypeError(f"it holds {value!r:.60}")
 
 

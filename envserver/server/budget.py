@@ -54,7 +54,7 @@ class Budget:
         free = self._settings.memory - self.memory_used + self._memory.get(holder, 0)
         if size > free:
             raise OutOfCapacity(
-                f"{purpose} needs {text.size(size)} ({size:,} bytes), and {text.size(free)} of this "
+                f"{purpose} needs {text.size(size)} ({size:,} bytes), and {text.size(free)} of the "
                 f"server's memory budget of {text.size(self._settings.memory)} is free; ask for "
                 "less, or raise `envserver serve --memory`"
             )

@@ -83,7 +83,7 @@ class ServedPool:
             self.segment.close()
 
     async def order(self, request: m.Orders) -> m.Answers:
-        """Every living worker gets its order come what may, since the ring makes it wait for one."""
+        """Every living worker gets its order come what may: the ring makes it wait for one."""
         if len(request.orders) != len(self._workers):
             raise InvalidRequest("there must be one order for each worker")
         asked = [self._order(s, m.Work(request.number, o)) for s, o in enumerate(request.orders)]

@@ -33,7 +33,7 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if settings.embedded:
-        loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), stop.set()))
+        loop.add_reader(sys.stdin, stop.set)
     with open_exchange(Path(settings.socket), settings.share_with_group) as exchange:
         coordinator = Coordinator(settings, catalog, exchange)
         async with asyncio.TaskGroup() as tasks:
@@ -46,5 +46,7 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
                 text.size(settings.memory),
             )
             await stop.wait()
+            if settings.embedded:
+                loop.remove_reader(sys.stdin)
             serving.cancel()
     _log.info("stopped")

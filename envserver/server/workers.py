@@ -99,13 +99,13 @@ class Worker:
         if not self.alive:
             raise WorkerCrashed(self.death.result())
         number = b"%d" % next(self._numbers)
-        reply = self._awaited[number] = self._loop.create_future()
+        self._awaited[number] = self._loop.create_future()
         if descriptors:
             with contextlib.suppress(ConnectionError):  # Its death is about to be noticed.
                 socket.send_fds(self._lifeline, [b"s"], descriptors)
         self._exchange.send(self._token, number, message)
         try:
-            return await reply
+            return await self._awaited[number]
         finally:
             del self._awaited[number]
 

@@ -37,7 +37,7 @@ class Worker:
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._lifeline = lifeline
-        self._dealer = zmq.Context.instance().socket(zmq.DEALER)
+        self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._dealer.routing_id = hello.token
         self._dealer.linger = 0
         self._dealer.connect(f"ipc://{hello.socket}")
