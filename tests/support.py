@@ -74,8 +74,9 @@ def is_gone(pid):
 
 
 def worker_pids(client, label):
+    """Of the newest pool with that label."""
     pools = [pool for pool in client.status()["pools"] if pool["label"] == label]
-    return [worker["pid"] for pool in pools for worker in pool["workers"]]
+    return [worker["pid"] for worker in pools[-1]["workers"]]
 
 
 def plain(value):

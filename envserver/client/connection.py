@@ -143,8 +143,8 @@ class Connection:
                 f"{self._address} speaks protocol {hello.version} and this client {m.VERSION}; "
                 f"upgrade envserver on the {older}"
             )
-        self._dealer.routing_id = hello.token
-        self._dealer.linger = 0
+        self._dealer.set(zmq.ROUTING_ID, hello.token)
+        self._dealer.set(zmq.LINGER, 0)
         self._dealer.connect(self._address)
         self._poller = zmq.Poller()
         self._poller.register(self._dealer, zmq.POLLIN)

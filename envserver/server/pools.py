@@ -25,6 +25,7 @@ _LEAST_START_SECONDS = 60.0  # A short step_timeout is no reason to cut imports 
 _MAX_QUICK_CRASHES = 5
 _STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
 _REVIVE = "Call reset() to start the pool again."
+_TOO_OFTEN = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
 
 
 class ServedPool:
@@ -226,8 +227,7 @@ class ServedPool:
         self._crashed_at[slot] = ticket
         self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
         if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
-            again = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
-            self._fail(WorkerCrashed(f"{story}\n{again} {_REVIVE}"))
+            self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
             return
         _log.error("%s: restarting, as %s", self, text.plain(story))
         self._restarts[slot] = asyncio.create_task(self._restart(slot))
@@ -240,7 +240,8 @@ class ServedPool:
                 except WorkerCrashed:
                     self._quick_crashes[slot] += 1
                     if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
-                        raise
+                        story = self._obituary(slot, self._workers[slot])
+                        return self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
         except (EnvServerError, OSError) as error:
             self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
             await self._workers[slot].stop()

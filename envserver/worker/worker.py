@@ -38,8 +38,8 @@ class Worker:
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._lifeline = lifeline
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._dealer.routing_id = hello.token
-        self._dealer.linger = 0
+        self._dealer.set(zmq.ROUTING_ID, hello.token)
+        self._dealer.set(zmq.LINGER, 0)
         self._dealer.connect(f"ipc://{hello.socket}")
 
     def run(self) -> int:
