@@ -1,6 +1,7 @@
 """Actions -> the board -> the link -> batches. The half of Pool that a step goes through."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self, cast
 
 from envserver._native.board import Board
@@ -44,6 +45,8 @@ class SteppingPool:
         self._flush = None if link.direct else link.flush
         self._patience_ns = SLICE_NS if link.direct else 0
         self._failure: EnvServerError | None = None
+        self._unrecorded_blocks = 0
+        self._recording: bool | None = True  # As the workers were last told, if that is known.
         self._finishers: list[Callable[[Batch], None]] = []
         self.plan = link.layout.plan
         self.num_envs = link.layout.num_envs
@@ -114,6 +117,17 @@ class SteppingPool:
             self._wait(self._board.ticket)  # So that an interruption loses none of them.
         return [self.recv() for _ in self.in_flight]
 
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Keep the steps that are sent within this block out of the pool's replay."""
+        self._unrecorded_blocks += 1
+        try:
+            self._update_recording()
+            yield
+        finally:
+            self._unrecorded_blocks -= 1
+            self._update_recording()
+
     @property
     def in_flight(self) -> list[int]:
         """The buffers that have been sent and not yet received."""
@@ -182,8 +196,18 @@ class SteppingPool:
         if self._failure:
             self._guarded(self._link.revive)
             self._failure = None
+            self._recording = None if self._unrecorded_blocks else self._recording
         self._wait(self._board.ticket)
         self._board.abandon()
+        self._update_recording()
+
+    def _update_recording(self) -> None:
+        """A pool that has failed is told once it is revived."""
+        wanted = not self._unrecorded_blocks
+        if wanted is not self._recording and not self._failure and not self.closed:
+            self._recording = None
+            self._perform(Order("record", "on" if wanted else "off"))
+            self._recording = wanted
 
     def _ring_reset(self, flags: Any, values: Any) -> None:
         self._columns["reset"][:] = flags
