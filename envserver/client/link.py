@@ -3,13 +3,15 @@
 import mmap
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from envserver._native.board import Board
 from envserver.protocol import messages as m
 from envserver.shm.layout import Layout
 
 SLICE_NS = 50_000_000  # A wait looks up this often, for signals and deaths.
+
+Frame: TypeAlias = bytes | bytearray | memoryview  # Contiguous bytes.
 
 
 class Link(Protocol):
@@ -41,6 +43,23 @@ class Link(Protocol):
         """Free the pool, and wait until the server has. Any thread may call it, at any time."""
 
 
+class Channel(Protocol):
+    """Requests about a server's replays, which whatever lies between may pass on unread.
+
+    Each header says all that its request needs, so a new channel can take a lost one's place.
+    """
+
+    def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+        """One request and its reply, within the server's timeout; one thread at a time.
+
+        A refusal is a reply like any other. It raises an EnvServerError if there is no reply.
+        The frames that it returns are the caller's to keep.
+        """
+
+    def close(self) -> None:
+        """Any thread may call it, at any time."""
+
+
 class Backend(Protocol):
     """One server, or several that act as one. Any thread may call it."""
 
@@ -52,6 +71,9 @@ class Backend(Protocol):
 
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
         """A question about the server."""
+
+    def replay_channel(self) -> Channel:
+        """A new channel, which its caller must close."""
 
     def close(self) -> None:
         """Called after its links have closed."""

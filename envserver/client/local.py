@@ -10,8 +10,9 @@ from typing import NoReturn
 from envserver._native.board import Board
 from envserver.client.batch import Batch, Ended
 from envserver.client.connection import Connection, NobodyListening
-from envserver.client.link import SLICE_NS, Patience
+from envserver.client.link import SLICE_NS, Channel, Patience
 from envserver.protocol import messages as m
+from envserver.protocol.errors import InvalidRequest
 from envserver.shm import segment
 from envserver.shm.layout import Layout
 
@@ -52,6 +53,9 @@ class LocalBackend:
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
         with contextlib.closing(Connection(self.path, self.timeout)) as connection:
             return connection.ask(request)
+
+    def replay_channel(self) -> Channel:
+        raise InvalidRequest("this server has no replays")
 
     def close(self) -> None:
         pass
