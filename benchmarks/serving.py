@@ -46,10 +46,16 @@ def running_server() -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
         socket = Path(directory, "socket")
         command = [sys.executable, "-m", "envserver", "serve", "--socket", str(socket)]
-        with subprocess.Popen([*command, "--state-dir", directory]) as process:
+        log = Path(directory, "log")
+        with (
+            log.open("w") as stderr,
+            subprocess.Popen([*command, "--state-dir", directory], stderr=stderr) as process,
+        ):
             try:
                 while not socket.exists() and process.poll() is None:
                     time.sleep(0.02)
+                if process.poll() is not None:
+                    raise SystemExit(log.read_text())
                 with envserver.connect(f"ipc://{socket}") as client:
                     yield Server(f"ipc://{socket}", process.pid, client)
             finally:
