@@ -18,16 +18,25 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that a worker starts without NumPy and Gymnasium.
 _HOMES = {
+    "Actors": "actors.actors",
     "Batch": "client.batch",
     "Client": "client.client",
     "Ended": "client.batch",
+    "Evaluation": "actors.evaluation",
+    "Experience": "actors.experience",
     "LastEpisodes": "client.batch",
     "Pool": "client.pool",
     "connect": "client.client",
+    "evaluate": "actors.evaluation",
     "make_vec": "adapters.gymnasium",
+    "sample_legal": "actors.sampling",
 }
 
 if TYPE_CHECKING:
+    from envserver.actors.actors import Actors
+    from envserver.actors.evaluation import Evaluation, evaluate
+    from envserver.actors.experience import Experience
+    from envserver.actors.sampling import sample_legal
     from envserver.adapters.gymnasium import make_vec
     from envserver.client.batch import Batch, Ended, LastEpisodes
     from envserver.client.client import Client, connect
@@ -46,11 +55,14 @@ else:
 
 __all__ = [
     "AccessDenied",
+    "Actors",
     "Batch",
     "CallOrderError",
     "Client",
     "Ended",
     "EnvServerError",
+    "Evaluation",
+    "Experience",
     "InvalidRequest",
     "LastEpisodes",
     "OutOfCapacity",
@@ -59,5 +71,7 @@ __all__ = [
     "StepTimeout",
     "WorkerCrashed",
     "connect",
+    "evaluate",
     "make_vec",
+    "sample_legal",
 ]

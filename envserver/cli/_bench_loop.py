@@ -35,7 +35,7 @@ def random_policy(pool: envserver.Pool) -> Policy:
     def choose(batch: envserver.Batch) -> NDArray[Any]:
         if batch.mask is None:
             return next(windows[batch.buffer or 0])
-        return envserver.sample_legal(batch.mask, rng=rng)[0]
+        return envserver.sample_legal(batch.mask, rng=rng, space=pool.action_space)[0]
 
     return choose
 

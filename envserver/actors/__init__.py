@@ -1,0 +1,1 @@
+"""The actor loop, evaluation and masked sampling."""

@@ -1,0 +1,126 @@
+"""`evaluate`: unbiased scores for a policy."""
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from envserver.actors.actors import require_free
+from envserver.actors.loop import Loop, log
+from envserver.actors.quota import Quota
+from envserver.actors.seats import Policies, combine
+from envserver.client.pool import Pool
+from envserver.client.seeds import Seed
+from envserver.protocol.errors import InvalidRequest
+
+_BAR_AFTER_SECONDS = 0.5
+_BAR_EVERY_SECONDS = 0.1
+
+
+class Evaluation(Struct, eq=False):
+    """The first episodes of every env."""
+
+    returns: NDArray[np.float64]
+    """Shaped (envs, episodes), with a last axis by seat where there are several."""
+    lengths: NDArray[np.int64]
+    """Shaped (envs, episodes)."""
+    lost: int = 0
+    """Under on_crash="restart": episodes that a crash cut short, and that were played anew."""
+
+    @property
+    def mean(self) -> Any:
+        """The mean return: a number, or an array by seat."""
+        return self.returns.mean(axis=(0, 1))
+
+    def interval(self, confidence: float = 0.95) -> tuple[Any, Any]:
+        """Student's confidence interval for the mean return. One episode leaves it unbounded."""
+        if not 0 < confidence < 1:
+            raise InvalidRequest(f"confidence must lie between 0 and 1, such as 0.95: {confidence}")
+        count, reach = self.lengths.size, math.inf
+        if count > 1:
+            error = self.returns.std(axis=(0, 1), ddof=1) / math.sqrt(count)
+            reach = _student_quantile(confidence, count - 1) * error
+        return self.mean - reach, self.mean + reach
+
+    def __repr__(self) -> str:
+        columns = np.atleast_1d(self.mean, *self.interval())
+        scores = [f"{m:.5g} (95% CI {a:.5g} to {b:.5g})" for m, a, b in zip(*columns, strict=True)]
+        if len(scores) > 1:
+            scores = [f"seat {seat} {score}" for seat, score in enumerate(scores)]
+        return f"<mean return {', '.join(scores)} over {self.lengths.size:,} episodes>"
+
+
+def evaluate(
+    pool: Pool,
+    policy: Policies,
+    episodes_per_env: int,
+    seed: Seed = None,
+    *,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Reset the pool, and score the first `episodes_per_env` episodes of every env.
+
+    The policy runs on this thread, on batches of the whole pool, so that even one that draws
+    random numbers plays the same episodes for any workers and buffers. Nothing reaches a replay.
+    `progress=None` shows a bar if standard error is a terminal.
+    """
+    require_free(pool)
+    quota = Quota(pool, episodes_per_env)
+    loop = Loop(pool, combine(pool, policy), quota, None)
+    first = pool.reset(seed)
+    shown = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
+    bar = _bar(loop, quota.owed, bool(progress)) if shown else contextlib.nullcontext()
+    with pool.unrecorded(), bar:
+        loop.run(first)
+    if loop.lost:
+        log.warning("crashes cost %d episodes, so long ones may be under-counted", loop.lost)
+    return Evaluation(quota.returns, quota.lengths, loop.lost)
+
+
+@contextlib.contextmanager
+def _bar(loop: Loop, total: int, asked_for: bool) -> Iterator[None]:
+    """A bar that nobody asked for appears only on a long run, and leaves no trace."""
+    from rich import progress
+    from rich.console import Console
+
+    done = threading.Event()
+
+    def draw() -> None:
+        if not asked_for and done.wait(_BAR_AFTER_SECONDS):
+            return
+        with progress.Progress(
+            "evaluating",
+            progress.BarColumn(),
+            "{task.completed:,}/{task.total:,} episodes, {task.fields[steps]:,} steps",
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=not asked_for,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar:
+            task, over = bar.add_task("", total=total, steps=0), False
+            while not over:
+                over = done.wait(_BAR_EVERY_SECONDS)
+                bar.update(task, completed=loop.episodes, steps=loop.steps, refresh=True)
+
+    thread = threading.Thread(target=draw, name="envserver-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _student_quantile(confidence: float, freedom: int) -> float:
+    """With t = sqrt(freedom) tan(angle), the density is cos(angle) ** (freedom - 1)."""
+    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 20_001)
+    mass = np.append(0, np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1)))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, angles))

@@ -1,0 +1,173 @@
+"""recv -> count -> experience callback -> policy -> send, for each buffer in turn."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from envserver.actors import rows
+from envserver.actors.experience import Decision, Experience
+from envserver.actors.gate import Gate
+from envserver.actors.quota import Quota
+from envserver.actors.seats import Policy
+from envserver.client.batch import Batch
+from envserver.client.pool import Pool
+from envserver.protocol.errors import CallOrderError, EnvServerError
+
+log = logging.getLogger("envserver.actors")
+
+OnExperience = Callable[[Experience], object]
+_Flags = NDArray[np.bool_]
+
+
+class Loop:
+    """Runs on one thread. Any other may read the counters and use the gate."""
+
+    def __init__(
+        self, pool: Pool, policy: Policy, quota: Quota | None, on_experience: OnExperience | None
+    ) -> None:
+        self.gate = Gate()
+        self.loops = self.steps = self.episodes = self.lost = 0
+        self._pool, self._policy, self._quota = pool, policy, quota
+        self._on_experience = on_experience
+        self._mode = pool.plan.autoreset
+        self._tracing = False
+        # For each buffer that is stepping: what led to it, and which envs use their actions.
+        self._sent: dict[int | None, tuple[Decision | None, _Flags | None]] = {}
+
+    def run(self, whole: Batch | None = None) -> None:
+        """Until the quota is met or the gate says to stop. The pool is left idle.
+
+        Given a batch of the whole pool to start from, it steps all buffers at once.
+        """
+        self._tracing = log.isEnabledFor(logging.DEBUG)
+        self.gate.enter()
+        try:
+            if whole or self._mode == "disabled":  # Its resets need an idle pool.
+                self._run_whole_pool(whole or self._show_state(self._pool.reset))
+            else:
+                self._run_buffers()
+        except Exception:
+            with contextlib.suppress(EnvServerError):
+                self._pool.drain()
+            raise
+        finally:
+            self.gate.leave()
+            self._trace("ended after %d loops and %d steps", self.loops, self.steps)
+
+    def _show_state(self, reset: Callable[..., Any]) -> Any:
+        """A reset of no env shows them as they stand; a new pool needs a real one."""
+        self._pool.drain()
+        try:
+            return reset(where=np.zeros(self._pool.num_envs, bool))
+        except CallOrderError:
+            return reset()
+
+    def _run_whole_pool(self, batch: Batch) -> None:
+        while self._observe(batch):
+            if self._mode == "disabled":
+                batch = self._reset_finished(batch)
+            batch = self._pool.step(self._decide(batch))
+
+    def _run_buffers(self) -> None:
+        pool, buffers = self._pool, len(self._pool.buffer_slices)
+        if len(pool.in_flight) < buffers:
+            self._show_state(pool.async_reset)
+        watched = self._quota or self._on_experience or self._tracing
+        plain = not watched and self._mode == "same_step" and pool.plan.on_crash == "raise"
+        while self._observe(batch := pool.recv()):
+            pool.send(batch.buffer, self._decide(batch))
+            if plain and self.loops == buffers:
+                self._run_plainly()
+                break
+        while pool.in_flight:
+            self._account(pool.recv())
+
+    def _run_plainly(self) -> None:
+        """`_observe` and `_decide` where every row counts. A turn may take only microseconds."""
+        recv, send, policy, gate = self._pool.recv, self._pool.send, self._policy, self.gate
+        while not gate.attention or self._may_go_on():
+            batch = recv()
+            self.steps += len(batch.env_ids)
+            self.episodes += len(batch.ended.rows)
+            send(batch.buffer, policy(batch))
+            self.loops += 1
+
+    def _observe(self, batch: Batch) -> bool:
+        """Take in a batch, and say whether to act on it."""
+        self._account(batch)
+        if self._quota and not self._quota.owed:
+            return False
+        return not self.gate.attention or self._may_go_on()
+
+    def _may_go_on(self) -> bool:
+        if not self.gate.stopping:
+            self._trace("paused")
+            self.gate.leave()
+            self.gate.enter()
+        return not self.gate.stopping
+
+    def _account(self, batch: Batch) -> None:
+        self._trace("buffer %s: observed %d endings", batch.buffer, len(batch.ended.rows))
+        quota, experience = self._quota, None
+        counted = quota.counting[batch.env_ids] if quota else None
+        if batch.restarted is not None:
+            lost = rows.on_host("restarted", batch.restarted)
+            self.lost += int(np.count_nonzero(_both(counted, lost)))
+            counted = _both(counted, ~lost)
+        if sent := self._sent.pop(batch.buffer, None):
+            decision, live = sent
+            real = counted if live is None else _both(counted, live)
+            self.steps += len(batch.env_ids) if real is None else int(np.count_nonzero(real))
+            experience = decision and decision.outcome(batch, real, self._mode == "same_step")
+        if endings := len(batch.ended.rows):
+            self.episodes += quota.add(batch.ended) if quota else endings
+            self._trace("buffer %s: finished episodes, %d so far", batch.buffer, self.episodes)
+        if experience and self._on_experience and len(experience.env_ids):
+            self._trace("buffer %s: handing over experience", batch.buffer)
+            self.gate.leave()  # It may wait on the thread that is pausing, as a full queue does.
+            self._on_experience(experience)
+            self.gate.enter()
+
+    def _decide(self, batch: Batch) -> Any:
+        live = ~_finished(batch) if self._mode == "next_step" else None
+        decision = Decision(batch) if self._on_experience else None
+        self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
+        actions = self._policy(batch)
+        if decision:
+            actions = decision.action = rows.on_host("actions", actions).copy()
+        self._sent[batch.buffer] = decision, live
+        self.loops += 1
+        self._trace("buffer %s: acting", batch.buffer)
+        return actions
+
+    def _reset_finished(self, batch: Batch) -> Batch:
+        """The batch as same-step autoreset would have given it."""
+        if not (finished := _finished(batch)).any():
+            return batch
+        names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
+        outcome = rows.take({name: getattr(batch, name) for name in names})
+        outcome["ended"] = batch.ended
+        while finished.any():  # More than once only if a worker is lost meanwhile.
+            self._account(batch := self._pool.reset(where=finished))
+            finished = _finished(batch)
+            if batch.restarted is not None:
+                outcome["restarted"] |= batch.restarted
+                outcome["truncated"] |= batch.restarted
+        return structs.replace(batch, **outcome)
+
+    def _trace(self, message: str, *values: object) -> None:
+        if self._tracing:
+            log.debug("%s: " + message, self._pool.plan.env, *values)
+
+
+def _both(flags: _Flags | None, others: _Flags) -> _Flags:
+    return others if flags is None else flags & others
+
+
+def _finished(batch: Batch) -> _Flags:
+    return rows.on_host("flags", batch.terminated | batch.truncated)

@@ -1,0 +1,42 @@
+"""Each env's first few episodes."""
+
+import numpy as np
+
+from envserver.client import arguments
+from envserver.client.batch import Ended
+from envserver.client.pool import Pool
+from envserver.protocol.errors import InvalidRequest
+
+_MAX_EPISODES = 1 << 28
+
+
+class Quota:
+    """Taking whichever episodes finish first would favour short ones, so each env owes as many."""
+
+    def __init__(self, pool: Pool, episodes_per_env: int) -> None:
+        num_envs, seats = pool.num_envs, pool.seats
+        episodes_per_env = arguments.whole("episodes_per_env", episodes_per_env, 1)
+        self.owed = num_envs * episodes_per_env
+        if self.owed * seats > _MAX_EPISODES:
+            raise InvalidRequest(
+                f"episodes_per_env may be at most {_MAX_EPISODES // (num_envs * seats):,} for "
+                f"this pool, since every score is kept, not {episodes_per_env:,}"
+            )
+        shape = (num_envs, episodes_per_env)
+        self.returns = np.full(shape + ((seats,) if seats > 1 else ()), np.nan)
+        self.lengths = np.zeros(shape, np.int64)
+        self.counting = np.ones(num_envs, bool)
+        self._counts = np.zeros(num_envs, np.int64)
+
+    def add(self, ended: Ended) -> int:
+        """Record the episodes that are still owed, and return how many there were."""
+        kept = np.flatnonzero(self.counting[ended.env_ids])
+        if len(kept):
+            ids = ended.env_ids[kept]
+            numbers = self._counts[ids]
+            self.returns[ids, numbers] = ended.returns[kept]
+            self.lengths[ids, numbers] = ended.lengths[kept]
+            self._counts[ids] = numbers + 1
+            self.counting[ids] = numbers + 1 < self.lengths.shape[1]
+            self.owed -= len(kept)
+        return len(kept)
