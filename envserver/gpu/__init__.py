@@ -1,0 +1,1 @@
+"""A pool's results on a CUDA device: the calls to CuPy, staging, and the copier process."""
