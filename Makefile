@@ -2,7 +2,7 @@ PYTHON ?= python3
 NATIVE := pyproject.toml CMakeLists.txt $(shell find native -type f)
 PYTEST := .venv/bin/python -m pytest
 
-.PHONY: demo test lint sanitize soak bench
+.PHONY: demo test lint sanitize soak bench gpu
 
 demo: .venv/.built
 	.venv/bin/envserver demo
@@ -23,6 +23,11 @@ sanitize: .venv/.dev
 
 bench: .venv/.bench .venv/.built
 	.venv/bin/python -m benchmarks.core
+
+# On a machine with a CUDA device: the tests that need one, then the benchmark, which fails without.
+gpu: .venv/.dev .venv/.built
+	$(PYTEST) -m gpu tests/gpu
+	.venv/bin/envserver bench Catch-v0 --device cuda:0
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -6,6 +6,7 @@ from envserver.shm.layout import Layout
 
 class Board:
     followed: bool
+    copies_final_obs: bool
     def __init__(
         self, memory: mmap.mmap, layout: Layout, batch_type: type[Batch], ended_type: type[Ended], /
     ) -> None: ...

@@ -35,6 +35,8 @@ class _Gone:
 class SteppingPool:
     """One thread at a time may use a pool; any thread may close it."""
 
+    device: str | None = None  # Such as "cuda:0", where batches arrive on one.
+
     def __init__(self, link: Link, copy: bool, keeper: object = None) -> None:
         self._link = link
         self._board = link.board

@@ -258,6 +258,7 @@ public:
     uint32_t ticket, tickets[ES_MAX_BUFFERS] = {};
     bool playing = false, stepping[ES_MAX_BUFFERS] = {};
     bool followed = false; // Also wait for the slot after the workers', which a copier rings.
+    bool copies_final_obs = true; // Otherwise `ended.obs` is None: a device has its own copy.
 
 private:
     static constexpr size_t RESULTS = 8, ENDINGS = 5; // Fields before the observation's leaves.
@@ -315,8 +316,9 @@ private:
             for (int slot = 0; slot < slots; slot++)
                 total += ended_in(buffer, slot);
         nb::object arrays[ENDINGS + ES_MAX_LEAVES];
+        const size_t copied = copies_final_obs ? endings.size() : ENDINGS;
         for (size_t i = 0; i < endings.size(); i++)
-            arrays[i] = endings[i].array(total);
+            arrays[i] = i < copied ? endings[i].array(total) : nb::none();
         nb::object ids = endings[2].array(total), rows = endings[2].array(total); // As `lengths`.
         auto *id =
             static_cast<int64_t *>(PyArray_DATA(reinterpret_cast<PyArrayObject *>(ids.ptr())));
@@ -328,7 +330,7 @@ private:
             for (int slot = 0; slot < slots; slot++) {
                 int64_t from = segment.runs[size_t(buffer)][size_t(slot)].row;
                 int64_t count = std::min(ended_in(buffer, slot), total - at);
-                for (size_t i = 0; count && i < endings.size(); i++)
+                for (size_t i = 0; count && i < copied; i++)
                     endings[i].copy(arrays[i], at, from, count);
                 for (int64_t i = 0; i < count; i++, at++)
                     row[at] = (id[at] = segment.rows.ended_rows[from + i]) - first_row;
@@ -390,5 +392,6 @@ NB_MODULE(board, module) {
              })
         .def_ro("ticket", &Board::ticket)
         .def_ro("playing", &Board::playing)
-        .def_rw("followed", &Board::followed);
+        .def_rw("followed", &Board::followed)
+        .def_rw("copies_final_obs", &Board::copies_final_obs);
 }
