@@ -53,9 +53,10 @@ class Decision:
             f"next_{name}": rows.take(getattr(batch, name))
             for name in ("obs", "mask", "mask_bits", "player")
         }
-        if same_step and len(ended.rows):
+        if len(ended.rows):
             for name in ("obs", "mask", "mask_bits"):
                 rows.assign(after[f"next_{name}"], ended.rows, getattr(ended, name))
+        if same_step and len(ended.rows):
             rows.assign(after["next_player"], ended.rows, -1)
             if ended.obs is None and not ended.terminated.all():
                 # These would be bootstrapped from a state that nobody saw.
