@@ -55,6 +55,8 @@ class Client:
         max_episode_steps: int | None = None,
         options: Mapping[str, Any] | None = None,
         masks: Masks | None = None,
+        device: Any = None,
+        staging: str | None = None,
         copy: bool = True,
         on_crash: OnCrash = "raise",
         step_timeout: float | None = 300,
@@ -66,6 +68,8 @@ class Client:
             raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
         if label is not None and not (isinstance(label, str) and len(label) <= _MAX_LABEL):
             raise InvalidRequest(f"label must be a string of at most {_MAX_LABEL} characters")
+        if staging is not None and device is None:
+            raise InvalidRequest('staging is for a pool on a device; give device="cuda:0" too')
         name, source = sources.resolve(env, backend.embedded)
         request = m.Open(
             env=name,
@@ -82,7 +86,12 @@ class Client:
             label=label and label.encode(errors="replace").decode(),
             trainer=f"pid {os.getpid()}",
         )
-        pool = Pool(backend.open(request), bool(copy), keeper=backend)
+        if device is None:
+            pool = Pool(backend.open(request), bool(copy), keeper=backend)
+        else:
+            from envserver.client.device_pool import open_on_device
+
+            pool = open_on_device(backend, request, device, bool(copy), staging)
         self._pools.add(pool)
         return pool
 
