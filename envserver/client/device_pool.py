@@ -61,6 +61,7 @@ class DevicePool(Pool):
     staging: str
 
     def __init__(self, link: Link, copy: bool, keeper: object, cuda: Device) -> None:
+        link.board.copies_final_obs = False
         self._cuda = cuda
         self._slabs = Slabs(cuda, link.layout)
         with cuda.active("making a stream"):
@@ -70,8 +71,10 @@ class DevicePool(Pool):
         super().__init__(link, False, keeper)
         self.device = cuda.name
 
-    def async_reset(self, seed: seeds.Seed = None, where: Any = None) -> None:
-        super().async_reset(seed, self.to_host(where, name="where"))
+    def async_reset(
+        self, seed: seeds.Seed = None, where: Any = None, *rest: Any, **named: Any
+    ) -> None:
+        super().async_reset(seed, self.to_host(where, name="where"), *rest, **named)
 
     def step(self, actions: Any, *, stream: Stream = None) -> Batch:
         self.send(None, actions, stream=stream)

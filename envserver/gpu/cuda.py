@@ -119,9 +119,11 @@ class Device:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDeviceToDevice, stream)
 
     def borrow(self, name: str, value: Any, stream: Stream) -> Any:
-        """Any library's device array as CuPy's, safe to read on `stream` from `new_stream`."""
+        """Any library's device array as CuPy's. Its library makes `stream` wait for it."""
         if (ordinal := value.__dlpack_device__()[1]) != self.ordinal:
             raise InvalidRequest(f"{name} must be on {self.name} or the host, not cuda:{ordinal}")
+        if isinstance(value, self._cupy.ndarray):
+            return value
         try:
             with stream:
                 return self._cupy.from_dlpack(value)
