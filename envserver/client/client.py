@@ -11,9 +11,13 @@ import msgspec
 from envserver.client import addresses, arguments, sources
 from envserver.client.link import Backend
 from envserver.client.pool import Pool
+from envserver.client.replay import Replay, check_parameters
+from envserver.client.replay_calls import Caller
 from envserver.protocol import messages as m
+from envserver.protocol import replay_messages as r
 from envserver.protocol import values
 from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.protocol.replay_spec import check_name
 from envserver.protocol.spec import MAX_BUFFERS, Autoreset, Masks, OnCrash
 from envserver.protocol.status import Status
 
@@ -43,6 +47,7 @@ class Client:
         self.address = backend.address
         self._open_backend: Backend | None = backend
         self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self._caller = Caller(backend)
 
     def open(
         self,
@@ -58,6 +63,7 @@ class Client:
         device: Any = None,
         staging: str | None = None,
         copy: bool = True,
+        replay: Replay | str | None = None,
         on_crash: OnCrash = "raise",
         step_timeout: float | None = 300,
         label: str | None = None,
@@ -81,6 +87,7 @@ class Client:
             max_episode_steps=_optional("max_episode_steps", max_episode_steps, 0),
             options=values.pack(dict(options or {}), "options"),
             masks=None if masks is None else arguments.choice("masks", masks, get_args(Masks)),
+            replay=None if replay is None else self._name_of(replay),
             on_crash=arguments.choice("on_crash", on_crash, get_args(OnCrash)),
             step_timeout=arguments.seconds("step_timeout", step_timeout),
             label=label and label.encode(errors="replace").decode(),
@@ -94,6 +101,39 @@ class Client:
             pool = open_on_device(backend, request, device, bool(copy), staging)
         self._pools.add(pool)
         return pool
+
+    def create_replay(
+        self,
+        name: str,
+        capacity: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        beta_increment: float = 0.001,
+        epsilon: float = 1e-7,
+        max_error: float | None = None,
+        exist_ok: bool = False,
+        *,
+        seed: int | None = None,
+    ) -> Replay:
+        """Make a replay on the server, where it stays until it is deleted. See docs/replay.md."""
+        parameters = check_parameters(
+            capacity=capacity,
+            n_step=n_step,
+            gamma=gamma,
+            alpha=alpha,
+            beta=beta,
+            beta_increment=beta_increment,
+            epsilon=epsilon,
+            max_error=max_error,
+            seed=seed,
+        )
+        return Replay(self._caller, r.Create(check_name(name), parameters, bool(exist_ok)))
+
+    def replay(self, name: str) -> Replay:
+        """Attach to a replay that any client made, or that the server restored."""
+        return Replay(self._caller, r.Describe(check_name(name), None))
 
     def status(self) -> dict[str, Any]:
         """What `envserver status --json` prints."""
@@ -113,6 +153,7 @@ class Client:
             for pool in list(self._pools):
                 pool.close()
         finally:
+            self._caller.close()
             if backend:
                 backend.close()
 
@@ -121,6 +162,11 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _name_of(self, replay: Replay | str) -> str:
+        """Of a replay that is on this server, and not merely a namesake."""
+        name, uid = (replay.name, replay.uid) if isinstance(replay, Replay) else (replay, None)
+        return Replay(self._caller, r.Describe(check_name(name), uid)).name
 
     @property
     def _backend(self) -> Backend:

@@ -9,6 +9,7 @@ from envserver.client.forks import disown_on_fork
 from envserver.client.local import LocalBackend
 from envserver.protocol.errors import ServerUnavailable
 from envserver.protocol.processes import describe_exit, python_command
+from envserver.replay.files import lock_directory
 
 _LONGEST_TEMP_PATH = 70  # A socket's whole path has 107 bytes.
 _LEAST_TIMEOUT_SECONDS = 60.0  # It is certainly coming, however busy the machine.
@@ -21,6 +22,10 @@ class EmbeddedBackend(LocalBackend):
     embedded = True
 
     def __init__(self, timeout: float, state_dir: Path | None) -> None:
+        if state_dir:
+            lock_directory(
+                state_dir
+            ).close()  # The server would refuse it too, but only in its log.
         short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_PATH
         directory = tempfile.mkdtemp(prefix="envserver-", dir=None if short else "/tmp")
         super().__init__(f"{directory}/socket", max(timeout, _LEAST_TIMEOUT_SECONDS))

@@ -11,8 +11,8 @@ from envserver._native.board import Board
 from envserver.client.batch import Batch, Ended
 from envserver.client.connection import Connection, NobodyListening
 from envserver.client.link import SLICE_NS, Channel, Patience
+from envserver.client.replay_channel import LocalChannel
 from envserver.protocol import messages as m
-from envserver.protocol.errors import InvalidRequest
 from envserver.shm import segment
 from envserver.shm.layout import Layout
 
@@ -55,7 +55,7 @@ class LocalBackend:
             return connection.ask(request)
 
     def replay_channel(self) -> Channel:
-        raise InvalidRequest("this server has no replays")
+        return LocalChannel(self.path, self.timeout)
 
     def close(self) -> None:
         pass

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from envserver.protocol.errors import BY_NAME, EnvServerError
+from envserver.protocol.replay_spec import Contents
 from envserver.protocol.spec import MAX_BUFFERS, Autoreset, EnvSpec, Masks, OnCrash, Plan, Source
 from envserver.protocol.status import Status
 
@@ -36,6 +37,12 @@ class Hello(msgspec.Struct, frozen=True):
 
 class Done(Message):
     """Success, with nothing to add."""
+
+
+class Later(Message):
+    """Not done yet: send the same request again. `lost` if the process that had it died."""
+
+    lost: bool = False
 
 
 class Failure(Message):
@@ -149,6 +156,23 @@ class Envs(Message):
     names: tuple[str, ...]
 
 
+class ReplayCall(Message):
+    """A header from replay_messages.py, answered by `ReplayAnswer`."""
+
+    header: bytes
+
+
+class ReplayAnswer(Message):
+    header: bytes
+
+
+class ReplayConnect(Message):
+    """Answered by `Later`, or by `Done` after a stream to the replay's process on the lifeline."""
+
+    name: _Name
+    uid: _Name
+
+
 # ---- Between the coordinator and a worker. ----
 
 
@@ -176,6 +200,18 @@ class Attach(Message):
     slot: int
     resume: bool  # Take up the commands that a dead worker left, rather than skip them.
     last_order: int  # Orders up to this one went to the dead worker.
+    records: bool = False  # Wait for `Record` before following the ring.
+
+
+class ReadTables(Message):
+    """May come between `Attach` and `Record`. Answered by an `Answer` with a payload for each."""
+
+
+class Record(Message):
+    """Sent after the replay's descriptor on the lifeline."""
+
+    contents: Contents
+    on: bool
 
 
 class Work(Message):
@@ -194,9 +230,31 @@ class Heartbeat(Message):
     cpu_seconds: float
 
 
-Request = Open | Orders | Check | Abort | Revive | Close | GetStatus | ListEnvs
-Reply = Done | Failure | Opened | Answers | Status | Envs
-ToWorker = Load | Attach | Work
+# ---- From the coordinator to a replay's process, which it runs as it does a worker. ----
+
+
+class Hold(Message):
+    """Sent at the start and on each change; after the segment's descriptor, if it has a schema."""
+
+    name: str
+    contents: Contents
+    path: str | None
+    restore: bool  # Fill a new segment from the file.
+    renumber: bool  # Give out no id that was given out before.
+
+
+class Serve(Message):
+    """Sent after a client's stream on the lifeline."""
+
+
+class Finish(Message):
+    """Take no more changes, and save."""
+
+
+_AboutPools = Open | Orders | Check | Abort | Revive | Close
+Request = _AboutPools | GetStatus | ListEnvs | ReplayCall | ReplayConnect
+Reply = Done | Later | Failure | Opened | Answers | Status | Envs | ReplayAnswer
+ToWorker = Load | Attach | ReadTables | Record | Work | Hold | Serve | Finish
 FromWorker = Ready | Done | Failure | Loaded | Answer | Heartbeat
 
 encode = msgspec.msgpack.encode

@@ -28,6 +28,28 @@ class PoolStatus(Struct, kw_only=True):
     workers: list[WorkerStatus]
 
 
+class ReplayStatus(Struct, kw_only=True):
+    """One whose file could not be restored has a name and a `failure`, and nothing else."""
+
+    name: str
+    failure: str | None = None
+    capacity: int = 0
+    size: int = 0
+    n_step: int = 0
+    gamma: float = 0.0
+    alpha: float = 0.0
+    beta: float = 0.0  # That of the next sample.
+    added: int = 0  # This and the next three count rows, over the replay's whole life.
+    sampled: int = 0
+    updated: int = 0
+    dropped_updates: int = 0
+    shared_bytes: int = 0
+    pools: list[int] = []  # The ids of those that feed it.
+    pid: int | None = None
+    restarts: int = 0  # Of its process.
+    repairs: int = 0  # Times that a process was killed while it held the replay's lock.
+
+
 class Status(Struct, kw_only=True, tag=True):
     version: str
     pid: int
@@ -36,3 +58,4 @@ class Status(Struct, kw_only=True, tag=True):
     memory_budget: int
     memory_used: int
     pools: list[PoolStatus]
+    replays: list[ReplayStatus] = []

@@ -19,6 +19,7 @@ from envserver.server.budget import Budget
 from envserver.server.catalog import Catalog
 from envserver.server.exchange import Exchange
 from envserver.server.pools import ServedPool
+from envserver.server.replays import Replays
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
@@ -32,15 +33,23 @@ class Coordinator:
         self.catalog = catalog
         self.exchange = exchange
         self.budget = Budget(settings)
+        self.replays = Replays(settings.state_dir, self.budget, exchange)
         self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
         self._started_at = time.monotonic()
 
     async def run(self) -> None:
-        """Serve until cancelled, then close every pool."""
-        loop = asyncio.get_running_loop()
+        """Serve until cancelled, then close every pool and save every replay."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.exchange.route())
+            try:
+                await self._accept()
+            finally:
+                await _to_the_end(asyncio.create_task(self.replays.close()))
+
+    async def _accept(self) -> None:
+        loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as tasks:
             while True:
                 try:
                     lifeline, _ = await loop.sock_accept(self.exchange.listener)
@@ -59,6 +68,7 @@ class Coordinator:
             memory_budget=self.settings.memory,
             memory_used=self.budget.memory_used,
             pools=[pool.status() for pool in self.pools.values()],
+            replays=self.replays.status(),
         )
 
 
@@ -112,6 +122,16 @@ class Lease:
                 return self._coordinator.status()
             case m.ListEnvs():
                 return m.Envs(self._coordinator.catalog.names)
+            case m.ReplayCall():
+                answer = await self._coordinator.replays.answer(request.header)
+                return m.ReplayAnswer(m.encode(answer))
+            case m.ReplayConnect():
+                stream = await self._coordinator.replays.connect(request.name, request.uid)
+                if isinstance(stream, m.Later):
+                    return stream
+                with stream:
+                    socket.send_fds(self._lifeline, [b"s"], [stream.fileno()])
+                return m.Done()
             case m.Open():
                 return await self._open(request)
             case m.Close():
@@ -133,9 +153,13 @@ class Lease:
         if self._pool or self._releasing:
             raise CallOrderError("a connection opens one pool, once")
         source = server.catalog.find(request)
-        pool = ServedPool(next(server.pool_numbers), request, source, server.exchange, self._alert)
+        replay = None if request.replay is None else server.replays.find(request.replay)
+        number = next(server.pool_numbers)
+        pool = ServedPool(number, request, source, server.exchange, self._alert, replay)
         server.budget.admit(pool, request)
         self._pool = pool
+        if replay:
+            replay.pools.add(number)
         try:
             await pool.start(server.budget, server.settings.cores)
         except Exception as error:

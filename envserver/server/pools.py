@@ -6,14 +6,19 @@ import math
 from collections.abc import Callable, Coroutine
 from typing import Any, BinaryIO, TypeVar
 
+from msgspec.structs import replace
+
 from envserver.protocol import messages as m
 from envserver.protocol import text
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
+from envserver.protocol.replay_spec import Origin
 from envserver.protocol.spec import Source
 from envserver.protocol.status import PoolStatus, WorkerStatus
+from envserver.replay.rows import pool_schema
 from envserver.server import planning
 from envserver.server.budget import Budget, pool_bytes
 from envserver.server.exchange import Exchange
+from envserver.server.served_replay import ServedReplay
 from envserver.server.workers import Worker
 from envserver.shm import segment
 from envserver.shm.layout import TICKETS, Layout, completed_ticket
@@ -41,6 +46,7 @@ class ServedPool:
         source: Source,
         exchange: Exchange,
         alert: Callable[[], None],
+        replay: ServedReplay | None = None,
     ) -> None:
         self.number = number
         self.request = request
@@ -48,6 +54,8 @@ class ServedPool:
         self._source = source
         self._exchange = exchange
         self._alert = alert
+        self._replay = replay
+        self._recording = True  # As the trainer last asked, for workers that start later.
         self._workers: list[Worker] = []  # By slot.
         self._living: set[Worker] = set()  # With those that are still starting.
         self._restarts: dict[int, asyncio.Task[None]] = {}
@@ -69,11 +77,16 @@ class ServedPool:
             request, loaded.spec, loaded.cost_ns, share, cores
         )
         self.layout = Layout(planning.make_plan(request, loaded.spec, workers))
-        budget.reserve(self, pool_bytes(self.layout), "the pool")
+        n_step = self._replay.contents.parameters.n_step if self._replay else 0
+        budget.reserve(self, pool_bytes(self.layout, n_step), "the pool")
         self.segment = await asyncio.to_thread(segment.create, self.layout.size)
         self._workers = [first] + [self._spawn() for _ in range(1, self.layout.plan.slots)]
-        joins = [self._join(slot, loaded=slot == 0) for slot in range(len(self._workers))]
-        await self._starting(_all(joins))
+        slots = range(len(self._workers))
+        await self._starting(_all([self._attach(slot, loaded=slot == 0) for slot in slots]))
+        if self._replay:
+            origin = await self._starting(self._origin(first))
+            await self._replay.bind(pool_schema(self.layout), origin)
+        await self._starting(_all([self._set_going(slot) for slot in slots]))
 
     async def close(self) -> None:
         self._closing = True
@@ -82,11 +95,15 @@ class ServedPool:
         await asyncio.gather(*(worker.stop() for worker in self._living))
         if hasattr(self, "segment"):
             self.segment.close()
+        if self._replay:
+            self._replay.pools.discard(self.number)
 
     async def order(self, request: m.Orders) -> m.Answers:
         """Every living worker gets its order come what may: the ring makes it wait for one."""
         if len(request.orders) != len(self._workers):
             raise InvalidRequest("there must be one order for each worker")
+        if request.orders[0].verb == "record":
+            self._recording = request.orders[0].name == "on"
         asked = [self._order(s, m.Work(request.number, o)) for s, o in enumerate(request.orders)]
         answers = await asyncio.gather(*asked, return_exceptions=True)
         if self.failure:
@@ -178,7 +195,7 @@ class ServedPool:
             await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded
         )
 
-    async def _join(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
+    async def _attach(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
         worker, plan = self._workers[slot], self.layout.plan
         spec = plan.spec if loaded else (await self._load(worker, measure=False)).spec
         if m.encode(spec) != m.encode(plan.spec):
@@ -186,8 +203,21 @@ class ServedPool:
                 f"{plan.env} gave two workers different spaces or settings; its set-up must not "
                 "be random, nor its file change while a pool is open"
             )
-        attach = m.Attach(plan, slot, resume, worker.last_order)
+        attach = m.Attach(plan, slot, resume, worker.last_order, self._replay is not None)
         m.expect(await worker.ask(attach, [self.segment.fileno()]), m.Done)
+
+    async def _origin(self, worker: Worker) -> Origin:
+        layout, spec = self.layout, self.layout.plan.spec
+        payloads = m.expect(await worker.ask(m.ReadTables()), m.Answer).payloads
+        bounds = tuple(layout.action_low), tuple(layout.action_high)
+        return Origin(spec.name, spec.seats, *bounds, dict(zip(spec.tables, payloads, strict=True)))
+
+    async def _set_going(self, slot: int) -> None:
+        worker, replay = self._workers[slot], self._replay
+        if replay:
+            assert replay.segment
+            record = m.Record(replace(replay.contents, origin=None), self._recording)
+            m.expect(await worker.ask(record, [replay.segment.fileno()]), m.Done)
         worker.death.add_done_callback(lambda _: self._mourn(slot, worker))
 
     async def _replace(self, slot: int, resume: bool) -> None:
@@ -196,7 +226,8 @@ class ServedPool:
         self._past_steps += dead.vitals.totals.steps
         self._past_episodes += dead.vitals.totals.episodes
         self._restart_count += 1
-        await self._join(slot, resume=resume)
+        await self._attach(slot, resume=resume)
+        await self._set_going(slot)
 
     # ---- Losing one. ----
 

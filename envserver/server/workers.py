@@ -1,4 +1,4 @@
-"""One worker process, as the coordinator sees it."""
+"""One worker process, or a replay's, as the coordinator sees it."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class Vitals:
 class Worker:
     """`death` resolves, with how it ended, once the process is gone for whatever reason."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, module: str = "envserver.worker") -> None:
         self.vitals = Vitals()
         self.last_order = 0
         self._exchange = exchange
@@ -70,8 +70,9 @@ class Worker:
             theirs.enter_context(lifeline)
             self._token = exchange.greet(self._lifeline, self._hear)
             ours.callback(exchange.forget, self._token)
+            self._lifeline.setblocking(False)  # A suspended process must not stall the server.
             self._process = subprocess.Popen(
-                python_command("envserver.worker", str(lifeline.fileno())),
+                python_command(module, str(lifeline.fileno())),
                 pass_fds=[lifeline.fileno()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -99,15 +100,19 @@ class Worker:
         if not self.alive:
             raise WorkerCrashed(self.death.result())
         number = b"%d" % next(self._numbers)
+        self.tell(message, descriptors, number)
         self._awaited[number] = self._loop.create_future()
-        if descriptors:
-            with contextlib.suppress(ConnectionError):  # Its death is about to be noticed.
-                socket.send_fds(self._lifeline, [b"s"], descriptors)
-        self._exchange.send(self._token, number, message)
         try:
             return await self._awaited[number]
         finally:
             del self._awaited[number]
+
+    def tell(self, message: m.ToWorker, descriptors: Sequence[int], number: bytes = b"") -> None:
+        """Send to one that has answered before, and await nothing."""
+        if descriptors:
+            with contextlib.suppress(ConnectionError):  # Its death is about to be noticed.
+                socket.send_fds(self._lifeline, [b"s"], descriptors)
+        self._exchange.send(self._token, number, message)
 
     def kill(self) -> None:
         if self.alive:

@@ -15,7 +15,7 @@ def carry_out(order: Order, host: Host, runner: Runner) -> Answer:
     ids, spec = order.ids or b"", host.spec
     try:
         match order.verb:
-            case "pass" | "record":
+            case "pass":
                 return Answer()
             case "get":
                 return Answer(runner.get(ids, *_find_value(spec, order)))

@@ -16,6 +16,7 @@ from envserver.shm import segment
 from envserver.shm.layout import Layout
 from envserver.worker.host import Host, load_host
 from envserver.worker.orders import carry_out
+from envserver.worker.recording import Recording
 
 _TICK_NS = 250_000_000
 _HEARTBEAT_SECONDS = 1.0
@@ -37,6 +38,7 @@ class Worker:
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._lifeline = lifeline
+        self._recording: Recording | None = None
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._dealer.set(zmq.ROUTING_ID, hello.token)
         self._dealer.set(zmq.LINGER, 0)
@@ -57,6 +59,7 @@ class Worker:
             return 1
         except _Stopped:
             pass
+        self._record(False)
         runner.close()
         return 0
 
@@ -88,7 +91,26 @@ class Worker:
                 self._send(number, m.Failure.of(refusal))
             else:
                 self._send(number, m.Done())
+                if request.records:
+                    self._await_replay(host, runner, layout, request.slot)
                 return runner, request.last_order
+
+    def _await_replay(self, host: Host, runner: Runner, layout: Layout, slot: int) -> None:
+        number, request = self._receive()
+        if isinstance(request, m.ReadTables):
+            answers = (host.carry_out(m.Order("table", name), runner) for name in host.spec.tables)
+            self._send(number, m.Answer(payloads=tuple(each.payloads[0] for each in answers)))
+            number, request = self._receive()
+        assert isinstance(request, m.Record)
+        _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
+        memory = segment.adopt(descriptors[0])
+        self._recording = Recording(runner, layout, slot, memory, request.contents)
+        self._record(request.on)
+        self._send(number, m.Done())
+
+    def _record(self, on: bool) -> None:
+        if self._recording:
+            self._recording.switch(on)
 
     def _follow(self, host: Host, runner: Runner, last_order: int) -> None:
         heartbeat_due = 0.0
@@ -108,6 +130,9 @@ class Worker:
             if work.number == order:
                 break
             self._send(number, m.Answer())  # The trainer was interrupted before it rang for this.
+        if work.order.verb == "record":
+            self._record(work.order.name == "on")
+            return self._send(number, m.Answer())
         try:
             self._send(number, carry_out(work.order, host, runner))
         except EnvServerError as error:

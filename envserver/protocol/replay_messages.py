@@ -1,0 +1,122 @@
+"""The headers on a replay channel. Any request may be answered by `Later` or a `Failure`."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.messages import Done, Failure, Later, Message
+from envserver.protocol.replay_spec import Parameters, Schema
+
+MAX_HEADER_BYTES = 1 << 16
+MAX_SAMPLE_ROWS = 1 << 24
+MAX_PAYLOAD_BYTES = 1 << 30  # Of all the frames of one call.
+PART_BYTES = 1 << 23  # Rows, updates and tables travel in parts of about this size.
+SLICE_SECONDS = 0.25  # The longest that a request is held before `Later`.
+
+_Name = Annotated[str, Meta(max_length=200)]
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+# ---- For the coordinator. ----
+
+
+class Create(Message):
+    """Answered by `Description`."""
+
+    name: _Name
+    parameters: Parameters
+    exist_ok: bool
+
+
+class Describe(Message):
+    """Answered by `Description`. With no `uid`, it is about whichever replay has the name."""
+
+    name: _Name
+    uid: _Name | None
+
+
+class Bind(Message):
+    """Give the replay this schema, unless it has one. Answered by `Description`."""
+
+    name: _Name
+    uid: _Name
+    schema: Schema
+
+
+class Delete(Message):
+    name: _Name
+    uid: _Name
+
+
+class Description(Message):
+    uid: str
+    parameters: Parameters
+    schema: Schema | None
+    action_low: tuple[int, ...]
+    action_high: tuple[int, ...]
+
+
+# ---- For the replay's own process. ----
+
+
+class Direct(Message):
+    name: _Name
+    uid: _Name
+
+
+class Count(Direct):
+    """Answered by `Counted`."""
+
+
+class Draw(Direct):
+    """Answered by `Done` with a frame, or by `Counted` if there are too few rows."""
+
+    count: Annotated[int, Meta(ge=1, le=MAX_SAMPLE_ROWS)]
+    min_size: _Natural
+
+
+class Update(Direct):
+    """Its frames are int64 ids, then float64 errors. Answered by `Counted`: those dropped."""
+
+
+class Add(Direct):
+    """Its frames are whole rows, then a float64 error for each of `errors`: all, or none."""
+
+    errors: _Natural
+
+
+class Save(Direct):
+    """Sent again with the same token until it is answered by `Done`."""
+
+    token: _Name
+
+
+class ReadTable(Direct):
+    """Answered by `Counted`, its whole size in bytes, with a part of it as a frame."""
+
+    table: _Name
+    offset: _Natural
+
+
+class Counted(Message):
+    count: int
+
+
+Request = Create | Describe | Bind | Delete | Count | Draw | Update | Add | Save | ReadTable
+Reply = Done | Failure | Later | Description | Counted
+
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+
+
+def decode_request(header: bytes | bytearray) -> Request:
+    """Whatever is wrong with it is an InvalidRequest."""
+    if len(header) > MAX_HEADER_BYTES:
+        raise InvalidRequest(f"a replay request's header may have {MAX_HEADER_BYTES:,} bytes")
+    try:
+        request: Request = _decode_request(header)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequest(f"the replay request is malformed: {error}") from None
+    return request

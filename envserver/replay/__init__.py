@@ -1,0 +1,1 @@
+"""Replays: their rows, their files, and the process that serves each."""
