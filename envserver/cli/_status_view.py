@@ -9,7 +9,7 @@ from rich.text import Text
 from envserver.protocol import text
 
 
-def view(status: dict[str, Any]) -> RenderableType:
+def view(status: dict[str, Any], with_workers: bool = False) -> RenderableType:
     memory = f"{text.size(status['memory_used'])} of {text.size(status['memory_budget'])}"
     parts: list[RenderableType] = [
         Text(f"envserver {status['version']}   cores: {status['cores']}   memory: {memory}"),
@@ -19,6 +19,8 @@ def view(status: dict[str, Any]) -> RenderableType:
         if pool["failure"]:
             first_line = pool["failure"].splitlines()[0]
             parts.append(Text(text.plain(f"pool {pool['id']} failed: {first_line}"), style="red"))
+    if with_workers and status["pools"]:
+        parts += [Text(), _workers(status["pools"])]
     return Group(*parts)
 
 
@@ -52,6 +54,20 @@ def _pools(pools: list[dict[str, Any]]) -> Table:
     return table(
         ["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows
     )
+
+
+def _workers(pools: list[dict[str, Any]]) -> Table:
+    rows: list[list[object]] = [
+        [
+            pool["id"],
+            worker["envs"],
+            worker["pid"],
+            f"{worker['cpu']:.0%}" if worker["alive"] else "dead",
+        ]
+        for pool in pools
+        for worker in pool["workers"]
+    ]
+    return table(["pool", "worker's envs"], ["pid", "CPU"], rows)
 
 
 def _short(rate: float) -> str:

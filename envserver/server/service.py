@@ -1,6 +1,7 @@
 """A whole server's life: start its parts, run until told to stop, and end them in order."""
 
 import asyncio
+import contextlib
 import logging
 import resource
 import signal
@@ -9,9 +10,12 @@ from pathlib import Path
 
 from envserver import __version__
 from envserver.protocol import text
+from envserver.protocol.access import Endpoint
+from envserver.server import keys, logs
 from envserver.server.catalog import Catalog
 from envserver.server.coordinator import Coordinator
 from envserver.server.exchange import open_exchange
+from envserver.server.gateway.supervisor import Supervisor, listen
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
@@ -19,10 +23,7 @@ _log = logging.getLogger("envserver")
 
 def run(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, or, when embedded, until standard input closes."""
-    logging.basicConfig(
-        level=logging.ERROR if settings.embedded else logging.INFO,
-        format="%(asctime)s %(name)s %(levelname)s %(message)s",
-    )
+    logs.start(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Three for each worker.
     asyncio.run(_serve(settings, Catalog(settings.envs, settings.embedded)))
@@ -34,19 +35,64 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
         loop.add_signal_handler(number, stop.set)
     if settings.embedded:
         loop.add_reader(sys.stdin, stop.set)
-    with open_exchange(Path(settings.socket), settings.share_with_group) as exchange:
+    async with contextlib.AsyncExitStack() as stack:
+        exchange = stack.enter_context(
+            open_exchange(Path(settings.socket), settings.share_with_group)
+        )
         coordinator = Coordinator(settings, catalog, exchange)
+        places, gateway = [f"ipc://{text.plain(settings.socket)}"], None
+        if settings.listen:
+            gateway, endpoint = await _start_gateway(settings, settings.listen, stack)
+            places.append(str(endpoint))
+        if settings.metrics_port is not None:
+            _start_metrics(settings, settings.metrics_port, coordinator, gateway, stack)
         async with asyncio.TaskGroup() as tasks:
             serving = tasks.create_task(coordinator.run())
+            supervising = gateway and tasks.create_task(gateway.run())
             _log.info(
-                "envserver %s is serving on ipc://%s; cores: %d, memory: %s",
+                "envserver %s is serving on %s; cores: %d, memory: %s",
                 __version__,
-                text.plain(settings.socket),
+                " and ".join(places),
                 settings.cores,
                 text.size(settings.memory),
             )
             await stop.wait()
             if settings.embedded:
                 loop.remove_reader(sys.stdin)
+            if gateway and supervising:
+                supervising.cancel()
+                await gateway.stop()
             serving.cancel()
     _log.info("stopped")
+
+
+async def _start_gateway(
+    settings: Settings, address: str, stack: contextlib.AsyncExitStack
+) -> tuple[Supervisor, Endpoint]:
+    listener = stack.enter_context(listen(address))
+    endpoint = Endpoint(*listener.getsockname()[:2])
+    if settings.plaintext:
+        _log.warning("--plaintext: whoever can reach %s may use this server, unencrypted", endpoint)
+    elif settings.state_dir:
+        keys.load(Path(settings.state_dir))
+        _log.info("remote trainers need the access key, which `envserver key` prints")
+    gateway = Supervisor(settings, listener)
+    stack.push_async_callback(gateway.stop)
+    await gateway.start()
+    return gateway, endpoint
+
+
+def _start_metrics(
+    settings: Settings,
+    port: int,
+    coordinator: Coordinator,
+    gateway: Supervisor | None,
+    stack: contextlib.AsyncExitStack,
+) -> None:
+    from envserver.server.metrics import serving  # Most servers can start without its imports.
+
+    host = settings.metrics_host
+    port = stack.enter_context(
+        serving(host, port, coordinator.status, lambda: gateway.restarts if gateway else 0)
+    )
+    _log.info("metrics are at %s/metrics", str(Endpoint(host, port)).replace("tcp", "http", 1))

@@ -1,6 +1,7 @@
 """A server's settings. `envserver serve` has a flag for each."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -10,6 +11,11 @@ DEFAULT_STATE_DIR = Path("~/.local/state/envserver")
 SOCKET_NAME = "socket"
 DEFAULT_MAX_ENVS_PER_POOL = 1 << 24
 DEFAULT_MAX_POOLS = 256
+DEFAULT_MAX_FRAME = 256 << 20
+DEFAULT_GRACE_SECONDS = 60.0
+DEFAULT_METRICS_HOST = "127.0.0.1"
+
+LogLevel = Literal["info", "warning", "error"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -22,6 +28,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_envs_per_pool: int = DEFAULT_MAX_ENVS_PER_POOL
     max_pools: int = DEFAULT_MAX_POOLS
     share_with_group: bool = False
+    listen: str | None = None  # None: no gateway, and no TCP.
+    plaintext: bool = False
+    grace: float = DEFAULT_GRACE_SECONDS
+    max_frame: int = DEFAULT_MAX_FRAME
+    metrics_port: int | None = None
+    metrics_host: str = DEFAULT_METRICS_HOST
+    log_level: LogLevel = "info"
     embedded: bool = False  # One trainer's own server, which runs whatever code that names.
 
     @property

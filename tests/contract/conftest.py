@@ -5,14 +5,24 @@ import functools
 import pytest
 
 import envserver
+from tests.remote_support import listening_server
 from tests.support import running_server
 
 
-@pytest.fixture(scope="session", params=["shm"])
+@pytest.fixture(
+    scope="session", params=["shm", "tcp", pytest.param("multi", marks=pytest.mark.slow)]
+)
 def where(request):
     """connect()'s keywords."""
-    with running_server() as server:
-        yield {"address": server.address}
+    if request.param == "shm":
+        with running_server() as server:
+            yield {"address": server.address}
+    elif request.param == "tcp":
+        with listening_server() as server:
+            yield server.where
+    else:
+        with running_server() as near, listening_server() as far:
+            yield {"address": [near.address, far.tcp], "key": far.key}
 
 
 @pytest.fixture

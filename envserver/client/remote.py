@@ -1,0 +1,69 @@
+"""A server on another machine, or in another container: pools over TCP."""
+
+import contextlib
+from collections.abc import Sequence
+
+from envserver.client.lines import Call, Line, complete
+from envserver.client.link import Frame
+from envserver.client.mirror import MirrorLink
+from envserver.client.remote_line import RemoteLine
+from envserver.protocol import messages as m
+from envserver.protocol import wire
+from envserver.protocol.access import AccessKey, Endpoint
+from envserver.protocol.spec import Plan
+from envserver.protocol.status import Status
+from envserver.shm.layout import Layout
+
+
+class RemoteBackend:
+    """See Backend. It keeps no session of its own, so it outlives a restart of the server."""
+
+    embedded = False
+
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
+        self.address = str(endpoint)
+        self._way = endpoint, key, timeout
+        RemoteLine(*self._way, await_server=True).close()
+
+    def open(self, request: m.Open) -> MirrorLink:
+        line, plan = self.lease(request)
+        return MirrorLink([line], [plan])
+
+    def lease(self, request: m.Open) -> tuple[Line, Plan]:
+        """A pool, or one server's part of it."""
+        line = RemoteLine(*self._way)
+        try:
+            plan = m.expect(complete(line, Call(request))[0], m.Opened).plan
+            columns = Layout(plan).columns
+            row_bytes = max(columns["action"].row_bytes, columns["seed"].row_bytes)
+            line.require_frame(plan.num_envs * row_bytes, "a step or a reset of this pool")
+        except BaseException:
+            line.close()
+            raise
+        return line, plan
+
+    def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
+        with contextlib.closing(RemoteLine(*self._way)) as line:
+            reply = complete(line, Call(request))[0]
+        return reply if isinstance(reply, Status) else m.expect(reply, m.Envs)
+
+    def replay_channel(self) -> "RemoteChannel":
+        return RemoteChannel(RemoteLine(*self._way))
+
+    def close(self) -> None:
+        pass
+
+
+class RemoteChannel:
+    """See Channel."""
+
+    def __init__(self, line: RemoteLine) -> None:
+        self._line = line
+
+    def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+        reply, returned = complete(self._line, Call(wire.Tunnel(), (header, *map(bytes, frames))))
+        m.expect(reply, wire.Tunnel)
+        return bytes(returned[0]), [bytearray(frame) for frame in returned[1:]]
+
+    def close(self) -> None:
+        self._line.close()

@@ -1,0 +1,29 @@
+"""Messages of several frames, at a third of the cost of pyzmq's own multipart calls."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import zmq
+
+from envserver.protocol.wire import COPY_BYTES
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+
+DONTWAIT = int(zmq.DONTWAIT)  # Arithmetic on the enum costs more than the send.
+_MORE = DONTWAIT | int(zmq.SNDMORE)
+_send = zmq.backend.Socket.send
+
+
+def send(socket: Socket, frames: Sequence[Any]) -> None:
+    """Never waits. Each frame is flat bytes, and a long one must not change afterwards."""
+    last = len(frames) - 1
+    for place, frame in enumerate(frames):
+        _send(socket, frame, DONTWAIT if place == last else _MORE, len(frame) < COPY_BYTES)
+
+
+def receive(socket: Socket, flags: int = 0) -> list[Any]:
+    """A zmq.Frame for each. Raises zmq.Again if no message comes within the socket's timeout."""
+    frames = [frame := socket.recv(flags, copy=False)]
+    while frame.more:
+        frames.append(frame := socket.recv(copy=False))
+    return frames

@@ -1,0 +1,106 @@
+"""What remote trainers exchange with the gateway. docs/protocol.md is the specification.
+
+A message is a msgpack header, then raw frames. A session is a ZeroMQ routing id, its token, and
+numbers its requests from 1. Number 0 is about the session itself.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from envserver.protocol import messages as m
+from envserver.protocol.spec import MAX_BUFFERS
+from envserver.protocol.status import Status
+
+VERSION = 1
+TOKEN_BYTES = 32
+WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
+MAX_FRAMES = 512  # After the header.
+COPY_BYTES = 1 << 16  # A longer frame is lent to ZeroMQ, not copied.
+
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+# ---- Number 0. ----
+
+
+class Hello(msgspec.Struct, tag=True):
+    """Answered by `Welcome`. Any version may add fields, so that a mismatch can be explained."""
+
+    version: int
+
+
+class Welcome(m.Message):
+    version: int
+    grace_seconds: float
+    max_frame_bytes: int
+
+
+class Pulse(m.Message):
+    """Sent to a quiet session. `answered` is the number of the gateway's latest reply."""
+
+    answered: int
+
+
+class Bye(m.Message):
+    """Ends the session at once. Answered by `Done` when its pool is free."""
+
+
+# ---- Numbered. ----
+
+
+class Step(m.Message):
+    """One frame of actions, for one buffer or, with None, for all. Answered by `Results`."""
+
+    buffer: Annotated[int, Meta(ge=0, lt=MAX_BUFFERS)] | None
+
+
+class Reset(m.Message):
+    """Two frames: each env's flag, and its seed. Answered by `Results` for every buffer."""
+
+
+class Look(m.Message):
+    """Answered by `Results` for every buffer, as they stand: an order may have changed them."""
+
+
+class Results(m.Message):
+    """One frame for each buffer, with this many ended episodes and bytes of notes in each."""
+
+    ended: tuple[_Natural, ...]
+    notes: tuple[_Natural, ...]
+
+
+class Tunnel(m.Message):
+    """A replay's request or reply, unread: the first frame is its header."""
+
+
+Request = (
+    Hello
+    | Bye
+    | Step
+    | Reset
+    | Look
+    | Tunnel
+    | m.Open
+    | m.Order
+    | m.Revive
+    | m.GetStatus
+    | m.ListEnvs
+)
+Reply = (
+    Welcome | Pulse | Results | Tunnel | m.Done | m.Failure | m.Opened | m.Answer | Status | m.Envs
+)
+
+
+class _Asking(msgspec.Struct, array_like=True):
+    number: _Natural
+    acknowledged: _Natural
+    body: msgspec.Raw  # Read apart, so that a malformed request can be refused by its number.
+
+
+encode = msgspec.msgpack.encode  # Of (number, acknowledged, request), or of (number, reply).
+decode_envelope = msgspec.msgpack.Decoder(_Asking).decode
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_reply = msgspec.msgpack.Decoder(tuple[int, Reply]).decode
+MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)  # What decoding can raise.

@@ -1,0 +1,1 @@
+"""The process that holds remote trainers' pools, behind one TCP port."""

@@ -1,0 +1,203 @@
+"""The ROUTER -> each session's requests, exactly once and in order -> their replies.
+
+One thread has the ROUTER and every session's numbers. It rings steps itself, and sends the results
+of those that are done within a moment. Whatever may take longer goes to the session's own thread.
+"""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+
+from envserver.client.proxy import Outcome
+from envserver.protocol import frames, wire
+from envserver.protocol import messages as m
+from envserver.protocol.errors import (
+    EnvServerError,
+    InvalidRequest,
+    OutOfCapacity,
+    ServerUnavailable,
+)
+from envserver.server.gateway.door import Door
+from envserver.server.gateway.session import Session
+from envserver.server.settings import Settings
+
+_log = logging.getLogger("envserver")
+
+_MOMENT_NS = 500_000  # The longest that the ROUTER is left unread, for steps to finish.
+_BURST = 64  # Messages read before the steps that they rang are looked at.
+_PULSES_PER_GRACE = 20
+_SESSIONS_PER_POOL = 4  # There are also those of replays and of questions.
+_SPARE_SESSIONS = 64
+_LINGER_MS = 200
+_NO_SESSION = (
+    "the server has restarted, or freed this trainer's pools after it was out of reach for {:g} s "
+    "(--grace); open a new pool"
+)
+
+
+class Gateway:
+    def __init__(self, settings: Settings, listener: int) -> None:
+        self._settings = settings
+        self._door = Door(settings, listener)
+        self._router = self._door.router
+        self._sessions: dict[bytes, Session] = {}
+        self._hurried: dict[Session, None] = {}  # Those with steps that this thread awaits.
+        self._finished: deque[tuple[Session, int, Outcome]] = deque()
+        self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def run(self, until_readable: int) -> None:
+        """Serve, then tell every session that the server is stopping."""
+        sources: list[tuple[Any, int]] = [
+            (each, int(zmq.POLLIN)) for each in (self._router, self._wakeups, until_readable)
+        ]
+        pulse_seconds, pulse_at = self._settings.grace / _PULSES_PER_GRACE, 0.0
+        while True:
+            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, int(pulse_seconds * 500)))
+            if until_readable in ready:
+                break
+            if self._wakeups in ready:
+                os.eventfd_read(self._wakeups)
+                while self._finished:
+                    self._pass_on(*self._finished.popleft())
+            if self._router in ready:
+                self._read()
+            if (now := time.monotonic()) >= pulse_at:
+                pulse_at = now + pulse_seconds
+                self._tend_leases(now)
+        for token in self._sessions:
+            self._refuse(token, ServerUnavailable("the server has stopped, and its pools with it"))
+        self._door.close(_LINGER_MS)
+
+    # ---- Requests. ----
+
+    def _read(self) -> None:
+        for _ in range(_BURST):
+            try:
+                token, *message = frames.receive(self._router, frames.DONTWAIT)
+            except zmq.Again:
+                break
+            self._hear(token.bytes, message)
+            if len(self._hurried) == len(self._sessions):
+                break  # Nobody else can be waiting, so spare the first step the delay.
+        deadline = time.monotonic_ns() + _MOMENT_NS
+        hurried, self._hurried = self._hurried, {}
+        for session in hurried:
+            for number, outcome in session.hurry(deadline):
+                self._answer(session, number, outcome)
+
+    def _hear(self, token: bytes, message: list[Any]) -> None:
+        try:
+            envelope = wire.decode_envelope(message[0])
+        except wire.MALFORMED as error:
+            return self._refuse(token, InvalidRequest(f"the header is malformed: {error!s:.200}"))
+        request: wire.Request | EnvServerError
+        try:
+            request = wire.decode_request(envelope.body)
+        except wire.MALFORMED as error:
+            request = InvalidRequest(f"the request is malformed: {error!s:.200}")
+        if len(message) > 1 + wire.MAX_FRAMES:
+            request = InvalidRequest(f"a request has at most {wire.MAX_FRAMES} frames")
+        session, number = self._sessions.get(token), envelope.number
+        if not number:
+            return self._manage(token, request, message[0])
+        if not session:
+            return self._refuse(token, ServerUnavailable(_NO_SESSION.format(self._settings.grace)))
+        session.acknowledge(envelope.acknowledged)
+        if number <= session.received:  # It was sent again. If it is unfinished, a reply will come.
+            if number in session.replies:
+                self._send(session.replies[number])
+        elif number == session.received + 1:  # After a gap, the trainer will send both again.
+            if number > session.acknowledged + wire.WINDOW:
+                limit = f"at most {wire.WINDOW} requests may be unacknowledged"
+                return self._refuse(token, InvalidRequest(limit))
+            if session.accept(request, message[1:]):
+                self._hurried[session] = None
+
+    def _manage(self, token: bytes, request: object, header: zmq.Frame) -> None:
+        try:
+            if isinstance(request, wire.Hello):
+                self._welcome(token, request, header)
+            elif not isinstance(request, wire.Bye):
+                raise InvalidRequest("number 0 is for Hello and Bye; requests count from 1")
+            elif token in self._sessions:
+                self._end(self._sessions[token])
+            else:
+                self._send((token, wire.encode((0, m.Done()))))
+        except EnvServerError as error:
+            self._refuse(token, error)
+
+    def _welcome(self, token: bytes, hello: wire.Hello, header: zmq.Frame) -> None:
+        settings = self._settings
+        if hello.version != wire.VERSION:
+            older = "server" if hello.version > wire.VERSION else "client"
+            raise ServerUnavailable(
+                f"the server speaks wire protocol {wire.VERSION} and the client {hello.version}; "
+                f"upgrade envserver on the {older}"
+            )
+        if len(token) != wire.TOKEN_BYTES:
+            raise InvalidRequest(f"set the routing id to {wire.TOKEN_BYTES} unguessable bytes")
+        if token not in self._sessions:
+            if len(self._sessions) >= settings.max_pools * _SESSIONS_PER_POOL + _SPARE_SESSIONS:
+                raise OutOfCapacity(
+                    f"the server has its limit of {len(self._sessions):,} remote sessions; close "
+                    "some, or raise `envserver serve --max-pools`"
+                )
+            peer = str(header.get("Peer-Address")).removeprefix("::ffff:")
+            self._sessions[token] = Session(token, peer, settings, self._report)
+        welcome = wire.Welcome(wire.VERSION, settings.grace, settings.max_frame)
+        self._send((token, wire.encode((0, welcome))))
+
+    # ---- Replies. ----
+
+    def _report(self, session: Session, number: int, outcome: Outcome) -> None:
+        """Called by the sessions' threads."""
+        self._finished.append((session, number, outcome))
+        os.eventfd_write(self._wakeups, 1)
+
+    def _pass_on(self, session: Session, number: int, outcome: Outcome) -> None:
+        if not number:
+            self._send((session.token, wire.encode((0, outcome[0]))))
+        elif not session.ended:
+            self._answer(session, number, outcome)
+
+    def _answer(self, session: Session, number: int, outcome: Outcome) -> None:
+        message = (session.token, wire.encode((number, outcome[0])), *outcome[1])
+        session.replies[number], session.answered = message, number
+        self._send(message)
+
+    def _refuse(self, token: bytes, error: EnvServerError) -> None:
+        self._send((token, wire.encode((0, m.Failure.of(error)))))
+
+    def _send(self, message: Sequence[Any]) -> bool:
+        """Whether the peer is connected. What it has no room for is dropped, and delays nobody."""
+        try:
+            frames.send(self._router, message)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
+
+    # ---- Leases. ----
+
+    def _tend_leases(self, now: float) -> None:
+        """A session outlasts its connection by the grace time. A pulse reveals if there is one."""
+        for session in list(self._sessions.values()):
+            connected = self._send((session.token, wire.encode((0, wire.Pulse(session.answered)))))
+            if connected and session.lost_at is not None:
+                session.lost_at = None
+                _log.info("%s is back", session)
+            elif not connected and session.lost_at is None:
+                session.lost_at = now
+                _log.info("%s is out of reach; waiting %g s for it", session, self._settings.grace)
+            elif session.lost_at is not None and now - session.lost_at >= self._settings.grace:
+                _log.warning("%s did not come back; its lease is over", session)
+                self._end(session)
+
+    def _end(self, session: Session) -> None:
+        del self._sessions[session.token]
+        self._hurried.pop(session, None)
+        session.end()

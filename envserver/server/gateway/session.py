@@ -1,0 +1,216 @@
+"""One remote trainer's session: the pool or the replay channel that it holds, and its requests."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from envserver.client.link import Channel
+from envserver.client.local import LocalBackend
+from envserver.client.proxy import Outcome, Proxy
+from envserver.protocol import messages as m
+from envserver.protocol import text, wire
+from envserver.protocol.errors import (
+    CallOrderError,
+    EnvServerError,
+    InvalidRequest,
+    OutOfCapacity,
+    ServerUnavailable,
+)
+from envserver.protocol.spec import Plan
+from envserver.server.settings import Settings
+
+_log = logging.getLogger("envserver")
+
+_COORDINATOR_SECONDS = 10.0
+_SLOW_STREAK = 4  # After this many slow steps in a row, only one in _RETRY_EVERY is hurried.
+_RETRY_EVERY = 16
+_HURRIED_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
+
+
+class _Job(Struct):
+    number: int
+    request: wire.Request | EnvServerError
+    frames: Sequence[Any]
+    rung: bool = False
+
+
+class Session:
+    """The gateway's thread calls it, and has its numbers. `report` is called by other threads."""
+
+    def __init__(
+        self,
+        token: bytes,
+        peer: str,
+        settings: Settings,
+        report: Callable[["Session", int, Outcome], None],
+    ) -> None:
+        self.token = token
+        self.received = self.answered = self.acknowledged = 0
+        self.replies: dict[int, Sequence[Any]] = {}  # Kept until acknowledged.
+        self.lost_at: float | None = None
+        self.ended = False
+        self._name = peer
+        self._settings = settings
+        self._report = report
+        self._backend = LocalBackend(settings.socket, _COORDINATOR_SECONDS)
+        self._proxy: Proxy | None = None
+        self._channel: Channel | None = None
+        self._hurried: deque[_Job] = deque()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._handed_over = 0  # The latest request that went to the thread.
+        self._barrier = 0  # The latest that went there unrung: no later one may overtake it.
+        self._slow_steps = 0
+
+    def __str__(self) -> str:
+        return f"the trainer at {text.plain(self._name)}"
+
+    def acknowledge(self, number: int) -> None:
+        while self.acknowledged < min(number, self.answered):
+            self.acknowledged += 1
+            del self.replies[self.acknowledged]
+
+    def accept(self, request: wire.Request | EnvServerError, frames: Sequence[Any]) -> bool:
+        """Take the next request. True if `hurry` must be called for it."""
+        self.received += 1
+        job, proxy = _Job(self.received, request, frames), self._proxy
+        if proxy and isinstance(request, wire.Step) and self.answered >= self._barrier:
+            try:
+                proxy.ring(request, frames)
+                job.rung, job.frames = True, ()
+            except EnvServerError as error:
+                job.request = error
+        self._hurried.append(job)
+        if job.rung and self.answered >= self._handed_over and self._is_worth_hurrying():
+            return True
+        self._hand_over()
+        return False
+
+    def hurry(self, deadline_ns: int) -> Iterator[tuple[int, Outcome]]:
+        """The outcomes of the steps that finish by then. The rest go to the thread."""
+        while self._hurried:
+            job, proxy = self._hurried[0], self._proxy
+            assert proxy and isinstance(job.request, wire.Step)
+            if not proxy.is_ready(job.request, deadline_ns - time.monotonic_ns()):
+                self._slow_steps += 1
+                return self._hand_over()
+            self._slow_steps = 0
+            self._hurried.popleft()
+            yield job.number, proxy.results(job.request)
+
+    def end(self) -> None:
+        """Free what it holds, whatever its thread is waiting for, then report as number 0."""
+        self.ended = True
+        self.replies.clear()
+        self._jobs.put(None)
+        if self._thread:
+            threading.Thread(target=self._finish, daemon=True).start()
+        else:
+            self._report(self, 0, (m.Done(), ()))
+
+    def _is_worth_hurrying(self) -> bool:
+        assert self._proxy
+        if self._proxy.link.layout.size > _HURRIED_BYTES:
+            return False
+        return self._slow_steps < _SLOW_STREAK or not self.received % _RETRY_EVERY
+
+    def _hand_over(self) -> None:
+        if not self._thread:
+            self._thread = threading.Thread(target=self._work, daemon=True)
+            self._thread.start()
+        while self._hurried:
+            job = self._hurried.popleft()
+            self._handed_over = job.number
+            self._barrier = self._barrier if job.rung else job.number
+            self._jobs.put(job)
+
+    # ---- On other threads. ----
+
+    def _finish(self) -> None:
+        self._release()
+        self._report(self, 0, (m.Done(), ()))
+
+    def _release(self) -> None:
+        if self._proxy:
+            self._proxy.link.close()
+        if self._channel:
+            self._channel.close()
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self.ended:
+            try:
+                outcome = self._carry_out(job)
+            except ServerUnavailable as error:
+                outcome = m.Failure.of(ServerUnavailable(f"behind the gateway, {error}")), ()
+            except EnvServerError as error:
+                outcome = m.Failure.of(error), ()
+            except (OSError, MemoryError) as error:
+                outcome = m.Failure.of(OutOfCapacity(f"the server's system refused: {error}")), ()
+            except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
+                _log.exception("a request of %s failed", self)
+                outcome = m.Failure.of(EnvServerError(f"the gateway failed: {error!r}")), ()
+            self._report(self, job.number, outcome)
+            if self.ended and isinstance(job.request, m.Open | wire.Tunnel):
+                self._release()  # What it made came too late for `end`.
+            del job, outcome
+
+    def _carry_out(self, job: _Job) -> Outcome:
+        match request := job.request:
+            case EnvServerError():
+                raise request
+            case wire.Hello() | wire.Bye():
+                raise InvalidRequest("Hello and Bye take number 0")
+            case m.GetStatus() | m.ListEnvs():
+                return self._backend.ask(request), ()  # type: ignore[return-value]
+            case m.Open():
+                return self._open(request), ()
+            case wire.Tunnel():
+                return wire.Tunnel(), self._tunnel(job.frames)
+        if not self._proxy:
+            raise CallOrderError("this session has no pool; send Open first")
+        if isinstance(request, m.Order):
+            _check_answer_size(request, self._proxy.link.layout.plan, self._settings.max_frame)
+        if isinstance(request, wire.Step | wire.Reset) and not job.rung:
+            self._proxy.ring(request, job.frames)
+        return self._proxy.finish(request)
+
+    def _open(self, request: m.Open) -> m.Opened:
+        if self._proxy:
+            raise CallOrderError("a session opens one pool, once")
+        if request.source:
+            raise InvalidRequest("a remote trainer names an env in the catalog, never its source")
+        name = f"{self._name} {request.trainer:.100}".rstrip()
+        self._proxy = Proxy(self._backend.open(replace(request, trainer=name)))
+        self._name = name
+        return m.Opened(self._proxy.link.layout.plan)
+
+    def _tunnel(self, frames: Sequence[Any]) -> list[Any]:
+        if not frames:
+            raise InvalidRequest("a tunnelled request has its header in the first frame")
+        self._channel = self._channel or self._backend.replay_channel()
+        header, returned = self._channel.call(bytes(frames[0]), [f.buffer for f in frames[1:]])
+        return [header, *returned]
+
+
+def _check_answer_size(order: m.Order, plan: Plan, limit: int) -> None:
+    """By naming an env many times, a short order could ask for an answer of any size."""
+    spec, count = plan.spec, len(order.ids or b"") // 8
+    if order.verb == "render":
+        natural, each = 1, math.prod(spec.render_shape or ()) * 3
+    elif order.verb == "get" and order.name in spec.values:
+        natural, each = plan.num_envs, spec.values[order.name].space.nbytes
+    else:
+        natural, each = plan.num_envs, 256 + spec.state_bytes + spec.observation.nbytes
+    if count > natural and count * each > limit:
+        raise OutOfCapacity(
+            f"an order for {count:,} envs could be answered by more than {text.size(limit)}; name "
+            "fewer, or raise `envserver serve --max-frame`"
+        )

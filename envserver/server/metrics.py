@@ -1,0 +1,89 @@
+"""A server's status -> Prometheus metrics, on a port that the operator asked for."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.status import Status
+
+_Row = dict[str, Any]
+_Figure = tuple[str, str, Callable[[_Row], float | None]]  # Names that end in _total are counters.
+
+_SERVER: list[_Figure] = [
+    ("uptime_seconds", "Since the server started.", lambda s: s["uptime_seconds"]),
+    ("cores", "Cores that the server shares out.", lambda s: s["cores"]),
+    ("memory_budget_bytes", "For all pools and replays.", lambda s: s["memory_budget"]),
+    ("memory_used_bytes", "Of the budget.", lambda s: s["memory_used"]),
+    ("pools", "Open pools.", lambda s: len(s["pools"])),
+    ("gateway_restarts_total", "Gateways that died.", lambda s: s["gateway_restarts"]),
+]
+_POOL: list[_Figure] = [
+    ("pool_envs", "Envs in the pool.", lambda p: p["num_envs"]),
+    ("pool_steps_total", "Env steps taken.", lambda p: p["steps"]),
+    ("pool_episodes_total", "Episodes finished.", lambda p: p["episodes"]),
+    ("pool_mean_return", "Of the latest episodes.", lambda p: p["mean_return"]),
+    ("pool_workers", "Living workers.", lambda p: sum(w["alive"] for w in p["workers"])),
+    (
+        "pool_cpu_cores",
+        "Cores that its workers use.",
+        lambda p: sum(w["cpu"] for w in p["workers"]),
+    ),
+    ("pool_shared_bytes", "Its shared memory.", lambda p: p["shared_bytes"]),
+    ("pool_restarts_total", "Workers that were replaced.", lambda p: p["restarts"]),
+    ("pool_failed", "1 while it awaits a reset after a failure.", lambda p: bool(p["failure"])),
+]
+
+
+class _StatusCollector(Collector):
+    def __init__(self, report: Callable[[], _Row]) -> None:
+        self._report = report
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._report()
+        yield from _families(_SERVER, [], [status])
+        yield from _families(_POOL, ["id", "env", "label"], status["pools"])
+
+
+def _families(figures: list[_Figure], labels: list[str], rows: list[_Row]) -> Iterator[Metric]:
+    for name, meaning, read in figures:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"envserver_{name}", meaning, labels=labels)
+        for row in rows:
+            if (value := read(row)) is not None:
+                family.add_metric([text.plain(str(row[each] or "")) for each in labels], value)
+        yield family
+
+
+@contextlib.contextmanager
+def serving(
+    host: str, port: int, status: Callable[[], Status], gateway_restarts: Callable[[], int]
+) -> Iterator[int]:
+    """Yields the port. Both functions are called on the running loop."""
+    loop = asyncio.get_running_loop()
+
+    async def report() -> _Row:
+        return {**msgspec.to_builtins(status()), "gateway_restarts": gateway_restarts()}
+
+    registry = CollectorRegistry()
+    registry.register(
+        _StatusCollector(lambda: asyncio.run_coroutine_threadsafe(report(), loop).result(10))
+    )
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot serve metrics on {host}:{port}: {error.strerror}; change --metrics-port"
+        ) from None
+    with server:
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
