@@ -24,8 +24,13 @@ _HOMES = {
     "Ended": "client.batch",
     "Evaluation": "actors.evaluation",
     "Experience": "actors.experience",
+    "GraphBatch": "client.graphs",
+    "GraphSet": "client.graphs",
     "LastEpisodes": "client.batch",
+    "NotEnoughRows": "client.replay",
     "Pool": "client.pool",
+    "Replay": "client.replay",
+    "Sample": "client.replay",
     "connect": "client.client",
     "evaluate": "actors.evaluation",
     "make_vec": "adapters.gymnasium",
@@ -40,7 +45,9 @@ if TYPE_CHECKING:
     from envserver.adapters.gymnasium import make_vec
     from envserver.client.batch import Batch, Ended, LastEpisodes
     from envserver.client.client import Client, connect
+    from envserver.client.graphs import GraphBatch, GraphSet
     from envserver.client.pool import Pool
+    from envserver.client.replay import NotEnoughRows, Replay, Sample
 else:
 
     def __getattr__(name: str) -> object:
@@ -63,10 +70,15 @@ __all__ = [
     "EnvServerError",
     "Evaluation",
     "Experience",
+    "GraphBatch",
+    "GraphSet",
     "InvalidRequest",
     "LastEpisodes",
+    "NotEnoughRows",
     "OutOfCapacity",
     "Pool",
+    "Replay",
+    "Sample",
     "ServerUnavailable",
     "StepTimeout",
     "WorkerCrashed",
