@@ -1,20 +1,22 @@
 """A pool as a Gymnasium vector env."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from envserver.client import addresses, arguments, sources
+from envserver.client import addresses, arguments, infos, sources
 from envserver.client.batch import Batch, Ended
 from envserver.client.client import Client, connect
 from envserver.client.pool import Pool
 from envserver.client.seeds import Seed
-from envserver.protocol import text
+from envserver.protocol import text, values
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import Autoreset
+from envserver.protocol.spec import VECTOR_OPTION, Autoreset, Space
 
 _MODES: dict[AutoresetMode, Autoreset] = {
     AutoresetMode.NEXT_STEP: "next_step",
@@ -40,17 +42,26 @@ def make_vec(
     """A `gymnasium.vector.VectorEnv` on a pool of its own. It takes `Client.open`'s keywords."""
     if "autoreset" in settings:
         raise InvalidRequest("make_vec takes autoreset_mode=, as Gymnasium does, not autoreset=")
-    if render_mode not in (None, "rgb_array"):
-        raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
+    if not isinstance(render_mode, str | None):
+        raise InvalidRequest(
+            f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
+        )
     known = Client.open.__kwdefaults__ or {}
     for name in settings.keys() - known.keys():
         raise text.unknown("keyword", name, known, "An env's own settings go in options={...}.")
     autoreset = _MODES[_read_mode(autoreset_mode)]
     small = not isinstance(num_envs, int) or num_envs < _TWO_BUFFERS_FROM
     settings.setdefault("buffers", 1 if small else 2)
+    if isinstance(options := settings.get("options"), Mapping | None):
+        # Gymnasium lets a Python env decide what a masked action does, so no mask binds unasked.
+        wishes = {"render_mode": render_mode, "masks": settings.get("masks") is not None}
+        settings["options"] = {**(options or {}), VECTOR_OPTION: wishes}
     client = connect(address, key)
     try:
-        return PoolVectorEnv(client.open(env, num_envs, autoreset=autoreset, **settings), client)
+        pool = client.open(env, num_envs, autoreset=autoreset, **settings)
+        if not pool.plan.spec.python and render_mode not in (None, "rgb_array"):
+            raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
+        return PoolVectorEnv(pool, client)
     except BaseException:
         client.close()
         raise
@@ -79,18 +90,20 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             "render_modes": [self.render_mode] if self.render_mode else [],
             "render_fps": _RENDER_FPS,
         }
+        if traits := pool.plan.spec.traits:
+            own = values.unpack(traits.description)
+            self.render_mode = own["render_mode"]
+            self.metadata = own["metadata"] | {"autoreset_mode": self.metadata["autoreset_mode"]}
+            self.spec = own["spec"] and EnvSpec(**own["spec"])
 
     def reset(self, *, seed: Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
-        others = dict(options or {})
-        where = others.pop("reset_mask", None)
-        if others:
-            raise InvalidRequest(
-                f"{self.pool.plan.env} takes no reset option {next(iter(others))!r}; use "
-                "options= when making it, or pool.put() after the reset"
-            )
+        if not isinstance(options, Mapping | None):
+            raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
+        others = None if options is None else dict(options)
+        where = others.pop("reset_mask", None) if others else None
         if where is not None:
             where = arguments.flags("reset_mask", where, self.num_envs)
-        batch = self.pool.reset(seed, where)
+        batch = self.pool.reset(seed, where, others)
         if isinstance(seed, int):
             super().reset(seed=seed)
         return batch.obs, self._info(batch)
@@ -104,8 +117,22 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return batch.obs, reward, batch.terminated, batch.truncated, info
 
     def render(self) -> tuple[Any, ...]:
-        """An RGB picture of each env."""
+        """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
+        if self.pool.plan.spec.python:
+            return self.pool.call("render")
         return tuple(self.pool.render(env_id) for env_id in range(self.num_envs))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each Python env's result of calling its method `name`, or its attribute of that name."""
+        return self.pool.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each Python env's attribute, looked for through its wrappers."""
+        return self.pool.get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set each Python env's attribute: a list or tuple has one value for each env."""
+        self.pool.set_attr(name, values)
 
     def close_extras(self, **_: Any) -> None:
         self.pool.close()
@@ -122,8 +149,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return f"PoolVectorEnv({self.pool.plan.env}, num_envs={self.num_envs})"
 
     def _info(self, batch: Batch) -> _Info:
-        info: _Info = {}
-        if batch.mask is not None:
+        info: _Info = batch.info or {}
+        if batch.mask is not None and batch.info is None:
             info |= {"action_mask": batch.mask, "_action_mask": np.ones(self.num_envs, bool)}
         if batch.restarted is not None and batch.restarted.any():
             info |= {"restarted": batch.restarted, "_restarted": batch.restarted.copy()}
@@ -132,27 +159,30 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def _final_info(self, ended: Ended) -> _Info:
         which = np.zeros(self.num_envs, bool)
         which[ended.rows] = True
-        final_info: _Info = {}
-        if ended.mask is not None:
+        final_info = infos.spread(ended.info, ended.rows, self.num_envs) if ended.info else {}
+        if ended.mask is not None and ended.info is None:
             masks = np.zeros((self.num_envs, *ended.mask.shape[1:]), bool)
             masks[ended.rows] = ended.mask
             final_info |= {"action_mask": masks, "_action_mask": which.copy()}
         info: _Info = {"final_info": final_info, "_final_info": which}
         if ended.obs is not None:
             final_obs = np.empty(self.num_envs, object)
-            final_obs[ended.rows] = _each_row(ended.obs, len(ended.rows))
+            final_obs[ended.rows] = _each_row(ended.obs, self.pool.plan.spec.observation)
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}
         return info
 
 
-def _each_row(obs: Any, count: int) -> NDArray[np.object_]:
+def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
     """A batch of observations as an object array of single ones."""
-    if isinstance(obs, dict):
-        names, rows = list(obs), _each_row(tuple(obs.values()), count)
-        obs = (dict(zip(names, row, strict=True)) for row in rows)
-    elif isinstance(obs, tuple):
-        obs = zip(*(_each_row(part, count) for part in obs), strict=True)
-    return np.fromiter(obs, object, count)
+    if space.kind == "discrete":  # Gymnasium's envs give these as Python's ints.
+        return np.fromiter(obs.tolist(), object, len(obs))
+    if space.is_leaf:
+        return np.fromiter(obs if space.shape else map(np.asarray, obs), object, len(obs))
+    parts = list(map(_each_row, obs.values() if space.names else obs, space.parts))
+    rows: Iterable[object] = zip(*parts, strict=True)
+    if space.names:
+        rows = (dict(zip(space.names, row, strict=True)) for row in zip(*parts, strict=True))
+    return np.fromiter(rows, object, len(parts[0]))
 
 
 def _read_mode(mode: AutoresetMode | str) -> AutoresetMode:

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from envserver.client import arguments, seeds, snapshots, spaces
 from envserver.client.batch import Batch, LastEpisodes
-from envserver.client.stepping import SteppingPool
+from envserver.client.python_pool import PythonPool
 from envserver.protocol import text, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Order
 from envserver.protocol.spec import Space
 
 
-class Pool(SteppingPool):
+class Pool(PythonPool):
     """Envs leased from a server. `Client.open` makes one."""
 
     def __repr__(self) -> str:
@@ -67,6 +67,8 @@ class Pool(SteppingPool):
     def render(self, env_id: int = 0) -> NDArray[np.uint8]:
         """One env as an RGB picture: height x width x 3."""
         env_id = arguments.whole("env_id", env_id, 0, self.num_envs - 1)
+        if self.plan.spec.python:
+            return self._python_picture(env_id)
         if not (shape := self.plan.spec.render_shape):
             raise InvalidRequest(f"{self.plan.env} cannot render: it has no render hook")
         self._require_playing("render()")
@@ -77,9 +79,8 @@ class Pool(SteppingPool):
         """Every env's state, random stream, step count and statistics."""
         self._require_snapshots()
         self._require_idle("snapshot()")
-        return snapshots.pack(
-            self.plan, self._perform(Order("snapshot", ids=self._ids(None))).items
-        )
+        order = Order("pickle" if self.plan.spec.python else "snapshot", ids=self._ids(None))
+        return snapshots.pack(self.plan, self._perform(order).items)
 
     def restore(self, blob: bytes) -> Batch:
         """Go back to a snapshot of a pool of the same envs, and return the batch to act on."""
@@ -117,8 +118,20 @@ class Pool(SteppingPool):
         out[...] = masks
         return out
 
-    def _ids(self, env_ids: object) -> bytes:
-        return arguments.env_ids(env_ids, self.num_envs).tobytes()
+    def _python_picture(self, env_id: int) -> NDArray[np.uint8]:
+        self._require_playing("render()")
+        if (mode := self.get_attr("render_mode", [env_id])[0]) != "rgb_array":
+            raise InvalidRequest(
+                f"{self.plan.env} was made with render_mode={mode!r}; for pictures, open it with "
+                'options={"render_mode": "rgb_array"}'
+            )
+        picture = np.asarray(self.call_on([env_id], "render")[0])
+        if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3:
+            raise InvalidRequest(
+                f"{self.plan.env}'s render() gave {picture.dtype} of shape {picture.shape}, not "
+                "uint8 of height x width x 3"
+            )
+        return picture
 
     def _value_space(self, name: str) -> Space:
         spec = self.plan.spec
@@ -127,6 +140,11 @@ class Pool(SteppingPool):
         return spec.values[name].space
 
     def _require_snapshots(self) -> None:
+        if self.plan.spec.python and not self.plan.spec.can_snapshot:
+            raise InvalidRequest(
+                "a Python env's snapshot is a pickle, which a shared server never takes from a "
+                "client; connect with no address"
+            )
         if not self.plan.spec.can_snapshot:
             raise InvalidRequest(
                 f"{self.plan.env} cannot be saved: a C env needs .plain_state, or .save and .load"

@@ -1,6 +1,9 @@
 """What a user gave as `env` -> a name, and for an embedded server the code behind it."""
 
+import contextlib
+import copy
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,7 +45,7 @@ def _named_source(name: str) -> Source | None:
 
         return Source("c", str(cached_library(path) if path.suffix == ".c" else path))
     if name.startswith("gym:"):
-        return Source("gym", name.removeprefix("gym:"), search_path=_search_path())
+        return Source("gym", name.removeprefix("gym:"), (), _search_path(), _registry())
     return None
 
 
@@ -57,7 +60,22 @@ def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
             f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
             "rather than hold it"
         ) from None
-    return name, Source("pickled", name, payload, _search_path())
+    return name, Source("pickled", name, payload, _search_path(), _registry())
+
+
+def _registry() -> tuple[bytes, ...]:
+    """Whatever `gymnasium.make` finds here, a worker must find too."""
+    import cloudpickle
+    import gymnasium
+
+    pickles = []
+    for spec in map(copy.copy, gymnasium.registry.values()):
+        with contextlib.suppress(Exception):  # The worker then says that it knows no such env.
+            if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+                spec.entry_point = pkgutil.resolve_name(spec.entry_point)
+            spec.vector_entry_point = None
+            pickles.append(cloudpickle.dumps(spec))
+    return tuple(pickles)
 
 
 def _search_path() -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from envserver.protocol.spec import Space
 
 
 def to_gymnasium(space: Space) -> spaces.Space[Any]:
+    space = space.stands_for or space
     parts = [to_gymnasium(part) for part in space.parts]
     if space.kind == "dict":
         return spaces.Dict(list(zip(space.names, parts, strict=True)))
@@ -24,7 +25,8 @@ def to_gymnasium(space: Space) -> spaces.Space[Any]:
         return spaces.Box(low, high, space.shape, dtype)
     if space.kind == "multi_discrete":
         return spaces.MultiDiscrete(high - low + 1, dtype, start=low)
-    return spaces.Discrete(int(high) - int(low) + 1, start=int(low), dtype=dtype)
+    unusual: dict[str, Any] = {} if space.dtype == "int64" else {"dtype": dtype}  # Not before 1.2.
+    return spaces.Discrete(int(high) - int(low) + 1, start=int(low), **unusual)
 
 
 def bounds(leaf: Space) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -15,6 +15,10 @@ MAX_SEATS = 16
 MAX_LEAVES = 64
 MAX_MASK_SIZE = 1 << 24
 
+# make_vec cannot know an env's language beforehand. It puts what only a Python env needs under
+# this key of the options, which no env ever sees.
+VECTOR_OPTION = "envserver.make_vec"
+
 ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
     f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -30,6 +34,7 @@ class Space(Struct, frozen=True, omit_defaults=True):
     high: tuple[int | float, ...] = ()
     parts: tuple["Space", ...] = ()
     names: tuple[str, ...] = ()
+    stands_for: "Space | None" = None  # An action space that travels flattened into this one.
 
     @property
     def is_leaf(self) -> bool:
@@ -66,6 +71,13 @@ class Value(Struct, frozen=True):
     writable: bool
 
 
+class Traits(Struct, frozen=True):
+    """What a Python env says of itself."""
+
+    as_gymnasium: bool  # Infos take their dtypes by Gymnasium's rule, even where it rounds.
+    description: bytes  # Its metadata, render_mode and spec, as values.pack makes them.
+
+
 class EnvSpec(Struct, frozen=True, kw_only=True):
     """What a worker reports once it has loaded an env with its options."""
 
@@ -85,6 +97,7 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     notes_bytes: int = 0  # Room per env and step for its info.
     row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
     resets_itself: bool = False  # There is no final observation.
+    traits: Traits | None = None
 
     @property
     def mask_size(self) -> int:
@@ -100,6 +113,10 @@ class Source(Struct, frozen=True):
     target: str  # A library's path, a Gymnasium id, MODULE:FACTORY, or a name to show.
     payload: tuple[bytes, ...] = ()  # Pickled functions: one for all envs, or one for each.
     search_path: tuple[str, ...] = ()
+    registry: tuple[bytes, ...] = ()  # The trainer's Gymnasium registrations, pickled.
+    trusted: bool = False  # The server is the trainer's own, so pickles may pass between them.
+    max_episode_steps: int | None = None  # In place of a Python env's own TimeLimit.
+    spec: EnvSpec | None = None  # As the pool's first worker reported it.
 
 
 class Plan(Struct, frozen=True, kw_only=True):

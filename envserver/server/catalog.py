@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Open
@@ -42,6 +44,13 @@ class Catalog:
 
     def find(self, request: Open) -> Source:
         """The code behind a request."""
+        return replace(
+            self._look_up(request),
+            trusted=self._embedded,
+            max_episode_steps=request.max_episode_steps,
+        )
+
+    def _look_up(self, request: Open) -> Source:
         if request.source and self._embedded:
             return request.source
         if request.env in self._sources:

@@ -4,8 +4,9 @@ import mmap
 from typing import Protocol
 
 from envserver._native.runner import Runner
+from envserver.protocol import values
 from envserver.protocol.messages import Answer, Order
-from envserver.protocol.spec import EnvSpec, Source
+from envserver.protocol.spec import VECTOR_OPTION, EnvSpec, Source
 from envserver.shm.layout import Layout
 
 
@@ -26,6 +27,11 @@ class Host(Protocol):
 
 def load_host(source: Source, options: bytes) -> Host:
     """Load an env's code into this process."""
+    if source.kind != "c":
+        from envserver.worker.python.host import PythonHost
+
+        return PythonHost(source, options)
+
     from envserver.worker.c_host import CHost
 
-    return CHost(source.target, options)
+    return CHost(source.target, values.without(options, VECTOR_OPTION))

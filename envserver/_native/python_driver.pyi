@@ -1,0 +1,6 @@
+from envserver.worker.python.envs import PythonEnvs
+
+class PythonDriver:
+    def __init__(self, envs: PythonEnvs, slot: int, /) -> None: ...
+    @property
+    def capsule(self) -> object: ...

@@ -1,0 +1,48 @@
+"""Python envs' infos, as they lie in a pool's notes: records, each after its length as a uint32.
+
+A record is one run's infos for one step. Records may be joined in any number and order.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+
+class Entries(Struct, array_like=True, gc=False):
+    """The values of one type that some envs have under one key."""
+
+    final: bool  # From a step that a same-step reset followed.
+    path: bytes  # The key and those of the dicts around it, outermost first: a packed tuple.
+    ids: bytes  # int64, pool-wide and ascending.
+    form: Literal["dict", "number", "scalar", "array", "object"]  # A "number" is Python's own.
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    data: bytes = b""  # A row for each id.
+    objects: tuple[bytes, ...] = ()  # Or a packed value for each.
+
+
+class Spill(Struct):
+    """In place of infos that did not fit: the order "notes" for the first env fetches them."""
+
+    first: int
+    count: int
+
+
+Record = list[Entries] | Spill
+
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def write(record: Record) -> bytes:
+    body = msgspec.msgpack.encode(record)
+    return len(body).to_bytes(4, "little") + body
+
+
+def read(notes: bytes) -> Iterator[Record]:
+    end = 0
+    while end < len(notes):
+        start = end + 4
+        end = start + int.from_bytes(notes[end:start], "little")
+        yield _decode(notes[start:end])

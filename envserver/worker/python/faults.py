@@ -1,0 +1,23 @@
+"""What to tell the trainer when a Python env goes wrong."""
+
+import traceback
+from pathlib import Path
+
+_OURS = str(Path(__file__).parent)
+
+
+class Fault(Exception):
+    """The env did something that cannot be served. The text follows "env 3 ..." in a sentence."""
+
+
+def explain(subject: str, error: BaseException) -> str:
+    """A sentence about `subject`, with the traceback from the env's own code on."""
+    if isinstance(error, Fault):
+        story = f"{subject} {error}"
+    else:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+            frames = frames.tb_next
+        lines = traceback.format_exception(type(error), error, frames)
+        story = f"{subject} raised {type(error).__name__}:\n{''.join(lines).rstrip()}"
+    return story.encode(errors="backslashreplace").decode().replace("\0", "\\0")

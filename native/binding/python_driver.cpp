@@ -1,0 +1,253 @@
+// An es_driver over Gymnasium envs. What every step needs is here; the rest is left to a
+// PythonEnvs, in envserver/worker/python/envs.py.
+#include "segment.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace {
+
+nb::object owned(PyObject *made) {
+    if (!made)
+        throw nb::python_error();
+    return nb::steal(made);
+}
+
+PyArrayObject *as_array(nb::handle object) {
+    return reinterpret_cast<PyArrayObject *>(object.ptr());
+}
+
+PyArray_Descr *as_dtype(nb::handle object) {
+    return reinterpret_cast<PyArray_Descr *>(object.ptr());
+}
+
+// One array of an observation.
+struct Leaf {
+    explicit Leaf(nb::handle leaf)
+        : source(nb::borrow(leaf)), path(leaf.attr("path")), dtype(leaf.attr("dtype")),
+          shape(attribute<std::vector<npy_intp>>(leaf, "shape")),
+          is_int64(shape.empty() && as_dtype(dtype)->type_num == NPY_INT64) {}
+
+    void store(nb::handle obs, uint8_t *row, size_t bytes) const {
+        nb::object part = nb::borrow(obs);
+        for (nb::handle key : path)
+            part = part ? nb::steal(PyObject_GetItem(part.ptr(), key.ptr())) : part;
+        if (part && store_if_plain(part, row, bytes))
+            return;
+        PyErr_Clear();
+        if (!store_if_plain(source.attr("fit")(obs), row, bytes))
+            throw std::logic_error("an observation was not converted");
+    }
+
+    bool store_if_plain(nb::object part, uint8_t *row, size_t bytes) const {
+        if (is_int64 && (PyLong_Check(part.ptr()) || PyArray_IsScalar(part.ptr(), Int64))) {
+            int64_t value = PyLong_AsLongLong(part.ptr());
+            std::memcpy(row, &value, sizeof value);
+            return !(value == -1 && PyErr_Occurred());
+        }
+        PyArrayObject *array = as_array(part);
+        if (!PyArray_CheckExact(array) || size_t(PyArray_NDIM(array)) != shape.size() ||
+            !std::equal(shape.begin(), shape.end(), PyArray_DIMS(array)))
+            return false;
+        bool same = PyArray_EquivTypes(PyArray_DESCR(array), as_dtype(dtype));
+        if (!same && !(PyArray_ISFLOAT(array) && PyDataType_ISFLOAT(as_dtype(dtype))))
+            return false;
+        if (!same || !PyArray_IS_C_CONTIGUOUS(array))
+            part = owned(PyArray_CastToType(array, as_dtype(dtype.inc_ref()), 0));
+        std::memcpy(row, PyArray_DATA(as_array(part)), bytes);
+        return true;
+    }
+
+    nb::object source;
+    nb::tuple path;
+    nb::object dtype;
+    std::vector<npy_intp> shape;
+    bool is_int64;
+};
+
+class PythonDriver {
+public:
+    PythonDriver(nb::object owner, int slot)
+        : slot(slot), owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
+          saved(owner.attr("saved")), note(owner.attr("note")), start(owner.attr("reset")),
+          take_notes(owner.attr("take_notes")), action_dtype(owner.attr("action_dtype")),
+          unflatten(owner.attr("unflatten")), step_name(owned(PyUnicode_InternFromString("step"))),
+          action_shape(attribute<std::vector<npy_intp>>(owner, "action_shape")) {
+        for (nb::handle leaf : owner.attr("leaves"))
+            leaves.emplace_back(leaf);
+        action_shape.insert(action_shape.begin(), 0);
+        driver.self = this;
+        driver.init = hook<&PythonDriver::init>;
+        driver.begin = hook<&PythonDriver::begin>;
+        driver.end = hook<&PythonDriver::end>;
+        driver.step = hook<&PythonDriver::step>;
+        driver.reset = hook<&PythonDriver::reset>;
+        driver.close = [](void *self, es_run *run) { hook<&PythonDriver::close>(self, run); };
+        driver.mask = [](void *self, es_group *group, int lane, uint64_t *bits) {
+            hook<&PythonDriver::mask>(self, group, lane, bits);
+        };
+        if (attribute<bool>(owner, "trusted")) {
+            driver.load = hook<&PythonDriver::load>;
+            driver.save = [](void *self, es_group *group, int lane, void *out) {
+                size_t size = 0;
+                hook<&PythonDriver::save>(self, group, lane, out, &size);
+                return size;
+            };
+        }
+    }
+
+    es_driver driver{};
+
+private:
+    // The runner is C and calls without the GIL, so each hook takes it and lets nothing escape.
+    template <auto method, typename... Arguments>
+    static const char *hook(void *opaque, Arguments... arguments) {
+        auto &self = *static_cast<PythonDriver *>(opaque);
+        nb::gil_scoped_acquire locked;
+        try {
+            try {
+                (self.*method)(arguments...);
+                return nullptr;
+            } catch (const nb::python_error &error) {
+                self.message =
+                    nb::cast<std::string>(self.owner.attr("explain")(self.env_id, error.value()));
+            }
+        } catch (const std::exception &error) {
+            self.message = error.what();
+        }
+        return self.message.c_str();
+    }
+
+    void init(const es_rows *all, es_run *run) {
+        rows = all;
+        bool replacing = es_bell_ticket(&es_slot_at(rows->control, slot)->completed) != 0;
+        for (env_id = run->index; env_id < run->index + run->count; env_id++)
+            owner.attr("make")(env_id, replacing);
+    }
+
+    void close(es_run *run) { owner.attr("close")(run->index, run->count); }
+
+    void begin(es_run *, es_op op) { stepping = op == ES_STEP; }
+
+    void end(es_run *run) {
+        uint32_t size;
+        size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
+        auto notes = nb::cast<nb::bytes>(take_notes(run->index, run->count, room - sizeof size));
+        size = uint32_t(std::min(notes.size(), room - sizeof size));
+        uint8_t *area = rows->notes + size_t(run->row) * rows->notes_bytes;
+        std::memcpy(area, &size, sizeof size);
+        std::memcpy(area + sizeof size, notes.c_str(), size);
+    }
+
+    // The group's actions in an array of their own, so that an env may keep or change its row.
+    nb::object copy_actions(const es_group *group, const es_turn *turn) {
+        int type = rows->action_low                   ? NPY_INT32
+                   : rows->action_dtype == ES_FLOAT64 ? NPY_FLOAT64
+                                                      : NPY_FLOAT32;
+        action_shape[0] = group->count;
+        nb::object view = owned(PyArray_SimpleNewFromData(
+            int(action_shape.size()), action_shape.data(), type, const_cast<void *>(turn->action)));
+        return owned(PyArray_CastToType(as_array(view), as_dtype(action_dtype.inc_ref()), 0));
+    }
+
+    void step(es_group *group, es_turn *turn) {
+        nb::object actions = copy_actions(group, turn);
+        ES_EACH_LANE (lane, es_all_lanes(group->count) & ~turn->idle) {
+            const int64_t row = group->row + int64_t(lane);
+            nb::int_ id(env_id = group->index + int64_t(lane));
+            nb::object env = envs[id];
+            nb::object action = owned(PySequence_GetItem(actions.ptr(), Py_ssize_t(lane)));
+            if (!unflatten.is_none())
+                action = unflatten(action);
+            nb::object result =
+                owned(PyObject_CallMethodOneArg(env.ptr(), step_name.ptr(), action.ptr()));
+            double reward;
+            if (!is_plain(result, &reward)) {
+                result = owner.attr("fit_step")(result);
+                reward = nb::cast<double>(result[1]);
+            }
+            PyObject **items = PySequence_Fast_ITEMS(result.ptr());
+            store(items[0], row);
+            turn->reward[lane] = float(rows->exact_reward[row] = reward);
+            turn->terminated[lane] = is_true(items[2]);
+            turn->truncated[lane] = is_true(items[3]);
+            if (PyDict_GET_SIZE(items[4]) || rows->mask_bits)
+                note(id, nb::handle(items[4]));
+        }
+    }
+
+    static bool is_true(PyObject *flag) {
+        return flag == Py_True || (PyArray_IsScalar(flag, Bool) && PyArrayScalar_VAL(flag, Bool));
+    }
+
+    static bool is_flag(PyObject *flag) {
+        return PyBool_Check(flag) || PyArray_IsScalar(flag, Bool);
+    }
+
+    // Whether a step's result can be read as it is.
+    static bool is_plain(nb::handle result, double *reward) {
+        if (!PyTuple_Check(result.ptr()) || PyTuple_GET_SIZE(result.ptr()) != 5)
+            return false;
+        PyObject **items = PySequence_Fast_ITEMS(result.ptr()), *number = items[1];
+        if (!(PyFloat_Check(number) || PyLong_Check(number) || PyArray_IsScalar(number, Floating) ||
+              PyArray_IsScalar(number, Integer)))
+            return false;
+        if ((*reward = PyFloat_AsDouble(number)) == -1 && PyErr_Occurred())
+            throw nb::python_error();
+        return !std::isnan(*reward) && is_flag(items[2]) && is_flag(items[3]) &&
+               PyDict_Check(items[4]);
+    }
+
+    void reset(es_group *group, int lane, const uint64_t *seed) {
+        env_id = group->index + lane;
+        store(start(env_id, seed ? nb::cast(*seed) : nb::none(), stepping), group->row + lane);
+    }
+
+    void store(nb::handle obs, int64_t row) const {
+        for (size_t i = 0; i < leaves.size(); i++)
+            leaves[i].store(obs, rows->obs[i] + size_t(row) * rows->obs_bytes[i],
+                            rows->obs_bytes[i]);
+    }
+
+    void mask(es_group *group, int lane, uint64_t *bits) {
+        auto packed = nb::cast<nb::bytes>(masks[nb::int_(group->index + lane)]);
+        std::memcpy(bits, packed.c_str(), std::min(packed.size(), size_t(rows->mask_words) * 8));
+    }
+
+    void save(es_group *group, int lane, void *out, size_t *size) {
+        auto entry = nb::cast<nb::bytes>(saved[nb::int_(env_id = group->index + lane)]);
+        *size = entry.size();
+        if (out)
+            std::memcpy(out, entry.c_str(), *size);
+    }
+
+    void load(es_group *group, int lane, const void *in, size_t size) {
+        owner.attr("load")(env_id = group->index + lane, nb::bytes(in, size));
+    }
+
+    const int slot;
+    nb::object owner, envs, masks, saved, note, start, take_notes, action_dtype, unflatten,
+        step_name;
+    std::vector<npy_intp> action_shape; // Of a whole group's.
+    std::vector<Leaf> leaves;
+    const es_rows *rows = nullptr;
+    bool stepping = false;
+    int64_t env_id = 0; // The one to blame.
+    std::string message;
+};
+
+} // namespace
+
+NB_MODULE(python_driver, module) {
+    if (PyArray_ImportNumPyAPI() < 0)
+        throw nb::python_error();
+    nb::set_leak_warnings(false);
+    nb::class_<PythonDriver>(module, "PythonDriver")
+        .def(nb::init<nb::object, int>())
+        .def_prop_ro("capsule", [](PythonDriver &d) { return nb::capsule(&d.driver); });
+}
