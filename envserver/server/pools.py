@@ -73,6 +73,8 @@ class ServedPool:
         request, share = self.request, budget.core_share()
         first = self._spawn()
         loaded = await self._starting(self._load(first, request.workers is None and share > 1))
+        # A Python worker then need not make an extra env of its own, to learn the spec from.
+        self._source = replace(self._source, spec=loaded.spec)
         workers = request.workers or planning.choose_workers(
             request, loaded.spec, loaded.cost_ns, share, cores
         )
