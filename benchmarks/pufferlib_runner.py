@@ -4,24 +4,24 @@ import contextlib
 import multiprocessing
 
 import pufferlib.vector
-from pufferlib.ocean.cartpole.cartpole import Cartpole
 
 from benchmarks.child import answer_requests
+from benchmarks.pufferlib_classes import class_of
 from benchmarks.timing import random_actions, rate
 
-_REPORT_INTERVAL = 128  # Its default, 1, would gather the log on every step.
+# Its default, 1, would gather the log on every step.
+_SETTINGS = {"cartpole": {"report_interval": 128}}
 _WARM_UP_S = 0.03
 
 
-def measure(num_envs: int, workers: int, seconds: float) -> float:
+def measure(env: str, num_envs: int, workers: int, seconds: float) -> float:
     """Open, time and close the envs: left open, the workers would spin through others' turns."""
-    settings = {"num_envs": num_envs // max(workers, 1), "report_interval": _REPORT_INTERVAL}
+    settings = {"num_envs": num_envs // max(workers, 1), **_SETTINGS.get(env, {})}
     if workers == 0:
-        envs = Cartpole(**settings)
-        actions = random_actions(2, num_envs, envs.actions.dtype)
+        envs = class_of(env)(**settings)
     else:
         envs = pufferlib.vector.make(
-            Cartpole,
+            class_of(env),
             env_kwargs=settings,
             backend="Multiprocessing",
             num_envs=workers,
@@ -29,7 +29,8 @@ def measure(num_envs: int, workers: int, seconds: float) -> float:
             batch_size="auto",  # Double-buffered, given two workers.
             overwork=True,
         )
-        actions = random_actions(2, envs.num_envs, envs.actions.dtype)
+    rows = envs.num_envs if workers else num_envs
+    actions = random_actions(envs.single_action_space.n, rows, envs.actions.dtype)
 
     def step() -> None:
         envs.step(next(actions))

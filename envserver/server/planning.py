@@ -40,7 +40,7 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
     if spec.resets_itself and (request.autoreset != "same_step" or request.replay):
         raise InvalidRequest(
             f"{request.env} resets itself and hides its final observations, so it needs "
-            "same-step autoreset and cannot feed a replay"
+            'same-step autoreset (in make_vec, autoreset_mode="same_step") and cannot feed a replay'
         )
     limit = request.max_episode_steps
     if spec.resets_itself and limit:

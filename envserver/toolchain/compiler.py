@@ -1,7 +1,9 @@
-"""A C source file -> a shared library that a worker can load."""
+"""C source files -> a shared library that a worker can load."""
 
+import codecs
 import hashlib
 import os
+import platform
 import shlex
 import subprocess
 import tempfile
@@ -10,43 +12,134 @@ from pathlib import Path
 
 from envserver._native import library
 from envserver.protocol.errors import InvalidRequest
+from envserver.toolchain import pufferlib
 
 NATIVE_DIRECTORY = Path(library.__file__).parent
 
-# No contraction into fused multiply-adds: every CPU must give the same bits.
-_FLAGS = ("-O3", "-g", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+_FLAGS = (
+    *("-O3", "-g", "-fPIC"),
+    # No contraction into fused multiply-adds: every CPU must give the same bits.
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-fvisibility=hidden",  # Else a function named like one of libc's would lose to that.
+)
+_OWN_FLAGS = ("-Wall", "-Werror=implicit-function-declaration")
+# With the time of day in its text, a source would never have the same key twice.
+_NO_CLOCK = ("-Wno-builtin-macro-redefined", '-D__TIME__="00:00:00"')
+_LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-Wl,-Bsymbolic")
 
 
-def build(source: Path, output: Path, flags: Sequence[str] = ()) -> str:
-    """Compile and link, and return the compiler's warnings."""
-    return _run(source, "-shared", "-Wall", "-o", str(output), *flags, "-lm").decode(
-        errors="replace"
-    )
+def build(
+    source: Path, output: Path, flags: Sequence[str] = (), others: Sequence[Path] = ()
+) -> str:
+    """Compile and link an env, and return the compiler's warnings.
+
+    `others` are more sources, objects or archives. `output` is replaced in one move, so a failure
+    leaves it as it was, and workers that have it loaded carry on.
+    """
+    source, inputs = source.absolute(), [str(other.absolute()) for other in others]
+    if output.suffix != ".so" or output.resolve() in [path.resolve() for path in (source, *others)]:
+        raise InvalidRequest(f"the output must be a new or earlier-built .so file, not {output}")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".build-") as directory:
+            built, main, hint = Path(directory, "env.so").absolute(), source, ""
+            kind: Sequence[str] = _OWN_FLAGS
+            if pufferlib.is_binding(_read(source)):
+                main, kind, hint = built.with_suffix(".i"), pufferlib.FLAGS, pufferlib.LINK_HINT
+                main.write_bytes(_preprocess(source, flags))
+            arguments = [*kind, *_LINK_FLAGS, "-o", str(built), str(main), *inputs, *flags, "-lm"]
+            warnings = _run(source, [*arguments, *_include_flags(bool(hint))], hint).stderr
+            with built.open("rb") as file:
+                os.fsync(file.fileno())
+            built.replace(output)
+    except OSError as error:
+        raise InvalidRequest(f"{output} could not be written: {error.strerror}") from None
+    return warnings.decode(errors="replace")
 
 
 def cached_library(source: Path) -> Path:
     """Build `source` unless the cache has it, as it now stands with all that it includes."""
-    digest = hashlib.sha256(_run(source, "-E")).hexdigest()[:24]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "envserver")
-    cached = cache / f"{digest}.so"
-    if not cached.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as directory:
-            build(source, Path(directory, "env.so"))
-            Path(directory, "env.so").replace(cached)
+    source = source.absolute()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "envserver").absolute()
+    key = _key(source)
+    while not (cached := cache / f"{key}.so").exists():
+        draft = cache / f"draft-{os.urandom(8).hex()}.so"
+        build(source, draft)
+        before, key = key, _key(source)
+        if before == key:
+            draft.replace(cached)
+        else:  # A file was edited meanwhile, so the draft could be of either version.
+            draft.unlink()
     return cached
 
 
-def _run(source: Path, *arguments: str) -> bytes:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    include = f"-I{NATIVE_DIRECTORY / 'include'}"
-    command = [*compiler, *_FLAGS, include, str(source.absolute()), *arguments]
+def default_name(source: Path) -> str:
+    """PufferLib calls every env's source binding.c, in a directory that has the env's name."""
+    return source.resolve().parent.name if source.stem == "binding" else source.stem
+
+
+def imported_names(path: Path) -> set[str]:
+    """The functions that a library takes from others."""
     try:
-        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        listing = subprocess.run(["nm", "-D", "-u", path.absolute()], capture_output=True).stdout
     except FileNotFoundError:
+        raise InvalidRequest("nm was not found; install binutils") from None
+    return {word.partition("@")[0] for word in listing.decode(errors="replace").split()}
+
+
+def _key(source: Path) -> str:
+    version = _run(source, ["--version"]).stdout, platform.machine(), platform.libc_ver()
+    settings = _compiler(), _FLAGS, _OWN_FLAGS, _LINK_FLAGS, pufferlib.FLAGS
+    return hashlib.sha256(repr((version, settings)).encode() + _preprocess(source)).hexdigest()[:32]
+
+
+def _preprocess(source: Path, flags: Sequence[str] = ()) -> bytes:
+    text = _read(source)
+    arguments = ["-E", "-fno-working-directory", *_NO_CLOCK, *flags]
+    if not pufferlib.is_binding(text):
+        return _run(source, [*arguments, *_include_flags(False), str(source)]).stdout
+    with tempfile.TemporaryDirectory() as directory:
+        # Deep enough that a relative include finds nothing beside the copy.
+        copy = Path(directory, "a", "b", "c", "binding.c")
+        copy.parent.mkdir(parents=True)
+        copy.write_bytes(pufferlib.redirect(text, source, default_name(source)))
+        arguments += [*pufferlib.FLAGS, "-iquote", str(source.parent), *_include_flags(True)]
+        expanded = _run(source, [*arguments, str(copy)]).stdout
+    return pufferlib.mark_restarts(expanded.replace(os.fsencode(copy), b"binding.c"), source)
+
+
+def _include_flags(hosted: bool) -> list[str]:
+    """They follow the user's, so that a real raylib comes before the stand-in."""
+    names = ("pufferlib", "pufferlib/stand_ins") if hosted else ("include",)
+    return [f"-I{NATIVE_DIRECTORY / name}" for name in names]
+
+
+def _read(source: Path) -> bytes:
+    try:
+        text = source.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"{source} could not be read: {error.strerror}") from None
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidRequest(f"{source} is in UTF-16, which C compilers misread; save it as UTF-8")
+    return text.removeprefix(codecs.BOM_UTF8)
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "")) or ["cc"]
+
+
+def _run(
+    source: Path, arguments: Sequence[str], link_hint: str = ""
+) -> "subprocess.CompletedProcess[bytes]":
+    command = [*_compiler(), *_FLAGS, *arguments]
+    try:
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
         raise InvalidRequest(
-            f"{compiler[0]} was not found; install a C compiler, or set $CC"
+            f"{command[0]} could not be run ({error.strerror}); install a C compiler, or set $CC"
         ) from None
     if result.returncode:
-        raise InvalidRequest(f"{source} did not compile:\n{result.stdout.decode(errors='replace')}")
-    return result.stdout
+        errors = result.stderr.decode(errors="replace").rstrip()
+        hint = f"\n{link_hint}" if link_hint and "undefined reference" in errors else ""
+        raise InvalidRequest(f"{source} did not compile:\n{errors}{hint}")
+    return result

@@ -1,9 +1,10 @@
-"""Hosts a shared library that was written against envserver.h."""
+"""Hosts a shared library: an env written against envserver.h, or one of PufferLib's."""
 
 import hashlib
 import mmap
+from typing import TYPE_CHECKING
 
-from envserver._native.library import Library
+from envserver._native.library import Library, is_pufferlib
 from envserver._native.runner import Runner
 from envserver.protocol import messages, text, values
 from envserver.protocol.errors import InvalidRequest
@@ -12,16 +13,49 @@ from envserver.shm.layout import Layout
 from envserver.worker.c_options import check_options
 from envserver.worker.c_spec import read_spec
 
+if TYPE_CHECKING:
+    from envserver.worker.pufferlib.library import PufferLibrary
+
 
 class CHost:
     """See Host."""
 
     def __init__(self, path: str, options: bytes = values.pack({})) -> None:
+        given = values.unpack(options)
+        if not isinstance(given, dict):
+            raise InvalidRequest("options must be a dict")
+        self.env = _load(path, given)
+        self.spec = self.env.spec
+
+    def cost_ns(self) -> float:
+        from envserver.worker.probe import cost_ns
+
+        return cost_ns(self)
+
+    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
+        return self.env.driver(layout)
+
+    def carry_out(self, order: Order, runner: Runner) -> Answer:
+        if order.verb == "log":
+            return Answer(payloads=(values.pack(self.env.take_log()),))
+        if order.verb != "table":
+            raise InvalidRequest(f"{order.verb!r} is for Python envs; use get and put on a C env")
+        if order.name not in self.spec.tables:
+            raise text.unknown("table", order.name, self.spec.tables)
+        assert isinstance(self.env, OwnLibrary)
+        arrays = self.env.library.table(self.spec.tables.index(order.name))
+        return Answer(payloads=(messages.encode(arrays),))
+
+
+class OwnLibrary:
+    """An env that was written against envserver.h."""
+
+    def __init__(self, path: str, options: dict[str, object]) -> None:
         try:
             self.library = Library(path)
         except ValueError as error:
             raise InvalidRequest(f"{path} is not a usable env: {error}") from None
-        checked = check_options(self.library.options(), values.unpack(options))
+        checked = check_options(self.library.options(), options)
         digest = hashlib.sha256(messages.encode(checked)).hexdigest()
         try:
             declared = self.library.setup(checked)
@@ -30,21 +64,17 @@ class CHost:
             raise InvalidRequest(f"{self.library.name or path}: {error}") from None
         self._log_names: list[str] = declared["log"]
 
-    def cost_ns(self) -> float:
-        from envserver.worker.probe import cost_ns
-
-        return cost_ns(self)
-
-    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
+    def driver(self, layout: Layout) -> object:
         return self.library.driver
 
-    def carry_out(self, order: Order, runner: Runner) -> Answer:
-        if order.verb == "log":
-            sums = dict(zip(self._log_names, self.library.take_log(), strict=False))
-            return Answer(payloads=(values.pack(sums),))
-        if order.verb != "table":
-            raise InvalidRequest(f"{order.verb!r} is for Python envs; use get and put on a C env")
-        if order.name not in self.spec.tables:
-            raise text.unknown("table", order.name, self.spec.tables)
-        arrays = self.library.table(self.spec.tables.index(order.name))
-        return Answer(payloads=(messages.encode(arrays),))
+    def take_log(self) -> dict[str, tuple[float, float]]:
+        """Each field's sum and count since the last call."""
+        return dict(zip(self._log_names, self.library.take_log(), strict=False))
+
+
+def _load(path: str, options: dict[str, object]) -> "OwnLibrary | PufferLibrary":
+    if not is_pufferlib(path):
+        return OwnLibrary(path, options)
+    from envserver.worker.pufferlib.library import PufferLibrary
+
+    return PufferLibrary(path, options)

@@ -19,10 +19,10 @@ class Array(Struct):
     data: bytes
 
 
-def check_options(declared: list[dict[str, Any]], given: object) -> list[float | str | list[Array]]:
+def check_options(
+    declared: list[dict[str, Any]], given: dict[str, object]
+) -> list[float | str | list[Array]]:
     """One value for each declared option, in their order."""
-    if not isinstance(given, dict):
-        raise InvalidRequest("options must be a dict")
     names = [option["name"] for option in declared]
     for name in given:
         if name not in names:

@@ -4,8 +4,6 @@ import array
 import mmap
 import os
 import random
-import select
-import signal
 import struct
 import time
 
@@ -13,6 +11,7 @@ from envserver._native.runner import Runner
 from envserver.protocol.spec import Plan
 from envserver.shm.layout import Layout
 from envserver.worker.c_host import CHost
+from envserver.worker.forked import run_forked
 
 _PROBE_ENVS = 256
 _PROBE_BYTES = 1 << 22
@@ -22,9 +21,10 @@ _UNKNOWN_COST_NS = 1e6  # An env that could not be timed so quickly is taken to 
 _TAPE_SLACK = 61
 
 
-def bare_rate(library: str | os.PathLike[str], num_envs: int, seconds: float) -> float:
+def bare_rate(library: CHost | str | os.PathLike[str], num_envs: int, seconds: float) -> float:
     """Env steps per second in this process, under random actions."""
-    steps, durations = _run(CHost(os.fspath(library)), num_envs, seconds)
+    host = library if isinstance(library, CHost) else CHost(os.fspath(library))
+    steps, durations = _run(host, num_envs, seconds)
     return steps * len(durations) / sum(durations)
 
 
@@ -32,20 +32,12 @@ def cost_ns(host: CHost) -> float:
     """One env step's cost. It is timed in a fork, so that the worker's own state is untouched."""
     row_bytes = host.spec.observation.nbytes + host.spec.state_bytes
     groups = max(1, min(_PROBE_ENVS, _PROBE_BYTES // row_bytes) // host.spec.row_multiple)
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        try:
-            for stream in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            steps, durations = _run(host, groups * host.spec.row_multiple, _PROBE_SECONDS)
-            os.write(writer, struct.pack("d", sorted(durations)[len(durations) // 2] / steps * 1e9))
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb", buffering=0) as pipe:
-        result = pipe.read(8) if select.select([pipe], [], [], _PATIENCE_SECONDS)[0] else b""
-    os.kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
+
+    def measure(out: int) -> None:
+        steps, durations = _run(host, groups * host.spec.row_multiple, _PROBE_SECONDS)
+        os.write(out, struct.pack("d", sorted(durations)[len(durations) // 2] / steps * 1e9))
+
+    result = run_forked(measure, _PATIENCE_SECONDS).written
     return float(struct.unpack("d", result)[0]) if result else _UNKNOWN_COST_NS
 
 

@@ -7,6 +7,7 @@
 #include <deque>
 
 extern "C" {
+#include "guard.h"
 #include "library.h"
 }
 
@@ -159,6 +160,13 @@ public:
     const es_definition *definition;
     es_driver driver{};
 
+    nb::capsule guarded_driver() {
+        guard = {};
+        guard.inner = driver;
+        guarded = es_guard_driver(&guard);
+        return nb::capsule(&guarded);
+    }
+
 private:
     es_value convert(nb::handle value) {
         es_value out{};
@@ -185,6 +193,8 @@ private:
     }
 
     es_library library{};
+    es_guard guard{};
+    es_driver guarded{};
     nb::object kept; // Owns the options' text and data.
     std::deque<std::vector<es_array>> arrays;
 };
@@ -193,10 +203,15 @@ private:
 
 NB_MODULE(library, module) {
     nb::set_leak_warnings(false);
+    module.def("is_pufferlib", [](const std::string &path) {
+        void *handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+        return handle && dlsym(handle, "envserver_pufferlib");
+    });
     nb::class_<Library>(module, "Library")
         .def(nb::init<const std::string &>())
         .def("options", &Library::options)
         .def("setup", &Library::setup)
+        .def("guarded_driver", &Library::guarded_driver)
         .def("table", &Library::table)
         .def("take_log", &Library::take_log)
         .def_prop_ro("name", [](Library &l) { return text(l.definition->name); })

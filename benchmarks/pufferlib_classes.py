@@ -1,0 +1,39 @@
+"""Prints, as JSON, the options that each named env's Python class gives to its C binding.
+
+It runs in PufferLib's own virtual environment, with a recorder in place of each binding.
+"""
+
+import importlib
+import json
+import sys
+from typing import Any
+from unittest import mock
+
+import gymnasium
+import pufferlib
+
+_SETTINGS = {"cpr": {}, "nmmo3": {"num_envs": 1, "width": [512], "height": [512]}}
+
+
+def class_of(env: str) -> Any:
+    module = importlib.import_module(f"pufferlib.ocean.{env}.{env}")
+    classes = [each for each in vars(module).values() if isinstance(each, type)]
+    return next(each for each in classes if pufferlib.PufferEnv in each.__bases__)
+
+
+def options_of(env: str) -> dict[str, Any]:
+    binding = sys.modules[f"pufferlib.ocean.{env}.binding"] = mock.Mock()
+    made = class_of(env)(**_SETTINGS.get(env, {"num_envs": 1}))
+    options = {"observation_shape": made.single_observation_space.shape, "agents": made.num_agents}
+    space = made.single_action_space
+    if isinstance(space, gymnasium.spaces.Box):
+        options["box_actions"] = space.shape[0]
+    else:
+        options["actions"] = space.nvec.tolist() if space.shape else int(space.n)
+    for call in binding.method_calls:
+        options |= {name: value for name, value in call.kwargs.items() if name != "state"}
+    return options
+
+
+if __name__ == "__main__":
+    print(json.dumps({env: options_of(env) for env in sys.argv[1:]}))

@@ -1,0 +1,63 @@
+"""`envserver check`: what is wrong with a C env, before a training run finds out."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest
+
+_COLOURS = {"ok": "green", "note": "yellow", "FAULT": "red"}
+
+
+def check(
+    env: Annotated[str, typer.Argument(help="A .c or .so file, or a built-in env's name.")],
+    options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--option", metavar="NAME=VALUE", help="The value is JSON, or text. May be repeated."
+        ),
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Steps of each env, in each run.")] = 1000,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for each run.")] = 60,
+) -> None:
+    """Run a C env under random actions, and report its faults and its speed."""
+    from envserver.protocol import values
+    from envserver.worker.checks.findings import examine
+    from envserver.worker.checks.runs import Subject
+
+    packed = values.pack(dict(map(_read_option, options or ())), "options")
+    faults = 0
+    for finding in examine(Subject(str(_find_library(env)), packed, steps, timeout)):
+        faults += finding.verdict == "FAULT"
+        words = text.plain(finding.words, keep="\n\t").replace("\n", "\n" + " " * 7)
+        typer.echo(typer.style(f"{finding.verdict:<7}", fg=_COLOURS[finding.verdict]) + words)
+    typer.echo(f"{faults} fault{'s' * (faults > 1)} found." if faults else "No faults found.")
+    raise typer.Exit(1 if faults else 0)
+
+
+def _find_library(env: str) -> Path:
+    from envserver.server.catalog import builtin_envs
+    from envserver.toolchain.compiler import cached_library
+
+    if not env.endswith((".c", ".so")):
+        if env not in builtin_envs():
+            raise text.unknown("env", env, builtin_envs(), "For your own, give its .c or .so file.")
+        return builtin_envs()[env]
+    path = Path(env).expanduser().absolute()
+    if not path.is_file():
+        raise InvalidRequest(f"there is no file {str(path)!r}")
+    return cached_library(path) if path.suffix == ".c" else path
+
+
+def _read_option(entry: str) -> tuple[str, Any]:
+    import json
+
+    name, equals, value = (part.strip() for part in entry.partition("="))
+    if not equals:
+        raise InvalidRequest(f"--option takes NAME=VALUE, not {entry!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,49 @@
+"""The two changes that a PufferLib env undergoes on its way to the compiler. Its files stay."""
+
+import os
+import re
+from pathlib import Path
+
+from envserver.protocol.errors import InvalidRequest
+
+FLAGS = (
+    *("-D_GNU_SOURCE", "-DNDEBUG", "-fwrapv", "-fno-strict-aliasing"),  # What envs are used to.
+    # Drawing code calls raylib, which is neither declared in full nor linked: it is dropped.
+    *("-std=gnu17", "-w", "-Wno-implicit-function-declaration", "-Wno-int-conversion"),
+    *("-Wno-incompatible-pointer-types", "-ffunction-sections", "-fdata-sections"),
+    "-Wl,--gc-sections",
+)
+LINK_HINT = (
+    "If those are raylib's, the env uses it for more than drawing. Give the real one: "
+    "envserver build binding.c RAYLIB/lib/libraylib.a -I RAYLIB/include"
+)
+
+_HOST_INCLUDE = re.compile(
+    rb'^[ \t]*#[ \t]*include[ \t]*["<](?:[^">\n]*/)?(env_binding|vecenv)\.h[">]', re.MULTILINE
+)
+_RESET_OPENING = re.compile(rb"\bc_reset\s*\([^(){};]*\)\s*(?:^#.*\s*)*\{", re.MULTILINE)
+
+
+def is_binding(text: bytes) -> bool:
+    return bool(_HOST_INCLUDE.search(text))
+
+
+def redirect(text: bytes, source: Path, name: str) -> bytes:
+    """Have a binding include our host header, even where PufferLib's own lies beside it."""
+    opening = b"#define ES_PUFFER_NAME %s\n#line 1 %s\n" % (_quoted(name), _quoted(str(source)))
+    return opening + _HOST_INCLUDE.sub(rb"#include <\1.h>", text)
+
+
+def mark_restarts(expanded: bytes, source: Path) -> bytes:
+    """Have c_reset tell the host, since an env may call it without setting its terminal."""
+    marked, count = _RESET_OPENING.subn(
+        rb"\g<0> { extern _Bool es_puffer_restarted; es_puffer_restarted = 1; }", expanded
+    )
+    if not count:
+        raise InvalidRequest(f"{source} must define c_reset, itself or in a file that it includes")
+    return marked
+
+
+def _quoted(text: str) -> bytes:
+    escaped = re.sub(rb"[^\w/. -]", lambda found: b"\\%03o" % found[0][0], os.fsencode(text))
+    return b'"%s"' % escaped

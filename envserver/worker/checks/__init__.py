@@ -1,0 +1,1 @@
+"""What `envserver check` does to a C env."""

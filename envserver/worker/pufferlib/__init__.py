@@ -1,0 +1,1 @@
+"""Hosting an env that was written for PufferLib."""

@@ -1,0 +1,113 @@
+// Loads the library of a PufferLib env.
+#include "segment.h"
+
+#include <nanobind/stl/map.h>
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <map>
+
+extern "C" {
+#include "pufferlib/hosted.h"
+}
+
+namespace {
+
+class Library {
+public:
+    explicit Library(const std::string &path) {
+        void *handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL); // For the life of the process.
+        void *found = handle ? dlsym(handle, "envserver_pufferlib") : nullptr;
+        if (!found)
+            throw std::invalid_argument("it is not a PufferLib env");
+        hosted.definition = static_cast<const es_puffer_definition *>(found);
+        if (hosted.definition->abi_version != ES_PUFFER_ABI_VERSION)
+            throw std::invalid_argument(
+                "it was built for PufferLib ABI version " +
+                std::to_string(hosted.definition->abi_version) + " and this envserver has " +
+                std::to_string(ES_PUFFER_ABI_VERSION) + "; rebuild it with `envserver build`");
+    }
+
+    nb::dict declared() const {
+        const es_puffer_definition &env = *hosted.definition;
+        nb::dict out;
+        out["name"] = env.name;
+        out["contract"] = env.contract;
+        out["env_bytes"] = env.env_bytes;
+        out["observation_dtype"] = env.observation_dtype;
+        out["action_dtype"] = env.action_dtype;
+        out["observation_size"] = env.observation_size;
+        out["action_sizes"] = std::vector(env.action_sizes, env.action_sizes + env.action_count);
+        out["has_mask"] = env.mask_size > 0;
+        return out;
+    }
+
+    void configure(std::map<std::string, double> given, int32_t agents, int32_t observation_size,
+                   int32_t action_size, double action_low, double action_high) {
+        kwargs = std::move(given);
+        hosted.seed = kwargs.count("seed") ? int64_t(kwargs["seed"]) : 0;
+        if (hosted.definition->contract == 3)
+            kwargs.emplace("seed", 0);
+        if (hosted.definition->share)
+            kwargs.emplace("state", 0);
+        auto *items = static_cast<es_item *>(std::calloc(kwargs.size() + 1, sizeof(es_item)));
+        if (!items)
+            throw std::bad_alloc();
+        hosted.kwargs = {items, 0, int(kwargs.size())};
+        for (const auto &[key, value] : kwargs)
+            items[hosted.kwargs.size++] = {key.c_str(), value, nullptr};
+        hosted.agents = agents;
+        hosted.observation_size = observation_size;
+        hosted.action_size = action_size;
+        hosted.action_low = action_low;
+        hosted.action_high = action_high;
+    }
+
+    nb::capsule make_driver(int32_t agents, int64_t pool_envs, bool alone,
+                            std::vector<std::string> value_names) {
+        names = std::move(value_names);
+        values.clear();
+        for (const std::string &name : names)
+            values.push_back(name.c_str());
+        hosted.agents = agents;
+        hosted.pool_envs = pool_envs;
+        hosted.alone = alone;
+        hosted.values = values.data();
+        driver = es_hosted_driver(&hosted);
+        return nb::capsule(&driver);
+    }
+
+    // Each field's (sum, count) since the last call.
+    nb::dict take_log() {
+        double count = 0;
+        const es_dict *means = es_hosted_take_log(&hosted, &count);
+        if (!means)
+            throw std::bad_alloc();
+        nb::dict all;
+        for (int i = 0; i < means->size; i++)
+            all[means->items[i].key] = nb::make_tuple(means->items[i].value * count, count);
+        return all;
+    }
+
+    es_hosted hosted{};
+
+private:
+    es_driver driver{};
+    std::map<std::string, double> kwargs;
+    std::vector<std::string> names;
+    std::vector<const char *> values;
+};
+
+} // namespace
+
+NB_MODULE(hosted, module) {
+    nb::set_leak_warnings(false);
+    nb::class_<Library>(module, "Library")
+        .def(nb::init<const std::string &>())
+        .def("declared", &Library::declared)
+        .def("configure", &Library::configure)
+        .def("trial", [](Library &l, int out) { es_hosted_trial(&l.hosted, out); })
+        .def("driver", &Library::make_driver)
+        .def("take_log", &Library::take_log);
+}
