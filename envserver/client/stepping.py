@@ -72,11 +72,12 @@ class SteppingPool:
 
     def async_reset(self, seed: seeds.Seed = None, where: Any = None) -> None:
         """As `reset`, but each buffer's batch then comes from `recv`."""
-        flags, values = seeds.plan_reset(seed, self.num_envs, self.plan.spec.python)
+        flags, values = seeds.plan_reset(seed, self.num_envs, self.plan.spec)
         if where is None:
             self._start_over()
         else:
             flags[~arguments.flags("where", where, self.num_envs)] = seeds.KEEP
+            seeds.require_whole_envs(flags, self.plan.spec.row_multiple)
             self._require_idle("reset(where=...)")
         self._ring_reset(flags, values)
 
