@@ -43,13 +43,13 @@ def open_on_device(
     link = backend.open(request)
     try:
         if isinstance(link, LocalLink) and staging != "trainer":
-            return CopierPool(link, copy, backend, cuda, request.step_timeout)
+            return CopierPool(link, copy, backend, Slabs(cuda, link.layout), request.step_timeout)
         if staging == "copier":
             raise InvalidRequest(
                 'staging="copier" needs a pool in shared memory, from one server on this machine; '
                 "leave staging out"
             )
-        return PinnedPool(link, copy, backend, cuda)
+        return PinnedPool(link, copy, backend, Slabs(cuda, link.layout))
     except BaseException:
         link.close()
         raise
@@ -60,10 +60,10 @@ class DevicePool(Pool):
 
     staging: str
 
-    def __init__(self, link: Link, copy: bool, keeper: object, cuda: Device) -> None:
+    def __init__(self, link: Link, copy: bool, keeper: object, slabs: Slabs) -> None:
         link.board.copies_final_obs = False
-        self._cuda = cuda
-        self._slabs = Slabs(cuda, link.layout)
+        self._cuda = cuda = slabs.device
+        self._slabs = slabs
         with cuda.active("making a stream"):
             self._download_stream = cuda.new_stream()
         self._owning = copy
@@ -122,6 +122,9 @@ class DevicePool(Pool):
         """Return once these buffers, which are in flight, are whole in their slabs."""
         raise NotImplementedError
 
+    def _stage_ahead(self) -> None:
+        """Have the other finished buffers travel while the trainer thinks, as a copier does."""
+
     def _stop_staging(self) -> None:
         raise NotImplementedError
 
@@ -140,6 +143,7 @@ class DevicePool(Pool):
         else:
             arrays = self._slabs.views(buffers[0], ended[0])
             self._readers[buffers[0]] = stream
+        self._stage_ahead()
         obs, final_obs = (self._observation(arrays, prefix) for prefix in ("obs", "ended.obs"))
         batch = super()._receive(buffer)
         batch.obs, batch.ended.obs = obs, final_obs
@@ -191,7 +195,7 @@ class CopierPool(DevicePool):
     staging = "copier"
 
     def __init__(
-        self, link: LocalLink, copy: bool, keeper: object, cuda: Device, step_timeout: float
+        self, link: LocalLink, copy: bool, keeper: object, slabs: Slabs, step_timeout: float
     ) -> None:
         self._step_timeout = step_timeout
         self._descriptor = link.descriptor
@@ -199,7 +203,7 @@ class CopierPool(DevicePool):
         self._followed = Board(link.memory, link.layout, Batch, Ended)
         self._followed.followed = True
         self._copier: Copier | None = None
-        super().__init__(link, copy, keeper, cuda)
+        super().__init__(link, copy, keeper, slabs)
         self._start_copier()
 
     def disown(self) -> None:
@@ -257,12 +261,14 @@ class PinnedPool(DevicePool):
 
     staging = "trainer"
 
-    def __init__(self, link: Link, copy: bool, keeper: object, cuda: Device) -> None:
-        super().__init__(link, copy, keeper, cuda)
-        self._uploader = Uploader(cuda, link.memory, link.layout, link.board, self._slabs.pointers)
+    def __init__(self, link: Link, copy: bool, keeper: object, slabs: Slabs) -> None:
+        self._uploader = Uploader(
+            slabs.device, link.memory, link.layout, link.board, slabs.pointers
+        )
+        self._finalizer = weakref.finalize(self, _unpin, self._uploader, slabs)
         self._started: dict[int, int] = {}  # The ticket that each buffer's last copy was for.
         self._uploading = threading.Lock()  # Against `close` from another thread.
-        self._finalizer = weakref.finalize(self, _unpin, self._uploader, self._slabs)
+        super().__init__(link, copy, keeper, slabs)
 
     def disown(self) -> None:
         super().disown()
@@ -280,7 +286,9 @@ class PinnedPool(DevicePool):
             self._start_copy(buffer)
         for buffer in buffers:
             self._uploader.finish(buffer)
-        for buffer in self.in_flight:  # Those that are ready travel while the trainer thinks.
+
+    def _stage_ahead(self) -> None:
+        for buffer in self.in_flight:
             if self._board.wait(self._board.ticket_of(buffer), 0):
                 self._start_copy(buffer)
 

@@ -31,7 +31,7 @@ class Device:
         except ImportError as error:
             raise InvalidRequest(
                 f"device={name!r} needs CuPy ({error}); install envserver[cuda12] or "
-                "envserver[cuda13], to match the CUDA version that nvidia-smi shows"
+                "envserver[cuda13], to match the CUDA version of torch, or of nvidia-smi"
             ) from None
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
         try:

@@ -15,7 +15,7 @@ class Slabs:
     """The trainer allocates them, so that its views outlive the pool and a dead copier."""
 
     def __init__(self, device: Device, layout: Layout) -> None:
-        self._device = device
+        self.device = device
         self._columns = layout.columns
         self._layouts = [SlabLayout(layout, buffer) for buffer in range(len(layout.runs))]
         size = text.size(sum(slab.size for slab in self._layouts))
@@ -25,8 +25,8 @@ class Slabs:
         self.pointers: list[int] = [slab.ptr for slab in self._slabs]
 
     def export(self) -> list[bytes]:
-        with self._device.active("sharing the pool's buffers"):
-            return [self._device.export(pointer) for pointer in self.pointers]
+        with self.device.active("sharing the pool's buffers"):
+            return [self.device.export(pointer) for pointer in self.pointers]
 
     def views(self, buffer: int, ended: int) -> Arrays:
         """One buffer's arrays, of which those of the ended table have `ended` rows."""
@@ -38,7 +38,7 @@ class Slabs:
 
     def copies(self, buffers: Sequence[int], ended: Sequence[int], stream: int | None) -> Arrays:
         """These buffers' arrays, joined, in new memory. They are complete when this returns."""
-        device, arrays, moves = self._device, {}, []
+        device, arrays, moves = self.device, {}, []
         with device.active("copying a batch for the trainer to own"):
             for name in self._layouts[0].offsets:
                 row_bytes = self._columns[name].row_bytes
@@ -61,7 +61,7 @@ class Slabs:
         """A stream whose next work follows every kernel that reads the blocks just reused."""
         if stream is not None:
             return stream
-        self._device.wait(None)
+        self.device.wait(None)
         return int(self._stream.ptr)
 
     def _rows(self, name: str, buffer: int, ended: int) -> int:
@@ -69,4 +69,4 @@ class Slabs:
 
     def _array(self, name: str, pointer: Any, rows: int) -> Any:
         column = self._columns[name]
-        return self._device.array(pointer, (rows, *column.shape), column.dtype)
+        return self.device.array(pointer, (rows, *column.shape), column.dtype)

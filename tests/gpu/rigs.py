@@ -1,0 +1,121 @@
+"""What a trainer does on a device, on the simulated one and on a real one alike."""
+
+import functools
+
+import msgspec
+import numpy as np
+
+_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 20, 1 << 21)
+_SLOW_CYCLES = 400_000  # About 0.2 ms: longer than the workers and the copier take to answer.
+
+
+def device_fields(batch):
+    """Every array of a batch that belongs on the device, in a fixed order."""
+    ended = batch.ended
+    fields = [batch.obs, batch.reward, batch.terminated, batch.truncated, batch.mask]
+    fields += [batch.mask_bits, batch.player, batch.exact_reward]
+    return list(_leaves((*fields, ended.obs, ended.mask, ended.mask_bits)))
+
+
+def _leaves(value):
+    if isinstance(value, dict | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(each)
+    elif value is not None:
+        yield value
+
+
+def checksum(arrays):
+    data = np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8)
+    return int(data @ _WEIGHTS[: len(data)])
+
+
+def fetched(value, writeable=True):
+    """A batch, an info or an array with all that was on the device brought to the host."""
+    if isinstance(value, msgspec.Struct):
+        return type(value)(**fetched(msgspec.structs.asdict(value), writeable))
+    if isinstance(value, dict):
+        return {name: fetched(each, writeable) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(fetched(each, writeable) for each in value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return np.fromiter((fetched(each) for each in value), object, len(value))
+    if hasattr(value, "__cuda_array_interface__"):
+        value = value.get()
+        value.flags.writeable = writeable
+    return value
+
+
+class SimulatedRig:
+    real = False
+    device = "cuda:1"  # Not the thread's own, so that a call outside `active()` is refused.
+
+    def __init__(self, cupy):
+        self.cupy = cupy
+
+    def stream(self):
+        with self.cupy.cuda.Device(1):
+            return self.cupy.cuda.Stream(non_blocking=True)
+
+    def put(self, array):
+        with self.cupy.cuda.Device(1):
+            return self.cupy.asarray(array)
+
+    def put_late(self, array, stream):
+        """An array that holds 99s until a slow kernel on `stream` has run."""
+        late = self.put(np.full_like(array, 99))
+        self.cupy.launch(stream.ptr, functools.partial(late.__setitem__, ..., array.copy()))
+        return late
+
+    def results(self, count):
+        return np.zeros(count, np.int64)
+
+    def checksum_late(self, arrays, stream, results, index):
+        """Queue a slow kernel that reads the arrays. As a real one, it does not keep them alive."""
+        seen = [array.as_kernels_see_it() for array in arrays]
+        self.cupy.launch(stream.ptr, lambda: results.put(index, checksum(seen)))
+
+    def collect(self, results):
+        self.cupy.finish_everything()
+        return results.tolist()
+
+
+class CudaRig:
+    real = True
+    device = "cuda:0"
+
+    def __init__(self, cupy, torch):
+        self.cupy, self.torch = cupy, torch
+        self._weights = self.put(_WEIGHTS)
+
+    def stream(self):
+        return self.torch.cuda.Stream(self.device)
+
+    def put(self, array):
+        tensor = self.torch.from_numpy(array.copy()).to(self.device)
+        self.torch.cuda.synchronize(self.device)
+        return tensor
+
+    def put_late(self, array, stream):
+        values, late = self.put(array), self.put(np.full_like(array, 99))
+        with self.torch.cuda.stream(stream):
+            self.torch.cuda._sleep(10 * _SLOW_CYCLES)
+            late.copy_(values)
+        values.record_stream(stream)
+        return late
+
+    def results(self, count):
+        return self.put(np.zeros(count, np.int64))
+
+    def checksum_late(self, arrays, stream, results, index):
+        torch = self.torch
+        with torch.cuda.stream(stream):
+            tensors = [torch.from_dlpack(array).reshape(-1) for array in arrays]
+            parts = [tensor.view(torch.uint8) for tensor in tensors if len(tensor)]
+            torch.cuda._sleep(_SLOW_CYCLES)
+            data = torch.cat(parts)
+            results[index] = (data * self._weights[: len(data)]).sum()
+
+    def collect(self, results):
+        self.torch.cuda.synchronize(self.device)
+        return results.tolist()

@@ -1,0 +1,420 @@
+"""The part of CuPy that envserver uses, on two devices that are simulated in host memory.
+
+Tests put this directory's parent on PYTHONPATH, so envserver needs no hook for it. Work on a
+stream happens piecemeal, out of order with other streams, and mostly not until something waits
+for it. Calls that CUDA would refuse are refused. test_cupy_calls.py holds it to CuPy's signatures.
+
+$SIMULATED_FAILURE=CALL:STATUS[:N] makes a call fail, after N successes.
+$SIMULATED_NO_WAIT_IN=FUNCTION takes the wait out of one of envserver's functions.
+"""
+
+import bisect
+import collections
+import ctypes
+import fcntl
+import functools
+import itertools
+import math
+import mmap
+import os
+import random
+import struct
+import sys
+import threading
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+
+DEVICES, PINNED = 2, "pinned"
+TO_DEVICE, TO_HOST, WITHIN = 1, 2, 3
+ERRORS = {
+    1: "cudaErrorInvalidValue",
+    2: "cudaErrorMemoryAllocation",
+    35: "cudaErrorInsufficientDriver",
+    46: "cudaErrorDevicesUnavailable",
+    201: "cudaErrorDeviceUninitialized",
+    700: "cudaErrorIllegalAddress",
+    712: "cudaErrorHostMemoryAlreadyRegistered",
+    713: "cudaErrorHostMemoryNotRegistered",
+}
+
+misuses = []  # What CUDA leaves undefined without an error. Tests check that this stays empty.
+registered = set()
+
+_pid = os.getpid()
+_lock = threading.RLock()
+_current = threading.local()
+_rng = random.Random(0)
+_calls = collections.Counter()
+_starts, _regions = [], {}  # A region is its size, and a device's ordinal or PINNED.
+_queues = {}  # Of the streams that have work.
+_handles = itertools.count(16)
+_stream_devices = {}
+_files, _attached = {}, {}
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        self.status = status
+        super().__init__(f"{ERRORS[status]}: simulated")
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def _api(function):
+    @functools.wraps(function)
+    def call(*arguments, **keywords):
+        assert os.getpid() == _pid, "CUDA cannot be used after a fork"
+        name, *rule = os.environ.get("SIMULATED_FAILURE", "").split(":")
+        if name == function.__qualname__.split(".")[0]:
+            _calls[name] += 1
+            if _calls[name] > int((*rule, 0)[1]):
+                raise CUDARuntimeError(int(rule[0]))
+        with _lock:
+            return function(*arguments, **keywords)
+
+    return call
+
+
+# ---- Addresses. ----
+
+
+def _address(buffer):
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+def _add_region(start, size, place):
+    with _lock:
+        bisect.insort(_starts, start)
+        _regions[start] = size, place
+
+
+def _drop_region(start):
+    with _lock:
+        _starts.remove(start)
+        del _regions[start]
+
+
+def _place(pointer, size):
+    assert type(pointer) is int and type(size) is int
+    if index := bisect.bisect(_starts, pointer):
+        length, place = _regions[start := _starts[index - 1]]
+        if pointer + size <= start + length:
+            return place
+    return None
+
+
+# ---- Devices and streams. ----
+
+
+@_api
+def getDeviceCount():
+    return DEVICES
+
+
+def getDevice():
+    return getattr(_current, "device", 0)
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = device
+
+    def __enter__(self):
+        self._before, _current.device = getDevice(), self.id
+
+    def __exit__(self, *args):
+        _current.device = self._before
+
+
+class Stream:
+    @_api
+    def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+        assert non_blocking
+        self.ptr = next(_handles)
+        _stream_devices[self.ptr] = getDevice()
+
+    def __cuda_stream__(self):
+        return 0, self.ptr
+
+    def __enter__(self):
+        assert _stream_devices[self.ptr] == getDevice(), "the stream is another device's"
+        _current.stream = self.ptr
+
+    def __exit__(self, *args):
+        del _current.stream
+
+
+def launch(stream, work):
+    """Queue a kernel, which is any function. Meanwhile some stream may get a little further."""
+    with _lock:
+        if _queues and _rng.random() < 0.2:
+            _advance(_rng.choice(list(_queues)))
+        _queues.setdefault(stream, collections.deque()).append(work)
+
+
+def _advance(stream):
+    work = _queues[stream].popleft()
+    if not _queues[stream]:
+        del _queues[stream]
+    work()
+
+
+def finish_everything():
+    with _lock:
+        while _queues:
+            _advance(_rng.choice(list(_queues)))
+
+
+def _wait_is_removed():
+    frame = sys._getframe(4)  # Past this, the call, its wrapper and envserver's Device.wait.
+    return frame.f_code.co_name == os.environ.get("SIMULATED_NO_WAIT_IN")
+
+
+@_api
+def streamSynchronize(stream):
+    assert stream in _stream_devices
+    while stream in _queues and not _wait_is_removed():
+        _advance(stream)
+
+
+@_api
+def deviceSynchronize():
+    while not _wait_is_removed() and (
+        busy := [each for each in _queues if _stream_devices[each] == getDevice()]
+    ):
+        _advance(_rng.choice(busy))
+
+
+@_api
+def memcpyAsync(dst, src, size, kind, stream):
+    """Pageable memory is refused too: CUDA would take it, and quietly be slow."""
+    here = getDevice()
+    ends = {TO_DEVICE: (here, PINNED), TO_HOST: (PINNED, here), WITHIN: (here, here)}[kind]
+    if (_place(dst, size), _place(src, size)) != ends or _stream_devices[stream] != here:
+        raise CUDARuntimeError(1)
+
+    def move(start, stop):
+        if (_place(dst, size), _place(src, size)) == ends:
+            ctypes.memmove(dst + start, src + start, stop - start)
+        else:
+            misuses.append("memory was freed or unpinned under a copy")
+
+    cut = _rng.randint(0, size)
+    launch(stream, functools.partial(move, 0, cut))
+    launch(stream, functools.partial(move, cut, size))
+
+
+# ---- Memory. ----
+
+
+class Memory:
+    @_api
+    def __init__(self, size):
+        file = os.memfd_create("simulated-device")
+        os.ftruncate(file, size)
+        mapping = mmap.mmap(file, size)
+        self.ptr, self.device_id = _address(mapping), getDevice()
+        _files[self.ptr] = file
+        _add_region(self.ptr, size, self.device_id)
+        weakref.finalize(self, _free, self.ptr, mapping).atexit = False
+
+
+def _free(pointer, _mapping):
+    if os.getpid() != _pid:
+        return
+    finish_everything()  # As cudaFree does.
+    _drop_region(pointer)
+    with open(_files.pop(pointer), "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            misuses.append("memory was freed while another process had it mapped")
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+    def __add__(self, offset):
+        return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+
+
+class _Block:
+    """Goes back to its free list at once, whatever is still queued on it."""
+
+    def __init__(self, free, size, place):
+        self._free, self.device_id = free, place
+        if free:
+            self.bytes = free.pop()
+        else:
+            self.bytes = np.full(size, 0xA5, np.uint8)
+            _add_region(_address(self.bytes), size, place)
+            _kept.append(self.bytes)
+        self.ptr = _address(self.bytes)
+
+    def __del__(self):
+        self._free.append(self.bytes)
+
+
+_kept = []
+
+
+class MemoryPool:
+    def __init__(self, allocator=None):
+        self._free = collections.defaultdict(list)
+
+    def malloc(self, size):
+        if os.environ.get("SIMULATED_FAILURE") == "malloc:2":
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+        size = 1 << max(size - 1, 511).bit_length()
+        return MemoryPointer(_Block(self._free[getDevice(), size], size, getDevice()), 0)
+
+    def free_all_blocks(self, stream=None):
+        finish_everything()
+
+
+class _Pinned(np.ndarray):
+    ptr = property(_address)
+
+
+@_api
+def alloc_pinned_memory(size):
+    pinned = np.full(size, 0xA5, np.uint8).view(_Pinned)
+    _add_region(pinned.ptr, size, PINNED)
+    weakref.finalize(pinned, _drop_region, pinned.ptr)
+    return pinned
+
+
+@_api
+def hostRegister(ptr, size, flags):
+    if ptr in registered:
+        raise CUDARuntimeError(712)
+    if not size or ptr % mmap.PAGESIZE or size % mmap.PAGESIZE or flags:
+        raise CUDARuntimeError(1)
+    registered.add(ptr)
+    _add_region(ptr, size, PINNED)
+
+
+@_api
+def hostUnregister(ptr):
+    if ptr not in registered:
+        raise CUDARuntimeError(713)
+    registered.remove(ptr)
+    _drop_region(ptr)
+
+
+@_api
+def ipcGetMemHandle(devPtr):
+    if devPtr not in _files or _regions[devPtr][0] % (2 << 20):
+        raise CUDARuntimeError(1)
+    return struct.pack("3q40x", os.getpid(), _files[devPtr], _regions[devPtr][1])
+
+
+@_api
+def ipcOpenMemHandle(handle, flags=1):
+    pid, file, device = struct.unpack("3q40x", handle)
+    if pid == os.getpid() or device != getDevice():
+        raise CUDARuntimeError(201)
+    with open(f"/proc/{pid}/fd/{file}", "r+b") as opened:
+        fcntl.flock(opened, fcntl.LOCK_SH)  # The mapping's own descriptor keeps the lock.
+        mapping = mmap.mmap(opened.fileno(), 0)
+    _attached[pointer := _address(mapping)] = mapping
+    _add_region(pointer, len(mapping), device)
+    return pointer
+
+
+@_api
+def ipcCloseMemHandle(devPtr):
+    _drop_region(devPtr)
+    _attached.pop(devPtr).close()
+
+
+# ---- Arrays. ----
+
+_default_pool = MemoryPool()
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+        self.shape, self.dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
+        self.nbytes = self.size * self.dtype.itemsize
+        self.data = memptr or _default_pool.malloc(self.nbytes)
+        rows = (math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
+        self.strides = tuple(rows) if strides is None else strides
+        self.__cuda_array_interface__ = {"data": (self.data.ptr, False)}
+
+    def as_kernels_see_it(self):
+        """The memory as it is at any moment, with no wait. It does not keep the memory alive."""
+        interface = {"shape": self.shape, "typestr": self.dtype.str, "strides": self.strides}
+        interface |= {"data": (self.data.ptr, False), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def get(self):
+        return self.as_kernels_see_it().copy()
+
+    def tolist(self):
+        return self.get().tolist()
+
+    def copy(self):
+        return asarray(self.get())
+
+    def take(self, indices, axis=None):
+        return asarray(self.get().take(indices, axis))
+
+    def __or__(self, other):
+        return asarray(self.get() | other.get())
+
+    def __len__(self):
+        return self.shape[0]
+
+    def __getitem__(self, key):
+        whole = self.as_kernels_see_it()
+        part = whole[(*key, ...) if isinstance(key, tuple) else (key, ...)]
+        start = self.data + (part.ctypes.data - whole.ctypes.data)
+        return ndarray(part.shape, self.dtype, start, part.strides)
+
+    def __setitem__(self, key, value):
+        self.as_kernels_see_it()[key] = value.get() if isinstance(value, ndarray) else value
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __dlpack_device__(self):
+        return 2, self.data.mem.device_id
+
+
+def asarray(a):
+    array = ndarray(a.shape, a.dtype)
+    array[...] = a
+    return array
+
+
+def asnumpy(a):
+    return a.get()
+
+
+def from_dlpack(array, *, device=None, copy=None):
+    """Another library's array gives its ndarray in place of a capsule."""
+    return array if isinstance(array, ndarray) else array.__dlpack__(stream=_current.stream)
+
+
+def _named(*things, **others):
+    return SimpleNamespace(**{thing.__name__: thing for thing in things}, **others)
+
+
+cuda = _named(
+    *(Device, Stream, Memory, MemoryPointer, MemoryPool, alloc_pinned_memory),
+    memory=_named(OutOfMemoryError),
+    runtime=_named(
+        *(CUDARuntimeError, getDeviceCount, getDevice, deviceSynchronize, streamSynchronize),
+        *(hostRegister, hostUnregister, memcpyAsync),
+        *(ipcGetMemHandle, ipcOpenMemHandle, ipcCloseMemHandle),
+        memcpyHostToDevice=TO_DEVICE,
+        memcpyDeviceToHost=TO_HOST,
+        memcpyDeviceToDevice=WITHIN,
+    ),
+)

@@ -1,0 +1,121 @@
+"""No batch is torn, stale or overwritten early, and each wait is needed for that."""
+
+import numpy as np
+import pytest
+
+from envserver import InvalidRequest
+from tests.gpu.rigs import checksum, device_fields
+from tests.support import fixture_env
+
+STAGINGS = ["copier", "trainer"]
+
+
+def wrong_batches(client, rig, count, env="mirror", num_envs=70, named=False, **settings):
+    """How many checksums, taken by slow kernels, differ from those of a pool on the host.
+
+    The actions come from the host, or the wait for them would hide a missing wait for the kernels.
+    """
+    env = fixture_env(env) if env.islower() else env
+    rng, streams = np.random.default_rng(0), [rig.stream(), rig.stream()]
+    with (
+        client.open(env, num_envs, workers=2, device=rig.device, **settings) as pool,
+        client.open(env, num_envs, workers=1) as twin,
+    ):
+        results, expected, space = rig.results(count), [], pool.action_space
+        for each in (pool, twin):
+            each.async_reset(seed=0)
+        for index in range(count):
+            stream = streams[rng.integers(2)]
+            told = {"stream": stream} if named else {}
+            batch, truth = pool.recv(**told), twin.recv()
+            rig.checksum_late(device_fields(batch), stream, results, index)
+            expected.append(checksum(device_fields(truth)))
+            del batch
+            if index % 50 == 49:
+                for each in (pool, twin):
+                    each.async_reset(seed=index)
+                continue
+            actions = rng.integers(3, size=(len(truth.env_ids), *space.shape))
+            pool.send(truth.buffer, actions, **told)
+            twin.send(truth.buffer, actions)
+        return sum(a != b for a, b in zip(rig.collect(results), expected, strict=True))
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["any stream", "named stream"])
+@pytest.mark.parametrize("copy", [False, True], ids=["views", "copies"])
+@pytest.mark.parametrize("staging", STAGINGS)
+def test_slow_kernels_read_the_right_batches(embedded, rig, staging, copy, named):
+    count = 5000 if rig.real else 200
+    assert wrong_batches(embedded, rig, count, named=named, staging=staging, copy=copy) == 0
+
+
+@pytest.mark.parametrize("staging", STAGINGS)
+def test_long_copies_are_whole(embedded, rig, staging):
+    count, num_envs = (2000, 256) if rig.real else (60, 8)
+    settings = {"staging": staging, "copy": False}
+    assert wrong_batches(embedded, rig, count, "Catch-v0", num_envs, **settings) == 0
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("copy", [False, True], ids=["views", "copies"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("simulated", marks=pytest.mark.slow),
+        pytest.param("real", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_hundred_thousand_batches(embedded, request, kind, copy):
+    assert wrong_batches(embedded, request.getfixturevalue(kind), 100_000, copy=copy) == 0
+
+
+@pytest.mark.parametrize(
+    "function, settings",
+    [
+        ("finish", {"staging": "copier", "copy": False}),
+        ("finish", {"staging": "trainer", "copy": False}),
+        ("_release", {"staging": "copier", "copy": False}),
+        ("_release", {"staging": "copier", "copy": False, "named": True}),
+        ("_release", {"staging": "trainer", "copy": False}),
+        ("_behind_readers", {"staging": "trainer", "copy": True}),
+        ("copies", {"staging": "trainer", "copy": True}),
+    ],
+    ids=str,
+)
+def test_removing_a_wait_gives_wrong_batches(embedded, simulated, monkeypatch, function, settings):
+    monkeypatch.setenv("SIMULATED_NO_WAIT_IN", function)
+    assert wrong_batches(embedded, simulated, 100, **settings) > 0
+
+
+def step_with_late_actions(client, rig, named):
+    with client.open(
+        fixture_env("countdown"), 5, device=rig.device, staging="trainer", options={"period": 1}
+    ) as pool:
+        pool.reset()
+        rng, stream = np.random.default_rng(0), rig.stream()
+        for actions in rng.integers(3, size=(30, 5)):
+            batch = pool.step(rig.put_late(actions, stream), stream=stream if named else None)
+            assert batch.reward.get().tolist() == (10 + actions).tolist()
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_actions_are_read_once_their_kernel_has_run(embedded, rig, named):
+    step_with_late_actions(embedded, rig, named)
+
+
+def test_removing_the_wait_for_actions_gives_stale_ones(embedded, simulated, monkeypatch):
+    monkeypatch.setenv("SIMULATED_NO_WAIT_IN", "_await_writers")
+    with pytest.raises(InvalidRequest, match="action 99"):
+        step_with_late_actions(embedded, simulated, named=False)
+
+
+def test_a_view_received_for_one_stream_and_sent_from_another_waits_for_both(embedded, rig):
+    with embedded.open("CartPole-v1", 8, buffers=1, device=rig.device, copy=False) as pool:
+        pool.reset(seed=0)
+        reader, writer, results, expected = rig.stream(), rig.stream(), rig.results(40), []
+        for index in range(40):
+            pool.send(0, [index % 2] * 8, stream=writer)
+            batch = pool.recv(stream=reader)
+            expected.append(checksum([batch.obs.get()]))
+            rig.checksum_late([batch.obs], reader, results, index)
+        assert rig.collect(results) == expected
