@@ -61,6 +61,10 @@ def make_vec(
         pool = client.open(env, num_envs, autoreset=autoreset, **settings)
         if not pool.plan.spec.python and render_mode not in (None, "rgb_array"):
             raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
+        if pool.device:
+            from envserver.adapters.device_vector import DeviceVectorEnv
+
+            return DeviceVectorEnv(pool, client)
         return PoolVectorEnv(pool, client)
     except BaseException:
         client.close()

@@ -61,7 +61,7 @@ def test_one_env_is_timed_with_one_buffer(bench):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("--seconds", "0"), ("--seconds", "nan"), ("--num-envs", "0"), ("--device", "cuda:0")],
+    [("--seconds", "0"), ("--seconds", "nan"), ("--num-envs", "0"), ("--device", "cuda:99")],
 )
 def test_a_bad_option_is_refused_by_name(bench, arguments):
     done = bench(*arguments)
