@@ -71,10 +71,8 @@ class DevicePool(Pool):
         super().__init__(link, False, keeper)
         self.device = cuda.name
 
-    def async_reset(
-        self, seed: seeds.Seed = None, where: Any = None, *rest: Any, **named: Any
-    ) -> None:
-        super().async_reset(seed, self.to_host(where, name="where"), *rest, **named)
+    def async_reset(self, seed: seeds.Seed = None, where: Any = None) -> None:
+        super().async_reset(seed, self.to_host(where, name="where"))
 
     def step(self, actions: Any, *, stream: Stream = None) -> Batch:
         self.send(None, actions, stream=stream)

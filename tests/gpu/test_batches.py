@@ -3,12 +3,14 @@
 import gc
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 
 import envserver
 from envserver import InvalidRequest
 from tests.gpu.rigs import device_fields, fetched
+from tests.remote_support import listening_server
 from tests.support import fixture_env, plain
 
 COUNTDOWN = fixture_env("countdown")
@@ -66,6 +68,67 @@ def test_every_field_matches_a_host_pool(embedded, rig, env, settings, staging, 
     ):
         assert (pool.device, pool.staging, twin.device) == (rig.device, staging, None)
         assert_same_batches(pool, twin, rig)
+
+
+def test_remote_and_spread_pools_stage_in_the_trainer(embedded, rig):
+    with listening_server() as server:
+        for address, copy in [(server.tcp, False), ([server.address, server.tcp], True)]:
+            with (
+                envserver.connect(address, server.key) as client,
+                embedded.open("ConnectFour-v0", 23, workers=1) as twin,
+            ):
+                with pytest.raises(InvalidRequest, match="needs a pool in shared memory"):
+                    client.open("ConnectFour-v0", 23, device=rig.device, staging="copier")
+                pool = client.open("ConnectFour-v0", 23, device=rig.device, copy=copy)
+                assert pool.staging == "trainer"
+                assert_same_batches(pool, twin, rig)
+
+
+def test_a_python_envs_nested_observations_infos_and_exact_rewards_arrive(embedded, rig):
+    class Nested(gymnasium.Env):
+        spaces = gymnasium.spaces
+        action_space = spaces.Discrete(2)
+        observation_space = spaces.Tuple(
+            [spaces.Discrete(9), spaces.Dict(half=spaces.Box(0, 1, (3,), np.float16))]
+        )
+
+        def observe(self):
+            return int(self.np_random.integers(9)), {"half": np.float16(self.np_random.random(3))}
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.observe(), {"fresh": True}
+
+        def step(self, action):
+            draw = self.np_random.random()
+            return self.observe(), draw + action, draw < 0.2, False, {"draw": draw}
+
+    with (
+        embedded.open(Nested, 5, workers=1, device=rig.device) as pool,
+        embedded.open(Nested, 5, workers=1) as twin,
+    ):
+        assert_same_batches(pool, twin, rig)
+
+
+def test_a_vector_env_matches_the_hosts_but_for_float32_rewards(rig):
+    settings = {"autoreset_mode": "same_step", "workers": 1, "max_episode_steps": 3}
+    rng, mask = np.random.default_rng(0), np.arange(6) % 2 == 0
+    with (
+        envserver.make_vec("MinVertexCover-v0", 6, device=rig.device, **settings) as ours,
+        envserver.make_vec("MinVertexCover-v0", 6, **settings) as theirs,
+    ):
+        expected = theirs.reset(seed=0)
+        assert plain(fetched(ours.reset(seed=0))) == plain(expected)
+        for _ in range(6):
+            actions = envserver.sample_legal(expected[-1]["action_mask"], rng=rng)[0]
+            result, expected = ours.step(rig.put(actions)), list(theirs.step(actions))
+            assert all(isinstance(each, rig.cupy.ndarray) for each in result[1:4])
+            expected[1] = np.float32(expected[1])
+            assert plain(fetched(result)) == plain(expected)
+        assert expected[-1]["final_info"]["action_mask"].any()
+        assert plain(fetched(ours.reset(options={"reset_mask": rig.put(mask)}))) == plain(
+            theirs.reset(options={"reset_mask": mask})
+        )
 
 
 def test_a_restored_pool_shows_the_snapshot(embedded, rig):

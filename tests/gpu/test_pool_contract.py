@@ -9,10 +9,12 @@ import envserver
 from envserver.client.device_pool import DevicePool
 from tests.contract.test_arguments import *  # noqa: F403
 from tests.contract.test_failures import *  # noqa: F403
+from tests.contract.test_masks import *  # noqa: F403
+from tests.contract.test_seats import *  # noqa: F403
 from tests.contract.test_snapshots import *  # noqa: F403
 from tests.contract.test_stepping import *  # noqa: F403
 from tests.gpu.rigs import fetched
-from tests.support import running_server
+from tests.remote_support import listening_server
 
 pytestmark = pytest.mark.timeout(900)  # Each copier on a real device takes seconds to start.
 
@@ -21,7 +23,7 @@ _DEVICE_DTYPES = [np.dtype(name) for name in ("?", "u1", "i1", "i2", "i4", "i8",
 
 @pytest.fixture(scope="module")
 def server():
-    with running_server() as server:
+    with listening_server() as server:
         yield server
 
 
@@ -29,13 +31,16 @@ def server():
     params=[
         pytest.param(("simulated", "copier"), marks=pytest.mark.slow),
         pytest.param(("simulated", "trainer"), marks=pytest.mark.slow),
+        pytest.param(("simulated", "tcp"), marks=pytest.mark.slow),
+        pytest.param(("real", "tcp"), marks=pytest.mark.gpu),
         pytest.param(("real", "copier"), marks=pytest.mark.gpu),
         pytest.param(("real", "trainer"), marks=pytest.mark.gpu),
     ],
     ids="-".join,
 )
-def client(request, monkeypatch):
-    rig = request.getfixturevalue(request.param[0])
+def route(request, monkeypatch):
+    """The keywords of connect(), and of open()."""
+    rig, path = request.getfixturevalue(request.param[0]), request.param[1]
     send, deliver = DevicePool.send, DevicePool._deliver
 
     def send_from_device(pool, buffer, actions, **keywords):
@@ -48,6 +53,19 @@ def client(request, monkeypatch):
 
     monkeypatch.setattr(DevicePool, "send", send_from_device)
     monkeypatch.setattr(DevicePool, "_deliver", deliver_to_host)
-    with envserver.connect(request.getfixturevalue("server").address) as client:
-        client.open = functools.partial(client.open, device=rig.device, staging=request.param[1])
+    server = request.getfixturevalue("server")
+    if path == "tcp":
+        return server.where, {"device": rig.device}
+    return {"address": server.address}, {"device": rig.device, "staging": path}
+
+
+@pytest.fixture
+def client(route):
+    with envserver.connect(**route[0]) as client:
+        client.open = functools.partial(client.open, **route[1])
         yield client
+
+
+@pytest.fixture
+def make_vec(route):
+    return functools.partial(envserver.make_vec, **route[0], **route[1])
