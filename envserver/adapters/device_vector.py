@@ -1,7 +1,9 @@
 """The Gymnasium vector env of a pool on a device. It runs no kernel either."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from envserver.adapters.gymnasium import PoolVectorEnv
@@ -31,5 +33,19 @@ class DeviceVectorEnv(PoolVectorEnv):
         return batch.obs, batch.reward, batch.terminated, batch.truncated, info
 
     def _final_info(self, ended: Ended) -> _Info:
-        """Spreading the final masks over a row for each env is done on the host."""
-        return super()._final_info(replace(ended, mask=self.pool.to_host(ended.mask)))
+        """The final masks are spread over a row for each env on the host."""
+        info = super()._final_info(replace(ended, obs=None, mask=self.pool.to_host(ended.mask)))
+        if ended.obs is not None:
+            final_obs = np.empty(self.num_envs, object)
+            final_obs[ended.rows] = np.fromiter(_each_row(ended.obs), object, len(ended.rows))
+            info |= {"final_obs": final_obs, "_final_obs": info["_final_info"].copy()}
+        return info
+
+
+def _each_row(obs: Any) -> Iterator[Any]:
+    """A batch of observations as single ones, made of views."""
+    if isinstance(obs, dict):
+        return (dict(zip(obs, row, strict=True)) for row in _each_row(tuple(obs.values())))
+    if isinstance(obs, tuple):
+        return zip(*map(_each_row, obs), strict=True)
+    return (obs[row] for row in range(len(obs)))

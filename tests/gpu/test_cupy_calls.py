@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from envserver import EnvServerError
+from envserver.adapters.device_vector import _each_row
 from envserver.gpu import cuda
 
 
@@ -111,10 +112,13 @@ def test_real_arrays_lie_where_they_are_told_to(driverless):
 
 
 def test_real_arrays_split_into_the_rows_of_final_obs(driverless):
-    array = driverless.array(made_up_pointer(), (3, 2), "uint64")
-    final_obs = np.empty(4, object)
-    final_obs[np.array([0, 2, 3])] = np.fromiter(array, object, 3)
-    assert (type(final_obs[3]), final_obs[3].data.ptr) == (cupy.ndarray, array.data.ptr + 32)
+    obs = {"pair": (3, 2), "scalar": (3,)}
+    obs = {
+        name: driverless.array(made_up_pointer(), shape, "uint64") for name, shape in obs.items()
+    }
+    last = np.fromiter(_each_row(obs), object, 3)[2]
+    assert [(each.shape, each.data.ptr % 4096) for each in last.values()] == [((2,), 32), ((), 16)]
+    assert type(np.fromiter(_each_row(obs["scalar"]), object, 3)[2]) is cupy.ndarray
 
 
 def test_numpy_reads_a_real_pinned_pointer():
