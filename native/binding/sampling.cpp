@@ -35,7 +35,7 @@ nb::object draw(nb::handle masks, nb::handle logits, const std::vector<int32_t> 
     for (int32_t choices : nvec)
         if (choices < 1 || (size += choices) > INT32_MAX - 128)
             throw std::invalid_argument("a mask's size is out of range");
-    std::vector<double> weights(logits.is_none() ? 0 : size_t(size));
+    std::vector<double> scratch(logits.is_none() ? 0 : size_t(size * es_draw_lanes(rows)));
     const es_draw job = {rows,
                          int32_t(size),
                          int32_t(nvec.size()),
@@ -45,7 +45,7 @@ nb::object draw(nb::handle masks, nb::handle logits, const std::vector<int32_t> 
                          table<float>(logits, NPY_FLOAT32, rows, size),
                          table<double>(logits, NPY_FLOAT64, rows, size),
                          seed,
-                         weights.data(),
+                         scratch.data(),
                          table<int64_t>(actions, NPY_INT64, rows, int64_t(nvec.size())),
                          table<float>(log_probs, NPY_FLOAT32, rows, 1)};
     if (!size || !(job.dense || job.bits) || !job.actions || !job.log_probs ||

@@ -39,10 +39,16 @@ ES_INLINE uint64_t legal_from(const es_draw *draw, int64_t row, int32_t first, i
     return legal & UINT64_MAX >> (64 - count);
 }
 
-#define EACH_LEGAL(choice, draw, row, first, end)                                                  \
-    for (int32_t base_ = first, choice; base_ < end; base_ += 64)                                  \
-        for (uint64_t left_ = legal_from(draw, row, base_, end);                                   \
-             left_ && (choice = base_ + __builtin_ctzll(left_), true); left_ &= left_ - 1)
+ES_INLINE bool has_spare_bits(const es_draw *draw, int64_t row) {
+    const int32_t words = (draw->size + 63) / 64;
+    return draw->bits[(row + 1) * words - 1] & ~(UINT64_MAX >> (-draw->size & 63));
+}
+
+/* SplitMix64, read at this part's own place in its stream. */
+ES_INLINE uint64_t random_for(const es_draw *draw, int64_t row, int32_t part) {
+    return es_hash(draw->seed +
+                   (uint64_t)(row * draw->parts + part) * UINT64_C(0x9e3779b97f4a7c15));
+}
 
 /* ---- Uniform draws. They branch on nothing random, which a CPU could not predict. ---- */
 
@@ -69,34 +75,62 @@ ES_INLINE uint64_t below(uint64_t random, uint64_t n) {
     return ((random >> 32) * n + ((random & UINT32_MAX) * n >> 32)) >> 32;
 }
 
-typedef struct pick {
-    int32_t choice;
-    float log_prob;
-} pick;
-
-/* `logs[n]` is log(n), or negative until it is first needed. */
-ES_INLINE es_draw_fault draw_uniform(const es_draw *draw, int64_t row, int32_t first, int32_t end,
-                                     uint64_t random, float *logs, pick *out) {
+/* The place among a part's choices of one of its `*count` legal ones. */
+ES_INLINE int32_t pick_uniformly(const es_draw *draw, int64_t row, int32_t first, int32_t end,
+                                 uint64_t random, uint64_t *count) {
     uint64_t legal = legal_from(draw, row, first, end);
-    uint64_t count = (uint64_t)__builtin_popcountll(legal);
+    *count = (uint64_t)__builtin_popcountll(legal);
     for (int32_t base = first + 64; base < end; base += 64)
-        count += (uint64_t)__builtin_popcountll(legal_from(draw, row, base, end));
-    if (!count)
-        return ES_NONE_LEGAL;
-    uint64_t n = below(random, count);
+        *count += (uint64_t)__builtin_popcountll(legal_from(draw, row, base, end));
+    if (!*count)
+        return 0;
+    uint64_t n = below(random, *count);
+    if (end - first <= 8)
+        return nth_bit_of_byte(legal, n);
     int32_t base = first;
-    while (end - first > 64 && n >= (uint64_t)__builtin_popcountll(legal)) {
+    while (n >= (uint64_t)__builtin_popcountll(legal)) {
         n -= (uint64_t)__builtin_popcountll(legal);
         legal = legal_from(draw, row, base += 64, end);
     }
-    out->choice = base + (end - first <= 8 ? nth_bit_of_byte(legal, n) : nth_bit(legal, n));
-    if (count <= 64 && logs[count] < 0)
-        logs[count] = logf((float)count);
-    out->log_prob = -(count <= 64 ? logs[count] : logf((float)count));
+    return base - first + nth_bit(legal, n);
+}
+
+ES_INLINE es_draw_fault draw_uniform(const es_draw *draw, int32_t parts, int64_t *culprit) {
+    float logs[65] = {0}; /* Of each count, once it has been needed. */
+    for (int64_t row = 0; row < draw->rows; row++) {
+        float log_prob = 0;
+        for (int32_t part = 0, first = 0, end; part < parts; part++, first = end) {
+            uint64_t count;
+            end = parts == 1 ? draw->size : first + draw->nvec[part];
+            draw->actions[row * parts + part] =
+                pick_uniformly(draw, row, first, end, random_for(draw, row, part), &count);
+            if (!count)
+                return *culprit = row, ES_NONE_LEGAL;
+            if (count <= 64 && (logs[count] == 0) & (count > 1))
+                logs[count] = logf((float)count);
+            log_prob -= count <= 64 ? logs[count] : logf((float)count);
+        }
+        draw->log_probs[row] = log_prob;
+    }
     return ES_DRAWN;
 }
 
-/* ---- Softmax draws. ---- */
+/* ---- Softmax draws. A tile of rows is turned on its side, so that each is a vector's lane. ----
+ */
+
+/* For x <= 0, within 3e-7 of its value; exactly 0 below -87. Unlike expf, it vectorises. */
+ES_INLINE float exponential(float x) {
+    const float clamped = x < -87 ? -87 : x, shifted = clamped * 1.44269504f + 0x1.8p23f;
+    const float k = shifted - 0x1.8p23f, r = clamped - k * 0.693359375f + k * 2.12194440e-4f;
+    float y = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720));
+    y = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * y)));
+    uint32_t bits, power;
+    memcpy(&bits, &y, 4);
+    memcpy(&power, &shifted, 4);
+    bits += power << 23;
+    memcpy(&y, &bits, 4);
+    return x < -87 ? 0 : y;
+}
 
 ES_INLINE double logit_at(const es_draw *draw, int64_t at) {
     return draw->logits ? draw->logits[at] : draw->wide_logits[at];
@@ -113,77 +147,96 @@ ES_INLINE bool has_nan(const es_draw *draw, int64_t from, int64_t count) {
     return found;
 }
 
-ES_INLINE es_draw_fault draw_softmax(const es_draw *draw, int64_t row, int32_t first, int32_t end,
-                                     uint64_t random, pick *out) {
-    const int64_t start = row * draw->size;
-    double most = -INFINITY, total = 0, *sums = draw->weights;
-    int32_t count = 0;
-    EACH_LEGAL(choice, draw, row, first, end) {
-        double logit = sums[count++] = logit_at(draw, start + choice);
-        most = logit > most ? logit : most;
+/* Writes the legal logits down a lane that holds -inf. Returns whether there were any. */
+ES_INLINE bool fill_lane(const es_draw *draw, int64_t row, int32_t first, int32_t end, double *lane,
+                         int lanes) {
+    uint64_t any = 0;
+    for (int32_t base = first; base < end; base += 64) {
+        uint64_t legal = legal_from(draw, row, base, end);
+        any |= legal;
+        /* A short row repeats its last store, and so spares the CPU a guess at the loop's end. */
+        for (int n = end - first <= 8 && legal ? end - first : __builtin_popcountll(legal); n;
+             n--) {
+            const int32_t choice = base + __builtin_ctzll(legal);
+            const uint64_t rest = legal & (legal - 1);
+            lane[(int64_t)(choice - first) * lanes] = logit_at(draw, row * draw->size + choice);
+            legal = rest | (legal & -(uint64_t)!rest);
+        }
     }
-    if (!isfinite(most))
-        return !count ? ES_NONE_LEGAL : most > 0 ? ES_INFINITE_LOGIT : ES_NONE_LIKELY;
-    for (int32_t i = 0; i < count; i++)
-        sums[i] = total += expf((float)(sums[i] - most));
+    return any;
+}
 
-    /* The target is below the total, so the sum that first passes it has a weight above zero. */
-    const double target = total * ((double)(int64_t)(random >> 12) * 0x1p-52);
-    uint64_t n = 0;
-    for (int32_t i = 0; i < count; i++)
-        n += sums[i] <= target;
-    uint64_t legal = legal_from(draw, row, first, end);
-    while (n >= (uint64_t)__builtin_popcountll(legal)) {
-        n -= (uint64_t)__builtin_popcountll(legal);
-        legal = legal_from(draw, row, first += 64, end);
+/* A loop across the lanes is kept rolled, or it would no longer be vectorised. */
+ES_INLINE es_draw_fault draw_tile(const es_draw *draw, int64_t top, int lanes, int32_t part,
+                                  int32_t first, int64_t *culprit) {
+    const int64_t choices = draw->nvec[part];
+    double *restrict tile = draw->scratch, most[ES_DRAW_LANES], total[ES_DRAW_LANES];
+    double target[ES_DRAW_LANES];
+    int64_t picked[ES_DRAW_LANES];
+    for (int64_t i = 0; i < choices * lanes; i++)
+        tile[i] = -INFINITY;
+    for (int lane = 0; lane < lanes; lane++) {
+        if (!fill_lane(draw, top + lane, first, first + (int32_t)choices, tile + lane, lanes))
+            return *culprit = top + lane, ES_NONE_LEGAL;
+        most[lane] = -INFINITY, total[lane] = 0, picked[lane] = 0;
     }
-    out->choice = first + nth_bit(legal, n);
-    out->log_prob = (float)(logit_at(draw, start + out->choice) - most) - logf((float)total);
+    for (const double *cell = tile; cell < tile + choices * lanes; cell += lanes)
+#pragma GCC unroll 1
+        for (int lane = 0; lane < lanes; lane++)
+            most[lane] = cell[lane] > most[lane] ? cell[lane] : most[lane];
+    for (int lane = 0; lane < lanes; lane++)
+        if (!isfinite(most[lane]))
+            return *culprit = top + lane, most[lane] > 0 ? ES_INFINITE_LOGIT : ES_NONE_LIKELY;
+    for (double *cell = tile; cell < tile + choices * lanes; cell += lanes)
+#pragma GCC unroll 1
+        for (int lane = 0; lane < lanes; lane++)
+            cell[lane] = total[lane] += exponential((float)(cell[lane] - most[lane]));
+
+    /* A target is below its total, so the sum that first passes it has a weight above zero. */
+#pragma GCC unroll 1
+    for (int lane = 0; lane < lanes; lane++)
+        target[lane] =
+            total[lane] * ((double)(int64_t)(random_for(draw, top + lane, part) >> 12) * 0x1p-52);
+    for (const double *cell = tile; cell < tile + choices * lanes; cell += lanes)
+#pragma GCC unroll 1
+        for (int lane = 0; lane < lanes; lane++)
+            picked[lane] += cell[lane] <= target[lane];
+    for (int64_t lane = 0, row = top; lane < lanes; lane++, row++) {
+        const double logit = logit_at(draw, row * draw->size + first + picked[lane]);
+        const float log_prob = (float)(logit - most[lane]) - logf((float)total[lane]);
+        draw->actions[row * draw->parts + part] = picked[lane];
+        draw->log_probs[row] = part ? draw->log_probs[row] + log_prob : log_prob;
+    }
     return ES_DRAWN;
 }
 
-/* ---- Every row. ---- */
-
-ES_INLINE es_draw_fault draw_rows(const es_draw *draw, int32_t parts, bool weighted,
-                                  int64_t *culprit) {
-    const int32_t words = (draw->size + 63) / 64;
-    const uint64_t spare = draw->bits ? ~(UINT64_MAX >> (-draw->size & 63)) : 0;
-    uint64_t counter = es_hash(draw->seed);
-    float logs[65];
-    for (int count = 0; count <= 64; count++)
-        logs[count] = -1;
-    for (int64_t row = 0; row < draw->rows; row++) {
-        if (spare && draw->bits[(row + 1) * words - 1] & spare)
-            return *culprit = row, ES_SPARE_BITS;
-        float log_prob = 0;
-        for (int32_t part = 0, first = 0, end; part < parts; part++, first = end) {
-            const uint64_t random = es_hash(counter += UINT64_C(0x9e3779b97f4a7c15));
-            pick picked;
-            end = parts == 1 ? draw->size : first + draw->nvec[part];
-            es_draw_fault fault = weighted
-                                      ? draw_softmax(draw, row, first, end, random, &picked)
-                                      : draw_uniform(draw, row, first, end, random, logs, &picked);
-            if (fault)
-                return *culprit = row, fault;
-            draw->actions[row * parts + part] = picked.choice - first;
-            log_prob += picked.log_prob;
-        }
-        draw->log_probs[row] = log_prob;
+ES_INLINE es_draw_fault draw_softmax(const es_draw *draw, int64_t *culprit) {
+    if (has_nan(draw, 0, draw->rows * draw->size)) {
+        for (*culprit = 0; *culprit + 1 < draw->rows; ++*culprit)
+            if (has_nan(draw, *culprit * draw->size, draw->size))
+                break;
+        return ES_NAN_LOGIT;
     }
-    return ES_DRAWN;
+    es_draw_fault fault = ES_DRAWN;
+    for (int64_t top = 0, lanes; !fault && top < draw->rows; top += lanes) {
+        lanes = es_draw_lanes(draw->rows - top);
+        for (int32_t part = 0, first = 0; !fault && part < draw->parts; first += draw->nvec[part++])
+            fault = lanes == 1 ? draw_tile(draw, top, 1, part, first, culprit)
+                               : draw_tile(draw, top, ES_DRAW_LANES, part, first, culprit);
+    }
+    return fault;
 }
 
 ES_INLINE es_draw_fault draw_all(const es_draw *given, int64_t *culprit) {
-    const es_draw draw = *given; /* A copy that no store can alias stays in registers. */
-    if (!draw.logits && !draw.wide_logits)
-        return draw.parts == 1 ? draw_rows(&draw, 1, false, culprit)
-                               : draw_rows(&draw, draw.parts, false, culprit);
-    if (!has_nan(&draw, 0, draw.rows * draw.size))
-        return draw_rows(&draw, draw.parts, true, culprit);
-    for (*culprit = 0; *culprit + 1 < draw.rows; ++*culprit)
-        if (has_nan(&draw, *culprit * draw.size, draw.size))
-            break;
-    return ES_NAN_LOGIT;
+    es_draw draw = *given; /* A copy that no store can alias stays in registers. */
+    draw.seed = es_hash(draw.seed);
+    for (int64_t row = 0; draw.bits && draw.size % 64 && row < draw.rows; row++)
+        if (has_spare_bits(&draw, row))
+            return *culprit = row, ES_SPARE_BITS;
+    if (draw.logits || draw.wide_logits)
+        return draw_softmax(&draw, culprit);
+    return draw.parts == 1 ? draw_uniform(&draw, 1, culprit)
+                           : draw_uniform(&draw, draw.parts, culprit);
 }
 
 ES_AT_EACH_WIDTH(es_draw_fault, draw_at, draw_all, (const es_draw *draw, int64_t *row), (draw, row))

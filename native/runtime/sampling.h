@@ -4,6 +4,13 @@
 
 #include "envserver.h"
 
+#define ES_DRAW_LANES 16
+
+/* How many rows are drawn side by side. */
+static inline int64_t es_draw_lanes(int64_t rows) {
+    return rows < ES_DRAW_LANES ? 1 : ES_DRAW_LANES;
+}
+
 typedef struct es_draw {
     int64_t rows;
     int32_t size;         /* Choices in a row. */
@@ -15,7 +22,7 @@ typedef struct es_draw {
     const double *wide_logits;
     uint64_t seed;
 
-    double *weights;  /* Scratch, with logits: `size` of them. */
+    double *scratch;  /* With logits: size x es_draw_lanes(rows). */
     int64_t *actions; /* rows x parts, each counted from its part's first choice. */
     float *log_probs; /* One per row, summed over the parts. */
 } es_draw;

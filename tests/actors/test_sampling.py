@@ -60,7 +60,7 @@ def test_rows_parts_and_calls_are_independent():
 @settings(max_examples=150)
 @given(
     nvec=st.lists(st.sampled_from([1, 2, 7, 8, 9, 63, 64, 65, 130]), min_size=1, max_size=4),
-    rows=st.integers(0, 9),
+    rows=st.integers(0, 35),
     density=st.sampled_from([0, 0.1, 0.9, 1]),
     dtype=st.sampled_from([None, np.float16, np.float32, np.float64]),
     scale=st.sampled_from([1, 1000]),
@@ -127,6 +127,16 @@ def test_every_vector_width_draws_alike():
         for width in ("baseline", "avx2", "avx512")
     }
     assert len(outputs) == 1
+
+
+def test_a_fault_is_found_in_any_row():
+    masks, logits = np.ones((35, 3), bool), np.zeros((35, 3))
+    for row in range(35):
+        with pytest.raises(InvalidRequest, match=f"row {row} of the masks"):
+            sample_legal(changed(masks, row, False), logits)
+        for value in (np.nan, np.inf, -np.inf):
+            with pytest.raises(InvalidRequest, match=f"row {row} of the logits"):
+                sample_legal(masks, changed(logits, row, value))
 
 
 def changed(array, index, value):
