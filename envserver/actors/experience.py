@@ -33,6 +33,8 @@ class Experience(Struct, eq=False, kw_only=True):
     next_mask_bits: Any
     next_player: Any
     """The seat whose view `next_obs` is; -1 where a same-step reset has overwritten it."""
+    info: Any
+    """A Python env's, as in the batch that followed. For a final step's, see `ended.info`."""
     ended: Ended
     """The episodes that these transitions ended; its `rows` are rows of this."""
 
@@ -63,7 +65,7 @@ class Decision:
                 real = np.ones(len(batch.env_ids), bool) if real is None else real.copy()
                 real[ended.rows[~ended.terminated]] = False
         fields = self.shown | after | {"action": self.action}
-        for name in ("env_ids", "reward", "terminated", "truncated"):
+        for name in ("env_ids", "reward", "terminated", "truncated", "info"):
             fields[name] = rows.take(getattr(batch, name))
         if real is None or real.all():
             return Experience(ended=Ended(*rows.take(structs.astuple(ended))), **fields)

@@ -116,9 +116,8 @@ class Loop:
         quota, experience = self._quota, None
         counted = quota.counting[batch.env_ids] if quota else None
         if batch.restarted is not None:
-            lost = rows.on_host("restarted", batch.restarted)
-            self.lost += int(np.count_nonzero(_both(counted, lost)))
-            counted = _both(counted, ~lost)
+            self.lost += int(np.count_nonzero(_both(counted, batch.restarted)))
+            counted = _both(counted, ~batch.restarted)
         if sent := self._sent.pop(batch.buffer, None):
             decision, live = sent
             real = counted if live is None else _both(counted, live)
@@ -151,13 +150,15 @@ class Loop:
             return batch
         names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
         outcome = rows.take({name: getattr(batch, name) for name in names})
-        outcome["ended"] = batch.ended
+        outcome |= {"ended": batch.ended, "info": batch.info}
         while finished.any():  # More than once only if a worker is lost meanwhile.
             self._account(batch := self._pool.reset(where=finished))
+            if batch.info is not None:
+                outcome["info"] = rows.merge_infos(outcome["info"], batch.info, finished)
             finished = _finished(batch)
             if batch.restarted is not None:
                 outcome["restarted"] |= batch.restarted
-                outcome["truncated"] |= batch.restarted
+                rows.assign(outcome["truncated"], np.flatnonzero(batch.restarted), True)
         return structs.replace(batch, **outcome)
 
     def _trace(self, message: str, *values: object) -> None:
@@ -170,4 +171,6 @@ def _both(flags: _Flags | None, others: _Flags) -> _Flags:
 
 
 def _finished(batch: Batch) -> _Flags:
-    return rows.on_host("flags", batch.terminated | batch.truncated)
+    terminated: _Flags = rows.on_host("terminated", batch.terminated)
+    truncated: _Flags = rows.on_host("truncated", batch.truncated)
+    return terminated | truncated

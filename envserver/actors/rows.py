@@ -1,5 +1,6 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,28 +9,36 @@ from numpy.typing import NDArray
 
 from envserver.client.arguments import numeric_array
 from envserver.client.batch import Batch, Ended
+from envserver.client.infos import Info, one_env
+from envserver.gpu.cuda import Device, is_on_device
 
 
 def on_host(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, fetched from the device if that is where it lies."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
-    if hasattr(value, "__cuda_array_interface__"):
-        import cupy
-
-        value = cupy.asnumpy(cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else value)
+    if is_on_device(value):
+        device = Device(f"cuda:{value.__dlpack_device__()[1]}")
+        with device.active(f"reading {name}"):
+            stream = device.new_stream()
+            array = device.borrow(name, value, stream)
+            device.wait(None)  # Any stream may be computing it.
+            value = device.download(array, stream.ptr)
     return numeric_array(name, value)
 
 
-def take(value: Any, rows: NDArray[np.intp] | None = None) -> Any:
-    """A copy of some rows, or of all."""
+def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
+    """A copy of one row, of some, or of all."""
     if value is None:
         return None
     if isinstance(value, dict):
         return {name: take(part, rows) for name, part in value.items()}
     if isinstance(value, tuple):
         return tuple(take(part, rows) for part in value)
-    return value.copy() if rows is None else value.take(rows, axis=0)
+    if isinstance(value, np.ndarray):
+        return value.copy() if rows is None else value.take(rows, axis=0)
+    with value.device:  # CuPy works on the thread's device, which may be another.
+        return value.copy() if rows is None else value[rows]
 
 
 def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
@@ -38,7 +47,8 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
         for key in target if isinstance(target, dict) else range(len(target)):
             assign(target[key], rows, None if source is None else source[key])
     elif target is not None:
-        target[rows] = 0 if source is None else source
+        with contextlib.nullcontext() if isinstance(target, np.ndarray) else target.device:
+            target[rows] = 0 if source is None else source
 
 
 def cut_ended(ended: Ended, rows: NDArray[np.intp]) -> Ended:
@@ -55,3 +65,28 @@ def cut_batch(batch: Batch, rows: NDArray[np.intp]) -> Batch:
     fields = structs.asdict(batch)
     buffer, ended = fields.pop("buffer"), fields.pop("ended")
     return Batch(buffer=buffer, ended=cut_ended(ended, rows), **take(fields, rows))
+
+
+def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:
+    """`new` speaks of the envs that were just reset; the others keep what `old` says."""
+    merged = dict(new)
+    for key, before in old.items():
+        if (mark := f"_{key}") not in old or not (kept := old[mark] & ~renewed).any():
+            continue
+        after = new.get(key, {} if isinstance(before, dict) else before)
+        present = merged[mark] = kept | new.get(mark, False)
+        if isinstance(before, dict) and isinstance(after, dict):
+            merged[key] = merge_infos(before, after, renewed)
+        elif _are_alike(before, after):
+            merged[key] = after.astype(np.result_type(before, after))
+            merged[key][kept] = before[kept]
+        else:
+            merged[key] = np.empty(len(kept), object)
+            for row in np.flatnonzero(present).tolist():
+                merged[key][row] = one_env(old if kept[row] else new, row)[key]
+    return merged
+
+
+def _are_alike(*columns: Any) -> bool:
+    numeric = all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in columns)
+    return numeric and len({each.shape for each in columns}) == 1

@@ -1,0 +1,75 @@
+"""Actors on Python envs, and beside a replay."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+from envserver import Actors, evaluate
+from envserver.client.infos import one_env
+from tests.games import MODES
+from tests.oracles import Countdown
+from tests.support import fixture_env
+
+
+class Chatty(Countdown):
+    """Has a Tuple observation, and infos whose keys and kinds differ between reset and step."""
+
+    observation_space = gymnasium.spaces.Tuple([gymnasium.spaces.Discrete(99)] * 3)
+
+    def observe(self):
+        return self.index, self.episode, self.t
+
+    def info(self):
+        if not self.t:
+            return {"t": 0, "inner": {"first": self.index}, "mixed": "new"}
+        return {"t": self.t + 0.5, "inner": {"later": self.t}, "mixed": self.t, "late": True}
+
+    def reset(self, **_):
+        return super().reset()[0], self.info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_infos_and_tuple_observations_stay_with_their_rows(client, mode):
+    def info_at(index, t):
+        env = Chatty(index)
+        env.t = t
+        return env.info()
+
+    def policy(batch):
+        for row, (index, _, t) in enumerate(zip(*batch.obs, strict=True)):
+            assert one_env(batch.info, row) == info_at(index, t)
+        return np.zeros(len(batch.env_ids), int)
+
+    parts, factories = [], [lambda i=i: Chatty(i) for i in range(4)]
+    with client.open(factories, workers=1, autoreset=mode) as pool:
+        actors = Actors(pool, policy, 3, on_experience=parts.append).start()
+        actors.join()
+    assert actors.lengths.tolist() == (np.add.outer(range(4), range(3)) % 4 + 1).tolist()
+    for part in parts:
+        assert (np.subtract(part.next_obs, part.obs).T == [0, 0, 1]).all()
+        for row in np.flatnonzero(~part.terminated):
+            assert part.info["t"][row] == part.next_obs[2][row] + 0.5
+        for row, length in enumerate(part.ended.lengths):
+            assert part.ended.info["t"][row] == length + 0.5
+
+
+def test_actors_feed_a_replay_and_evaluation_does_not(client):
+    def policy(batch):
+        return np.zeros(len(batch.env_ids), int)
+
+    replay = client.create_replay("beside-actors", 10_000)
+    with client.open(fixture_env("countdown"), 4, workers=1, replay=replay) as pool:
+        evaluate(pool, policy, 5)
+        pool.reset()
+        assert len(replay) == 0
+        actors = Actors(pool, policy, 5).start()
+        actors.join()
+        pool.reset()
+        size = len(replay)
+        assert size >= actors.steps > 0
+        evaluate(pool, policy, 5)
+    assert len(replay) == size
+    replay.delete()
