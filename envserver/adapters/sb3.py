@@ -1,0 +1,285 @@
+"""A pool as a Stable-Baselines3 VecEnv."""
+
+import functools
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+try:
+    from stable_baselines3.common.monitor import Monitor, ResultsWriter
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
+except ModuleNotFoundError as error:
+    error.add_note("envserver.adapters.sb3 needs Stable-Baselines3: pip install 'envserver[sb3]'")
+    raise
+
+from envserver.actors import rows
+from envserver.client import addresses, arguments, sources
+from envserver.client.batch import Batch
+from envserver.client.client import Client, connect
+from envserver.client.infos import one_env
+from envserver.client.pool import Pool
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest
+
+_FIXED = ("autoreset", "buffers", "copy", "device", "staging")
+_MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.
+
+_Info = dict[str, Any]
+_Wrapper = Callable[..., gymnasium.Env[Any, Any]]
+
+
+def make_vec_env(
+    env_id: sources.Env,
+    n_envs: int | None = None,
+    seed: int | None = None,
+    *,
+    monitor_dir: str | os.PathLike[str] | None = None,
+    wrapper_class: _Wrapper | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrapper_kwargs: Mapping[str, Any] | None = None,
+    address: addresses.Address = None,
+    key: addresses.Key = None,
+    **settings: Any,
+) -> "PoolVecEnv":
+    """As SB3's function of this name, on a pool of its own. It takes `Client.open`'s keywords."""
+    if "num_envs" in settings and n_envs is None:
+        n_envs = settings.pop("num_envs")
+    known = [name for name in Client.open.__kwdefaults__ or {} if name not in _FIXED]
+    for name in settings.keys() - set(known):
+        if name in _FIXED:
+            raise InvalidRequest(f"leave out {name}=: SB3 takes whole, same-step NumPy batches")
+        raise text.unknown("keyword", name, [*known, "n_envs"], "The env's own go in env_kwargs.")
+    if env_kwargs is not None and settings.setdefault("options", env_kwargs) is not env_kwargs:
+        raise InvalidRequest("env_kwargs= and options= mean the same; give one of them")
+    if seed is not None:
+        seed = arguments.whole("seed", seed, 0)
+    if wrapper_class is not None:
+        env_id = _wrapped(env_id, wrapper_class, dict(wrapper_kwargs or {}))
+    client = connect(address, key)
+    try:
+        pool = client.open(env_id, n_envs, buffers=1, **settings)
+        if pool.plan.spec.python and pool.plan.spec.has_mask and settings.get("masks") is None:
+            pool.close()  # Under SB3 a Python env decides for itself what a masked action does.
+            settings["masks"] = "off"
+            pool = client.open(env_id, n_envs, buffers=1, **settings)
+        envs = PoolVecEnv(pool, client, monitor_dir)
+    except BaseException:
+        client.close()
+        raise
+    envs.seed(seed)
+    return envs
+
+
+class PoolVecEnv(VecEnv):
+    """Results are as DummyVecEnv gives them for envs in Monitors. `pool` reaches the rest."""
+
+    def __init__(
+        self, pool: Pool, client: Client, monitor_dir: str | os.PathLike[str] | None = None
+    ) -> None:
+        if pool.seats > 1:
+            raise InvalidRequest(
+                f"{pool.plan.env} has {pool.seats} seats, and SB3 trains one agent; use "
+                "envserver.Actors, with a policy for each seat"
+            )
+        if pool.plan.masks == "packed":
+            raise InvalidRequest('MaskablePPO reads dense masks; use masks="dense" or "off"')
+        self.pool = pool
+        self._client = client
+        self._python = pool.plan.spec.python
+        self._embedded = pool._trusted
+        self._info_masks = self._python and pool.plan.spec.has_mask
+        self._current_infos: list[_Info] = []  # Those that go with `_obs`.
+        self._obs: Any = None
+        self._start = time.time()
+        super().__init__(pool.num_envs, _with_axes(pool.observation_space), pool.action_space)
+        self._reshapes = self.observation_space != pool.observation_space
+        self._own_masks = self._env_has("action_masks")
+        # Its own monitor may lie under wrappers that clip rewards, or end an episode at each life.
+        self._own_monitor = any(map(self._env_has, _MONITOR_MARKS))
+        self._writer = None
+        if monitor_dir is not None:
+            header: _Info = {"t_start": self._start, "env_id": pool.plan.env}
+            self._writer = ResultsWriter(os.path.join(monitor_dir, "0"), header)
+
+    def reset(self) -> Any:
+        seed, options = self._seeds[0], self._options
+        batch = self.pool.reset(seed, options=options[0] or None)
+        infos = self._each_info(batch)
+        for env in range(1, self.num_envs):
+            if options[env] is not options[0] and (options[env] or options[0]):
+                batch = self.pool.reset(seed, np.arange(self.num_envs) == env, options[env] or None)
+                infos[env] = one_env(batch.info or {}, env)
+        self._reset_seeds()
+        self._reset_options()
+        self.reset_infos, self._current_infos = infos, infos.copy()
+        self._obs = self._shaped(batch.obs)
+        return self._obs
+
+    def step_async(self, actions: NDArray[Any]) -> None:
+        self.pool.send(0, actions)
+
+    def step_wait(self) -> tuple[Any, NDArray[np.float32], NDArray[np.bool_], list[_Info]]:
+        batch = self.pool.recv(0)
+        dones = batch.terminated | batch.truncated
+        self._current_infos = self._each_info(batch)
+        infos = self._current_infos.copy()
+        for env, info in self._endings(batch):
+            self.reset_infos[env], infos[env] = infos[env], info
+        for info, cut in zip(infos, (batch.truncated & ~batch.terminated).tolist(), strict=True):
+            info["TimeLimit.truncated"] = cut
+        self._obs = self._shaped(batch.obs)
+        return self._obs, batch.reward, dones, infos
+
+    def action_masks(self) -> NDArray[np.bool_]:
+        """Each env's legal actions: by its own method of this name, its mask, or else its info."""
+        if self._own_masks:
+            return np.stack(self.pool.call("action_masks"))
+        if self.pool.plan.shows_mask or not self._python:
+            return self.pool.action_masks()
+        masks = np.ones((self.num_envs, self.pool.plan.spec.mask_size), bool)
+        for env, info in enumerate(self._current_infos):
+            if (mask := info.get("action_mask")) is not None:
+                masks[env] = np.hstack(mask) if isinstance(mask, tuple | list) else np.ravel(mask)
+        return masks
+
+    def has_attr(self, attr_name: str) -> bool:
+        if attr_name == "action_masks":
+            return self._own_masks or self._info_masks or self.pool.plan.shows_mask
+        if self._python:
+            return self._env_has(attr_name)
+        return attr_name == "render_mode" or attr_name in self.pool.plan.spec.values
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """A Python env's attribute, or a C env's named value."""
+        ids, spec = self._ids(indices), self.pool.plan.spec
+        if self._python and self._embedded and self._env_has(attr_name):
+            return list(self.pool.call_on(ids, "get_wrapper_attr", attr_name))
+        if attr_name in spec.values:
+            return list(self.pool.get(attr_name, ids))
+        if attr_name == "render_mode" and not self._python:
+            return ["rgb_array" if spec.render_shape else None] * len(ids)
+        return list(self.pool.get_attr(attr_name, ids))
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        ids = self._ids(indices)
+        if attr_name in self.pool.plan.spec.values:
+            self.pool.put(attr_name, [value] * len(ids), ids)
+        else:
+            self.pool.set_attr(attr_name, [value] * len(ids), ids)
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        if method_name == "action_masks" and not self._own_masks and self.has_attr(method_name):
+            masks = self.action_masks()
+            return list(masks if indices is None else masks[self._ids(indices)])
+        return list(self.pool.call_on(self._ids(indices), method_name, *args, **kwargs))
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        """The pool does a Monitor's work. Other wrappers are known by name, and only embedded."""
+        ids = self._ids(indices)
+        if wrapper_class is Monitor or not (self._python and self._embedded):
+            return [wrapper_class is Monitor] * len(ids)
+        names = self.pool.call_on(ids, "__str__")
+        return [wrapper_class.__name__ in re.findall(r"\w+", each) for each in names]
+
+    def get_images(self) -> Sequence[NDArray[np.uint8]]:
+        return [self.pool.render(env) for env in range(self.num_envs)]
+
+    def close(self) -> None:
+        self._client.close()
+        if self._writer:
+            self._writer.close()
+
+    def _endings(self, batch: Batch) -> Iterator[tuple[int, _Info]]:
+        """Each env whose episode is over, with the info of its last step."""
+        ended = batch.ended
+        final_obs, seconds = self._shaped(ended.obs), round(time.time() - self._start, 6)
+        scores = zip(
+            ended.rows.tolist(), ended.returns.tolist(), ended.lengths.tolist(), strict=True
+        )
+        for row, (env, total, length) in enumerate(scores):
+            info = one_env(ended.info, row) if ended.info else {}
+            if final_obs is not None:
+                info["terminal_observation"] = rows.take(final_obs, row)
+            if not self._own_monitor:
+                info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
+            if self._writer and "episode" in info:
+                episode = {"r": info["episode"]["r"], "l": info["episode"]["l"], "t": seconds}
+                self._writer.write_row(episode)
+            yield env, info
+        for env in () if batch.restarted is None else np.flatnonzero(batch.restarted).tolist():
+            # Bootstrapping from the last state seen keeps a crash from looking like a defeat.
+            yield env, {"restarted": True, "terminal_observation": rows.take(self._obs, env)}
+
+    def _each_info(self, batch: Batch) -> list[_Info]:
+        if batch.info:
+            return [one_env(batch.info, env) for env in range(self.num_envs)]
+        return [{} for _ in range(self.num_envs)]
+
+    def _shaped(self, obs: Any) -> Any:
+        return _fit(self.observation_space, obs) if self._reshapes and obs is not None else obs
+
+    def _ids(self, indices: VecEnvIndices) -> list[int]:
+        chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return [int(env) + (self.num_envs if -self.num_envs <= env < 0 else 0) for env in chosen]
+
+    def _env_has(self, name: str) -> bool:
+        """A shared server lets no client look without reading, and reading a method runs it."""
+        if self._python and self._embedded:
+            return bool(self.pool.call_on([0], "has_wrapper_attr", name)[0])
+        try:
+            self.pool.get_attr(name, [0])
+        except InvalidRequest as error:
+            return (
+                self._python and not name.startswith("_") and not isinstance(error, AttributeError)
+            )
+        return True
+
+
+def _with_axes(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """SB3's networks cannot flatten a Box with no axis, so it gets one."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _with_axes(part)) for name, part in space.items()])
+    if isinstance(space, spaces.Box) and not space.shape:
+        return spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
+    return space
+
+
+def _fit(space: Any, obs: Any) -> Any:
+    if isinstance(obs, dict):
+        return {name: _fit(space[name], part) for name, part in obs.items()}
+    return obs.reshape(len(obs), *space.shape) if isinstance(space, spaces.Box) else obs
+
+
+def _wrapped(env: sources.Env, wrapper: _Wrapper, keywords: _Info) -> sources.Env:
+    """As in SB3, episodes are scored beneath the wrapper."""
+    if isinstance(env, str) and env.startswith("gym:"):
+        env = functools.partial(gymnasium.make, env.removeprefix("gym:"))
+    if isinstance(env, str | os.PathLike):
+        raise InvalidRequest(
+            f'wrapper_class needs a Python env, as "gym:ID" or a function; for {str(env)!r:.60}, '
+            "put a VecEnvWrapper around the result"
+        )
+    if isinstance(env, Sequence):
+        return [functools.partial(_wrapping(wrapper, keywords), each) for each in env]
+    return functools.partial(_wrapping(wrapper, keywords), env)
+
+
+def _wrapping(wrapper: _Wrapper, keywords: _Info) -> _Wrapper:
+    """A closure is pickled whole, so that a worker need not import this module, and PyTorch."""
+
+    def make(factory: sources.Factory, /, **options: Any) -> gymnasium.Env[Any, Any]:
+        env = factory(**options)
+        if not any(map(env.has_wrapper_attr, _MONITOR_MARKS)):
+            env = gymnasium.wrappers.RecordEpisodeStatistics(env)
+        return wrapper(env, **keywords)
+
+    return make

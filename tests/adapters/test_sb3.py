@@ -1,0 +1,187 @@
+"""The Stable-Baselines3 adapter, against SB3's own DummyVecEnv and its trainers."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.wrappers import ClipReward, TimeLimit
+from sb3_contrib import MaskablePPO
+from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
+from stable_baselines3 import PPO
+from stable_baselines3.common import env_util
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+import envserver
+from envserver import InvalidRequest
+from envserver.adapters.sb3 import make_vec_env
+from tests.games import sieve_masks
+from tests.oracles import Countdown
+from tests.support import FINE, SEGFAULT, fixture_env, plain
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def make():
+    made = []
+    yield lambda *args, **kwargs: made.append(make_vec_env(*args, **kwargs)) or made[-1]
+    for envs in made:
+        envs.close()
+
+
+def loose(value):
+    """Infos as plain values, without the time of day."""
+    if isinstance(value, dict):
+        return {key: loose(each) for key, each in value.items() if key != "t"}
+    return (
+        [loose(each) for each in value]
+        if isinstance(value, list | tuple)
+        else np.asarray(value).tolist()
+    )
+
+
+def assert_alike(ours, theirs, steps=40):
+    assert (ours.observation_space, ours.action_space) == (
+        theirs.observation_space,
+        theirs.action_space,
+    )
+    assert plain(ours.reset()) == plain(theirs.reset())
+    theirs.action_space.seed(0)
+    results = []
+    for _ in range(steps):
+        assert loose(ours.unwrapped.reset_infos) == loose(theirs.unwrapped.reset_infos)
+        actions = np.array([theirs.action_space.sample() for _ in range(ours.num_envs)])
+        results.append((ours.step(actions), theirs.step(actions)))
+    for got, wanted in results:  # Afterwards, since SB3 keeps what it is given.
+        assert plain(got[:3]) == plain(wanted[:3])
+        assert loose(got[3]) == loose(wanted[3])
+    assert any(got[2].any() for got, _ in results)
+
+
+def test_a_c_env_gives_what_dummy_vec_env_gives(make, tmp_path):
+    ours = make(fixture_env("countdown"), 5, max_episode_steps=3, monitor_dir=tmp_path / "a b")
+    theirs = DummyVecEnv([lambda i=i: Monitor(TimeLimit(Countdown(i), 3)) for i in range(5)])
+    assert_alike(ours, theirs)
+    scores = [each for own in theirs.env_method("get_episode_rewards") for each in own]
+    logged = np.loadtxt(tmp_path / "a b" / "0.monitor.csv", delimiter=",", skiprows=2)
+    assert sorted(logged[:, 0]) == sorted(scores)
+    assert_alike(*(VecFrameStack(VecNormalize(envs), 2) for envs in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("Taxi-v4", {"env_kwargs": {"max_episode_steps": 9}}),
+        ("Blackjack-v1", {}),
+        ("CartPole-v1", {"wrapper_class": ClipReward, "wrapper_kwargs": {"max_reward": 0.5}}),
+    ],
+)
+def test_a_python_env_gives_what_sb3s_own_function_gives(make, name, keywords):
+    ours = make(f"gym:{name}", 3, seed=7, workers=1, **keywords)
+    assert_alike(ours, env_util.make_vec_env(name, 3, seed=7, **keywords))
+    assert ours.env_is_wrapped(ClipReward, 0) == ["wrapper_class" in keywords]
+    assert is_masking_supported(ours) == (name == "Taxi-v4")
+
+
+def test_reset_options_go_to_their_own_envs_once(make):
+    ours = make("gym:CartPole-v1", 3, seed=1, workers=1)
+    theirs = env_util.make_vec_env("CartPole-v1", 3, seed=1)
+    for envs in (ours, theirs):
+        envs.set_options([{"low": 0.1, "high": 0.2}, {}, {"low": -0.2, "high": -0.1}])
+    assert_alike(ours, theirs)
+    assert_alike(ours, theirs)
+
+
+def test_a_c_envs_values_are_its_attributes(make):
+    envs = make("CartPole-v1", 3, seed=4)
+    with envserver.make_vec("CartPole-v1", 3) as twin:
+        assert plain(envs.reset()) == plain(twin.reset(seed=4)[0])
+    envs.set_attr("state", [1, 0, 0, 0], indices=[0, -1])
+    assert [state[0] == 1 for state in envs.get_attr("state")] == [True, False, True]
+    assert envs.has_attr("state") and not envs.has_attr("mass") and not is_masking_supported(envs)
+    with pytest.raises(AttributeError, match="mass"):
+        envs.get_attr("mass")
+    assert envs.render().shape == (800, 1200, 3)
+
+
+def test_a_python_envs_attributes_methods_and_own_masks_are_reached(make):
+    class Gated(Countdown):
+        calls = 0
+
+        def add(self, a, b=0):
+            self.calls += 1
+            return self.index + a + b
+
+        def action_masks(self):
+            return np.arange(3) != self.index
+
+    envs = make([lambda i=i: Gated(i) for i in range(3)], workers=1)
+    envs.reset()
+    assert envs.has_attr("add") and callable(envs.get_attr("add", 0)[0])
+    assert envs.env_method("add", 10, b=5, indices=[2, 1]) == [17, 16]
+    assert envs.get_attr("calls") == [0, 1, 1]
+    envs.set_attr("period", [1, 2], 1)
+    assert envs.get_attr("period") == [4, [1, 2], 4]
+    assert is_masking_supported(envs) and (get_action_masks(envs) != np.eye(3)).all()
+    with pytest.raises(AttributeError):
+        envs.get_attr("nothing")
+
+
+def test_a_lost_episode_is_bootstrapped_and_not_scored(make):
+    envs = make(fixture_env("faulty"), 2, workers=2, on_crash="restart")
+    before = envs.reset()
+    _, rewards, dones, infos = envs.step(np.array([FINE, SEGFAULT]))
+    assert (rewards.tolist(), dones.tolist()) == ([1, 0], [False, True])
+    assert loose(infos[1]) == {
+        "restarted": True,
+        "TimeLimit.truncated": True,
+        "terminal_observation": before[1].tolist(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "options"),
+    [
+        ("MinVertexCover-v0", "MultiInputPolicy", {"min_nodes": 8, "max_nodes": 12}),
+        (fixture_env("sieve"), "MlpPolicy", {"multi": True}),
+        ("gym:Taxi-v4", "MlpPolicy", {"max_episode_steps": 20}),
+    ],
+    ids=["dict", "multi-discrete", "info"],
+)
+def test_maskable_ppo_trains_with_no_illegal_action(make, env, policy, options):
+    envs = make(env, 4, seed=0, env_kwargs=options, workers=1)
+    model = MaskablePPO(policy, envs, n_steps=32, n_epochs=1, seed=0).learn(256)
+    assert len(model.ep_info_buffer) > 4
+    rollout = model.rollout_buffer  # A C env's pool would have refused an illegal action.
+    if "multi" in options:
+        assert (rollout.action_masks == sieve_masks(rollout.observations, [5, 3, 70])).all()
+    elif env.startswith("gym:"):
+        taxi = gymnasium.make("Taxi-v4").unwrapped
+        for state, action in zip(rollout.observations.flat, rollout.actions.flat, strict=True):
+            assert taxi.action_mask(int(state))[int(action)]
+
+
+@pytest.mark.parametrize(
+    ("env", "keywords", "message"),
+    [
+        ("ConnectFour-v0", {}, "2 seats.*Actors"),
+        ("CartPole-v1", {"copy": False}, "leave out copy="),
+        ("CartPole-v1", {"n_env": 2}, "did you mean 'n_envs'"),
+        ("CartPole-v1", {"wrapper_class": ClipReward}, "VecEnvWrapper"),
+        ("CartPole-v1", {"env_kwargs": {}, "options": {}}, "one of them"),
+    ],
+)
+def test_what_sb3_cannot_use_is_refused(env, keywords, message):
+    with pytest.raises(InvalidRequest, match=message):
+        make_vec_env(env, **keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.filterwarnings("error:.*Monitor")
+def test_ppo_solves_cartpole(make):
+    model = PPO("MlpPolicy", make("CartPole-v1", 16), n_steps=128, batch_size=256, seed=0)
+    model.learn(100_000)
+    assert evaluate_policy(model, make("CartPole-v1", 20, seed=1000), 100)[0] >= 475
