@@ -1,0 +1,60 @@
+"""The training examples, run as they are."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import envserver
+from tests.oracles import Countdown
+from tests.support import fixture_env
+
+
+def load(name):
+    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+
+
+def test_ppo_bootstraps_a_truncation_from_its_final_observation():
+    ppo, gamma, decay, steps = load("ppo"), 0.9, 0.8, 10
+    settings = {"autoreset_mode": "same_step", "max_episode_steps": 3}
+    with envserver.make_vec(fixture_env("countdown"), 4, **settings) as envs:
+        agent, obs = ppo.Agent(envs), ppo.as_input(envs.reset()[0])
+        agent.value = lambda obs: obs @ torch.tensor([1.0, 7.0, 31.0])
+        args = ppo.Args(num_steps=steps, gamma=gamma, gae_lambda=decay)
+        _, (_, actions, _, advantages, _) = ppo.collect(envs, agent, obs, args)
+
+    def value(obs):
+        return obs @ [1, 7, 31]
+
+    for index in range(4):
+        env, errors, expected = Countdown(index), [], [0]
+        obs, _ = env.reset()
+        for action in actions[index::4].tolist():
+            following, reward, terminated, _, _ = env.step(action)
+            over = terminated or env.t == 3
+            errors.append((reward + gamma * value(following) * (not terminated) - value(obs), over))
+            obs = env.reset()[0] if over else following
+        for error, over in reversed(errors):
+            expected.insert(0, error + gamma * decay * expected[0] * (not over))
+        assert advantages[index::4].tolist() == pytest.approx(expected[:-1], abs=1e-3)
+
+
+def test_ppo_runs_with_box_actions():
+    ppo = load("ppo")
+    scores = ppo.main(ppo.Args(env="Pendulum-v1", total_steps=512, num_envs=2, num_steps=256))
+    assert scores.lengths.tolist() == [[200, 200]] * 2
+
+
+@pytest.mark.slow
+def test_ppo_solves_cartpole():
+    ppo = load("ppo")
+    assert ppo.main(ppo.Args()).mean >= 475
+
+
+@pytest.mark.parametrize(
+    ("rounds", "least"), [(10, 0.15), pytest.param(300, 0.75, marks=pytest.mark.slow)]
+)
+def test_self_play_beats_a_random_player_from_both_seats(rounds, least):
+    assert min(load("self_play").main(rounds, seed=0)) > least
