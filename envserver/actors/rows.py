@@ -73,7 +73,7 @@ def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:
     for key, before in old.items():
         if (mark := f"_{key}") not in old or not (kept := old[mark] & ~renewed).any():
             continue
-        after = new.get(key, {} if isinstance(before, dict) else before)
+        after: Any = new.get(key, {} if isinstance(before, dict) else before)
         present = merged[mark] = kept | new.get(mark, False)
         if isinstance(before, dict) and isinstance(after, dict):
             merged[key] = merge_infos(before, after, renewed)
