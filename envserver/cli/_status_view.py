@@ -19,6 +19,11 @@ def view(status: dict[str, Any], with_workers: bool = False) -> RenderableType:
         if pool["failure"]:
             first_line = pool["failure"].splitlines()[0]
             parts.append(Text(text.plain(f"pool {pool['id']} failed: {first_line}"), style="red"))
+    if status["replays"]:
+        parts += [Text(), _replays(status["replays"])]
+    for replay in status["replays"]:
+        if replay["failure"]:
+            parts.append(Text(text.plain(f"{replay['name']}: {replay['failure']}"), style="red"))
     if with_workers and status["pools"]:
         parts += [Text(), _workers(status["pools"])]
     return Group(*parts)
@@ -54,6 +59,19 @@ def _pools(pools: list[dict[str, Any]]) -> Table:
     return table(
         ["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows
     )
+
+
+def _replays(replays: list[dict[str, Any]]) -> Table:
+    rows: list[list[object]] = [
+        [
+            replay["name"],
+            ", ".join(map(str, replay["pools"])) or "-",
+            *(_short(replay[count]) for count in ("size", "capacity", "added", "sampled")),
+            text.size(replay["shared_bytes"]),
+        ]
+        for replay in replays
+    ]
+    return table(["replay", "fed by"], ["rows", "capacity", "added", "sampled", "shm"], rows)
 
 
 def _workers(pools: list[dict[str, Any]]) -> Table:

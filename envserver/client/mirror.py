@@ -27,7 +27,9 @@ from envserver.shm.results import Unpacker, span
 
 # Below this, a message costs more than its bytes, so a whole pool's step travels as one.
 _ONE_MESSAGE_BYTES = 1 << 17
+# These orders write no result column. After any other, the mirror is refreshed.
 _READ_ONLY_VERBS = {"pass", "get", "table", "log", "last_episodes", "render", "snapshot", "record"}
+_READ_ONLY_VERBS |= {"call", "set_attr", "notes", "reset_options"}
 
 
 class MirrorLink:

@@ -63,7 +63,7 @@ class RemoteChannel:
     def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
         reply, returned = complete(self._line, Call(wire.Tunnel(), (header, *map(bytes, frames))))
         m.expect(reply, wire.Tunnel)
-        return bytes(returned[0]), [bytearray(frame) for frame in returned[1:]]
+        return bytes(returned[0]), [frame.buffer for frame in returned[1:]]
 
     def close(self) -> None:
         self._line.close()

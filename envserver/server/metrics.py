@@ -40,6 +40,17 @@ _POOL: list[_Figure] = [
     ("pool_restarts_total", "Workers that were replaced.", lambda p: p["restarts"]),
     ("pool_failed", "1 while it awaits a reset after a failure.", lambda p: bool(p["failure"])),
 ]
+_REPLAY: list[_Figure] = [
+    ("replay_rows", "Rows that it holds.", lambda r: r["size"]),
+    ("replay_capacity_rows", "Rows that it has room for.", lambda r: r["capacity"]),
+    ("replay_added_total", "Rows added.", lambda r: r["added"]),
+    ("replay_sampled_total", "Rows sampled.", lambda r: r["sampled"]),
+    ("replay_updated_total", "Priorities updated.", lambda r: r["updated"]),
+    ("replay_dropped_updates_total", "For overwritten rows.", lambda r: r["dropped_updates"]),
+    ("replay_shared_bytes", "Its shared memory.", lambda r: r["shared_bytes"]),
+    ("replay_restarts_total", "Of its process.", lambda r: r["restarts"]),
+    ("replay_failed", "1 if its file could not be restored.", lambda r: bool(r["failure"])),
+]
 
 
 class _StatusCollector(Collector):
@@ -50,6 +61,7 @@ class _StatusCollector(Collector):
         status = self._report()
         yield from _families(_SERVER, [], [status])
         yield from _families(_POOL, ["id", "env", "label"], status["pools"])
+        yield from _families(_REPLAY, ["name"], status["replays"])
 
 
 def _families(figures: list[_Figure], labels: list[str], rows: list[_Row]) -> Iterator[Metric]:

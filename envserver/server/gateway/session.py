@@ -196,7 +196,7 @@ class Session:
         if not frames:
             raise InvalidRequest("a tunnelled request has its header in the first frame")
         self._channel = self._channel or self._backend.replay_channel()
-        header, returned = self._channel.call(bytes(frames[0]), [f.buffer for f in frames[1:]])
+        header, returned = self._channel.call(frames[0].bytes, [f.buffer for f in frames[1:]])
         return [header, *returned]
 
 
