@@ -22,7 +22,6 @@ from envserver.protocol.status import Status
 Server = LocalBackend | RemoteBackend
 _Result = TypeVar("_Result")
 
-_ROW_MULTIPLE = re.compile(r"num_envs must be a multiple of (\d+)")  # In a server's refusal.
 _ADDED_UP = ("cores", "memory_budget", "memory_used")
 
 
@@ -41,11 +40,10 @@ class MultiBackend:
         cores = [status.cores for status in self._ask_each(m.GetStatus(), Status)]
         try:
             return self._open(request, cores, 1)
-        except InvalidRequest as error:  # Only a server can say how many rows an env has.
-            found = _ROW_MULTIPLE.search(str(error))
-            if not found or request.num_envs % int(found[1]):
+        except InvalidRequest as error:
+            if (unit := rows_per_env(error)) == 1 or request.num_envs % unit:
                 raise
-            return self._open(request, cores, int(found[1]))
+            return self._open(request, cores, unit)
 
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
         if isinstance(request, m.ListEnvs):
@@ -93,6 +91,12 @@ class MultiBackend:
             for line, _ in leases:
                 line.close()
             raise
+
+
+def rows_per_env(refusal: InvalidRequest) -> int:
+    """An env of several agents has a row for each. Only a server that has loaded it can tell."""
+    found = re.search(r"num_envs must be a multiple of (\d+)", str(refusal))
+    return int(found[1]) if found else 1
 
 
 def side_by_side(works: Sequence[Callable[[], _Result]]) -> list[Future[_Result]]:

@@ -26,6 +26,12 @@ def _columns(layout: Layout) -> tuple[list[Column], list[Column]]:
     )
 
 
+def frame_bytes(layout: Layout, envs: int, ended: int) -> int:
+    """The size of a frame for so many envs and ended episodes, without its notes."""
+    per_env, per_ending = (sum(column.row_bytes for column in each) for each in _columns(layout))
+    return envs * per_env + ended * per_ending
+
+
 def span(column: Column, row: int, count: int) -> slice:
     """Where some rows of a column lie in the segment."""
     start = column.offset + row * column.row_bytes
@@ -79,7 +85,7 @@ class Unpacker:
                 (raw[span(column, run.row, run.count)], slice(start, self.least_bytes))
             )
         self._endings = [(raw[span(each, run.row, run.count)], each.row_bytes) for each in endings]
-        self._ending_bytes = sum(column.row_bytes for column in endings)
+        self._ending_bytes = frame_bytes(layout, 0, 1)
         notes = layout.columns.get("notes")
         self._notes = raw[span(notes, run.row, run.count) if notes else slice(0)]
         self._ended_rows = np.frombuffer(

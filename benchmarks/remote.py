@@ -1,0 +1,95 @@
+"""Remote pools on loopback, beside the network alone: `python -m benchmarks.remote [CASE...]`.
+
+The pool runs under its defaults, double-buffered. The echo moves the same bytes each way, with the
+same encryption and two requests in flight, and does nothing else: no envs, no checks, no copies.
+Trainer, gateway, worker and both ends' network threads share this machine's cores.
+"""
+
+import argparse
+import contextlib
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import envserver
+from benchmarks import peers
+from benchmarks.echo import echo
+from benchmarks.harness import Report
+from benchmarks.timing import random_actions
+from benchmarks.trainer import random_loop
+from envserver.server import keys
+from envserver.shm.layout import Layout
+from envserver.shm.results import frame_bytes
+
+OURS, ECHO = "envserver", "bare pyzmq echo"
+CASES = {"cartpole": (peers.CARTPOLE, 8192), "catch": ("Catch-v0", 256)}
+
+
+@contextlib.contextmanager
+def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
+    """A client of a server of the benchmark's own, over TCP."""
+    with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
+        command = [sys.executable, "-m", "envserver", "serve", "--state-dir", directory]
+        command += ["--listen", "tcp://127.0.0.1:0", *["--plaintext"] * (not encrypted)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stderr
+                line = next(line for line in process.stderr if "is serving" in line)
+                key = keys.load(Path(directory)).access_key.reveal() if encrypted else ""
+                with envserver.connect(re.findall(r"tcp://[^;]+", line)[0], key) as client:
+                    yield client
+            finally:
+                process.terminate()
+
+
+def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int]:
+    """The arrays of one step of one buffer: those sent, and the mean of those received."""
+    layout, buffers = Layout(pool.plan), len(pool.buffer_slices)
+    actions = random_actions(int(pool.action_space.n), pool.num_envs)  # type: ignore[attr-defined]
+    pool.reset(seed=0)
+    ended = statistics.mean(len(pool.step(next(actions)).ended.rows) for _ in range(200))
+    sent = pool.num_envs * layout.columns["action"].row_bytes
+    return sent // buffers, frame_bytes(layout, pool.num_envs, round(ended)) // buffers
+
+
+def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
+    name = f"{env}, {num_envs:,} envs, {'encrypted' if encrypted else 'plaintext'}"
+    with remote_client(encrypted) as client, contextlib.ExitStack() as stack:
+        pool = client.open(env, num_envs)
+        sent, received = bytes_per_buffer(pool)
+        contenders = {
+            OURS: random_loop(pool).rate,
+            ECHO: stack.enter_context(echo(sent, received, num_envs // 2, encrypted)),
+        }
+        with_envpool = encrypted and env == peers.CARTPOLE
+        for size in (num_envs, num_envs // 8) if with_envpool else ():
+            modes = stack.enter_context(peers.envpool_modes(size))
+            contenders |= {f"{mode}, {size:,} envs": each for mode, each in modes.items()}
+        rates = report.compare(name, contenders, rounds=7)
+        report.record(name, "on the wire", 2 * (sent + received) / num_envs, unit="bytes/step")
+    if encrypted:
+        report.at_least(f"{name} / {ECHO}", 100 * rates[OURS] / rates[ECHO], 70, "%")
+    if with_envpool:
+        best = max(rate for peer, rate in rates.items() if peer.startswith("EnvPool"))
+        report.at_least(f"{name} / best in-process EnvPool", rates[OURS] / best, 10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}, plaintext")
+    chosen = parser.parse_args().cases or [*CASES, "plaintext"]
+    if unknown := set(chosen) - {*CASES, "plaintext"}:
+        parser.error(f"there is no case {unknown.pop()!r}")
+    report = Report("remote")
+    for case in chosen:
+        for env, num_envs in CASES.values() if case == "plaintext" else [CASES[case]]:
+            compare(report, env, num_envs, encrypted=case != "plaintext")
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""One pool over several servers."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import envserver
+from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable, WorkerCrashed
+from envserver.client import multi
+from envserver.protocol import messages as m
+from envserver.protocol.spec import EnvSpec, Space
+from envserver.server import planning
+from tests.remote_support import labels, listening_server
+from tests.support import FINE, SEGFAULT, eventually, plain, trajectory
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with listening_server("--cores=1") as small, listening_server("--cores=3") as large:
+        yield small, large
+
+
+@pytest.fixture
+def client(servers):
+    small, large = servers
+    with envserver.connect([small.address, large.tcp], [None, large.key]) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    "env, num_envs, more",
+    [
+        ("CartPole-v1", 9001, {"buffers": 3}),
+        ("ConnectFour-v0", 5, {"buffers": 4, "masks": "both"}),  # Some runs are empty.
+        ("Pendulum-v1", 1, {"max_episode_steps": 7}),  # So is a server.
+        ("gym:Taxi-v4", 6, {"max_episode_steps": 9, "workers": 2}),
+    ],
+)
+def test_a_trajectory_is_that_of_one_server(client, embedded, env, num_envs, more):
+    with client.open(env, num_envs, **more) as pool, embedded.open(env, num_envs, **more) as one:
+        assert pool.buffer_slices == one.buffer_slices
+        assert trajectory(pool, 40) == trajectory(one, 40)
+        assert plain(pool.last_episodes().lengths) == plain(one.last_episodes().lengths)
+
+
+def test_envs_are_split_by_cores_and_orders_reach_their_owners(client):
+    pool = client.open("countdown", 16, label="split")
+    status = client.status()
+    assert (pool.transport, status["cores"]) == ("shm+tcp", 4)
+    shares = [(each["num_envs"], each["workers"][0]["envs"]) for each in status["pools"]]
+    assert shares == [(4, "0-1, 8-9"), (12, "2-7, 10-15")]
+    pool.put("bonus", np.arange(16))
+    assert pool.get("bonus", [15, 0, 9, 2]).tolist() == [15, 0, 9, 2]
+    pool.reset()
+    blob = pool.snapshot()
+    first = pool.step([0] * 16)
+    assert first.reward.tolist() == list(range(10, 26))
+    pool.restore(blob)
+    assert plain(pool.step([0] * 16)) == plain(first)
+
+
+def test_addresses_and_keys_may_be_lists_in_variables(servers, monkeypatch):
+    monkeypatch.setenv("ENVSERVER_ADDRESS", ", ".join(server.tcp for server in servers))
+    monkeypatch.setenv("ENVSERVER_KEY", ", ".join(server.key for server in servers))
+    with envserver.connect() as client:
+        assert client.open("countdown", 4).transport == "tcp" and "countdown" in client.envs()
+    with pytest.raises(InvalidRequest, match="3 keys for 2 addresses"):
+        envserver.connect(key=["", "", ""])
+
+
+def test_a_refusal_names_its_server_and_leaves_no_part_open(client, servers):
+    with pytest.raises(OutOfCapacity, match=f"on {servers[1].tcp}: .*--max-workers-per-pool"):
+        client.open("countdown", 100, workers=24, label="refused")
+    assert "refused" not in labels(client)
+    for call in (lambda: client.create_replay("r", 10), lambda: client.replay("r")):
+        with pytest.raises(InvalidRequest, match="cannot span several"):
+            call()
+
+
+def test_a_crash_and_a_lost_server_are_named(client, servers):
+    small, large = servers
+    pool = client.open("faulty", 4, buffers=1)
+    for env, address in ((0, small.address), (3, large.tcp)):
+        pool.reset()
+        with pytest.raises(WorkerCrashed, match=f"on {address}: the worker for envs"):
+            pool.step(np.where(np.arange(4) == env, SEGFAULT, FINE))
+    pool.reset()
+    assert pool.step([FINE] * 4).obs[:, 0].tolist() == [1] * 4
+    os.kill(large.gateway_pid, signal.SIGKILL)
+    with pytest.raises(ServerUnavailable, match=large.tcp):
+        eventually(lambda: not pool.step([FINE] * 4))
+    pool.close()
+    eventually(lambda: not labels(client))
+
+
+@settings(max_examples=200)
+@given(
+    envs=st.integers(1, 300),
+    buffers=st.integers(1, 16),
+    unit=st.integers(1, 4),
+    cores=st.lists(st.integers(1, 64), min_size=2, max_size=6),
+)
+def test_every_env_has_one_server_and_each_server_its_share(envs, buffers, unit, cores):
+    request = m.Open(env="x", num_envs=envs * unit, buffers=buffers)
+    shares = list(multi.split(request, cores, unit))
+    for share, count in zip(shares, cores, strict=True):
+        assert abs((share.num_envs if share else 0) / unit - envs * count / sum(cores)) < 1
+    whole = planning.split_buffers(envs * unit, buffers, unit)
+    for buffer, (size, at) in enumerate(zip(whole.sizes, whole.first_ids, strict=True)):
+        for share in filter(None, shares):
+            assert share.shard.first_ids[buffer] == at and share.shard.sizes[buffer] % unit == 0
+            at += share.shard.sizes[buffer]
+        assert at == whole.first_ids[buffer] + size
+
+
+def test_a_servers_refusal_tells_the_client_how_many_rows_an_env_has():
+    space = Space("box", "float32", (1,), (0,), (1,))
+    spec = EnvSpec(name="x", observation=space, action=space, row_multiple=3)
+    share = next(multi.split(m.Open(env="x", num_envs=6), [1, 1], 1))
+    with pytest.raises(InvalidRequest) as caught:
+        planning.make_plan(share, spec, 1)
+    assert multi.rows_per_env(caught.value) == 3
