@@ -43,6 +43,7 @@ class Orchard(gymnasium.Env):
         self.day = (options or {}).get("day", -1)
         self._info.clear()
         self._info.update(level=int(self.np_random.integers(5)), options=options is not None)
+        self._info.update(options or {})
         return self._observe(), self._info
 
     def step(self, action):

@@ -178,10 +178,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
 def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
     """A batch of observations as an object array of single ones."""
-    if space.kind == "discrete":  # Gymnasium's envs give these as Python's ints.
-        return np.fromiter(obs.tolist(), object, len(obs))
     if space.is_leaf:
-        return np.fromiter(obs if space.shape else map(np.asarray, obs), object, len(obs))
+        singles = obs
+        if isinstance(obs, np.ndarray) and not space.shape:  # As Gymnasium's envs give them.
+            singles = obs.tolist() if space.kind == "discrete" else map(np.asarray, obs)
+        return np.fromiter(singles, object, len(obs))
     parts = list(map(_each_row, obs.values() if space.names else obs, space.parts))
     rows: Iterable[object] = zip(*parts, strict=True)
     if space.names:

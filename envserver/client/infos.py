@@ -94,12 +94,14 @@ class InfoReader:
             return self._objects(parts, count)
         dtype: Any = lead.dtype
         if len(dtypes) > 1:
-            if self._as_gymnasium:  # The first env decides, though the rest be rounded.
-                dtype = min(parts, key=lambda part: part[0][0])[1].dtype
-            else:
-                dtype = np.result_type(*dtypes)
             if len({np.dtype(each).kind in "SU" for each in dtypes}) > 1:
                 return self._objects(parts, count)
+            if self._as_gymnasium:  # The first env decides, though the rest be rounded.
+                dtype = min(parts, key=lambda part: part[0][0])[1].dtype
+            elif any(_is_huge(_array(entries, len(rows))) for rows, entries in parts):
+                return self._objects(parts, count)
+            else:
+                dtype = np.result_type(*dtypes)
         column = np.zeros((count, *lead.shape), dtype)
         for rows, entries in parts:
             column[rows] = _array(entries, len(rows))
@@ -155,6 +157,11 @@ def _columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
 
 def _array(entries: notes.Entries, count: int) -> NDArray[Any]:
     return np.frombuffer(entries.data, entries.dtype).reshape(count, *entries.shape)
+
+
+def _is_huge(array: NDArray[Any]) -> bool:
+    """Whether a float64 might round it."""
+    return array.dtype.kind in "iu" and bool((np.abs(array.astype(float)) >= 2**53).any())
 
 
 @functools.lru_cache(4096)

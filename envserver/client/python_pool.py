@@ -14,6 +14,7 @@ from envserver.protocol.errors import InvalidRequest, WorkerCrashed
 from envserver.protocol.messages import Order
 
 _MAX_NAME = 200
+_NO_OPTIONS = values.pack({})
 
 
 class MissingAttribute(InvalidRequest, AttributeError):
@@ -28,7 +29,7 @@ class PythonPool(SteppingPool):
         # Only the client's own word counts here: a server's pickle would run in the trainer.
         self._trusted = bool(getattr(keeper, "embedded", False))
         self._reset_options: bytes | None = None
-        self._workers_hold_options = False
+        self._held_options: bytes | None = None  # The workers'; empty when that is not known.
         if traits := self.plan.spec.traits:
             pool = weakref.proxy(self)  # A pool that is dropped must be freed at once.
             same_step = self.plan.autoreset == "same_step"
@@ -118,13 +119,15 @@ class PythonPool(SteppingPool):
         return self._perform(Order("notes", ids=self._ids([first]))).items[0]
 
     def _ring_reset(self, flags: Any, values: Any) -> None:
-        if self._reset_options or self._workers_hold_options:
-            self._send_options(self._reset_options)
+        # Gymnasium's partial resets pass an empty dict, which is worth no round trip each time.
+        wanted = self._reset_options
+        if wanted != self._held_options or wanted not in (None, _NO_OPTIONS):
+            self._send_options(wanted)
         super()._ring_reset(flags, values)
 
     def _send_options(self, packed: bytes | None) -> bool:
         """Returns whether every worker held some before."""
-        self._workers_hold_options = True
+        self._held_options = b""
         answer = self._perform(Order("reset_options", payload=packed or values.pack(None)))
-        self._workers_hold_options = packed is not None
+        self._held_options = packed
         return all(held == b"\1" for held in answer.payloads)

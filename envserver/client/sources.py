@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
+from envserver.protocol import pickles
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Source
 
@@ -50,11 +53,9 @@ def _named_source(name: str) -> Source | None:
 
 
 def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
-    import cloudpickle
-
     name = getattr(factories[0], "__name__", "function")
     try:
-        payload = tuple(cloudpickle.dumps(factory) for factory in factories)
+        payload = tuple(pickles.dumps(factory) for factory in factories)
     except Exception as error:
         raise InvalidRequest(
             f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
@@ -65,17 +66,14 @@ def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
 
 def _registry() -> tuple[bytes, ...]:
     """Whatever `gymnasium.make` finds here, a worker must find too."""
-    import cloudpickle
-    import gymnasium
-
-    pickles = []
+    pickled = []
     for spec in map(copy.copy, gymnasium.registry.values()):
         with contextlib.suppress(Exception):  # The worker then says that it knows no such env.
             if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
                 spec.entry_point = pkgutil.resolve_name(spec.entry_point)
             spec.vector_entry_point = None
-            pickles.append(cloudpickle.dumps(spec))
-    return tuple(pickles)
+            pickled.append(pickles.dumps(spec))
+    return tuple(pickled)
 
 
 def _search_path() -> tuple[str, ...]:

@@ -47,10 +47,10 @@ def pack(
         if type(part) is int:  # Past 64 bits, as a NumPy generator's seed is.
             return msgpack.ExtType(_LONG, b"%x" % part)
         if trusted and type(part) is not tuple:
-            import cloudpickle
+            from envserver.protocol import pickles
 
             with contextlib.suppress(Exception):
-                return msgpack.ExtType(_PICKLE, cloudpickle.dumps(part))
+                return msgpack.ExtType(_PICKLE, pickles.dumps(part))
         if isinstance(part, tuple):
             return msgpack.ExtType(_TUPLE, encode(list(part)))
         if isinstance(part, Mapping) and not hasattr(part, "sample"):  # A Dict space is no dict.

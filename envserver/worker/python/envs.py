@@ -47,7 +47,9 @@ class PythonEnvs:
 
     def make(self, env_id: int, replacing: bool) -> None:
         """`replacing` says that this worker takes the place of a dead one."""
-        env = self.envs[env_id] = self._maker(env_id)
+        if env_id in self.envs:
+            return
+        env = self._maker(env_id)
         if (
             spaces.observation_space(env.observation_space) != self._spec.observation
             or spaces.action_space(env.action_space) != self._spec.action
@@ -56,6 +58,7 @@ class PythonEnvs:
                 f"has the spaces {env.observation_space} and {env.action_space}, which differ "
                 "from the first env's; every env of a pool needs the same"
             )
+        self.envs[env_id] = env
         if replacing:  # Its function may seed it, and so replay the dead one's episodes.
             self._unseeded.add(env_id)
         if self.trusted:
@@ -133,7 +136,7 @@ class PythonEnvs:
                 "draws from the global random or np.random, which its neighbours share and a "
                 "snapshot cannot hold; draw from self.np_random"
             )
-        for env_id in env_ids:
+        for env_id in self.envs.keys() & env_ids:  # The runner refuses the rest.
             env, blank = self.envs[env_id], self._blank[env_id]
             self.saved[env_id] = pickling.dumps(env, blank, self.masks.get(env_id))
 

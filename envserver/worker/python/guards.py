@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from envserver.protocol import values
 from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import EnvSpec
 
 OPEN_NAMES = "open_to_clients"  # The key in an env's metadata.
 
@@ -30,10 +32,15 @@ def check_gym_options(options: object) -> None:
             )
 
 
+def open_names(spec: EnvSpec) -> list[str]:
+    """From the metadata as it was at first, since a client may be able to set it later."""
+    assert spec.traits
+    names = values.unpack(spec.traits.description)["metadata"].get(OPEN_NAMES, [])
+    return list(names) if isinstance(names, list | tuple) else [names]
+
+
 def check_access(env: Any, name: str, sent: object, setting: bool) -> None:
-    """For call, get_attr and set_attr."""
-    if name in env.metadata.get(OPEN_NAMES, ()):
-        return
+    """For call, get_attr and set_attr, on a name that is not open."""
     if not name.isidentifier() or name.startswith("_") or name in _REFLECTIVE:
         fault = "only public attributes can be reached"
     elif any(True for _ in _texts(sent)):

@@ -22,8 +22,6 @@ _THE_POOL_CALLS = ("step", "reset", "close")
 class PythonHost:
     """See Host."""
 
-    _envs: PythonEnvs
-
     def __init__(self, source: Source, packed: bytes) -> None:
         self._source = source
         options = _read_options(packed)
@@ -52,6 +50,7 @@ class PythonHost:
                 self._sample.close()
             self._sample = None
         self._envs = PythonEnvs(self._maker, layout.plan, self._source.trusted)
+        self._runs = [runs[slot] for runs in layout.runs]
         self._driver = PythonDriver(self._envs, slot)
         return self._driver.capsule
 
@@ -59,7 +58,6 @@ class PythonHost:
         envs, ids = self._envs, memoryview(order.ids or b"").cast("q").tolist()
         match order.verb:
             case "call" | "set_attr":
-                runner.initialise()
                 return self._reach(order, ids)
             case "notes":
                 return Answer(items=tuple(envs.spilled.pop(env_id, b"") for env_id in ids))
@@ -69,7 +67,6 @@ class PythonHost:
                 had, envs.reset_options = envs.reset_options is not None, options
                 return Answer(payloads=(bytes([had]),))
             case "pickle" if envs.trusted:
-                runner.initialise()
                 try:
                     with _blaming(self.spec.name):
                         envs.save(ids)
@@ -85,11 +82,14 @@ class PythonHost:
         name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
         if name in _THE_POOL_CALLS:
             raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
-        if not self._envs.envs.keys() >= set(ids):
-            raise InvalidRequest("the env is another worker's")
+        for env_id in ids:
+            if not any(0 <= env_id - run.index < run.count for run in self._runs):
+                raise InvalidRequest("the env is another worker's")
+            with _blaming(f"env {env_id}"):  # After a restart, its buffer may not have run yet.
+                self._envs.make(env_id, replacing=True)
         envs = [self._envs.envs[env_id] for env_id in ids]
         sent = [self._unpack(each) for each in order.items or [order.payload] * len(ids)]
-        if not trusted:
+        if not trusted and name not in guards.open_names(self.spec):
             for env, each in zip(envs, sent, strict=True):
                 guards.check_access(env, name, each, setting)
         results = []

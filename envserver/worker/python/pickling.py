@@ -5,10 +5,10 @@ import pickle
 import random
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from gymnasium.utils import EzPickle
 
+from envserver.protocol import pickles
 from envserver.worker.python.faults import Fault
 from envserver.worker.python.making import Env
 
@@ -49,7 +49,7 @@ def _is_drawing(value: object) -> bool:
     return type(first).__module__.startswith("pygame")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(pickles.Pickler):
     def reducer_override(self, value: object) -> Any:
         if type(value).__getstate__ is EzPickle.__getstate__:
             raise Fault(

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import random
 import select
 import signal
 import statistics
@@ -10,6 +11,8 @@ import struct
 import sys
 import time
 from typing import Any
+
+import numpy as np
 
 from envserver.protocol import values
 from envserver.protocol.spec import MAX_MASK_SIZE, EnvSpec, Source, Traits
@@ -30,10 +33,13 @@ def read_spec(
     observation = spaces.observation_space(getattr(env, "observation_space", None))
     action = spaces.action_space(getattr(env, "action_space", None))
     infos, info = Infos(source.trusted), {}
+    streams = random.getstate(), np.random.get_state()  # Some envs seed these in reset().
     with contextlib.suppress(Exception):  # The trainer's own reset will report it, if it recurs.
         _, given = env.reset(seed=0)
         infos.add(0, given)
         info = given
+    random.setstate(streams[0])
+    np.random.set_state(streams[1])
     settings = [sorted(options.items()), source.max_episode_steps]
     spec = EnvSpec(name="", observation=observation, action=action)
     return EnvSpec(

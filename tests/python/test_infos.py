@@ -1,0 +1,129 @@
+"""Infos, from a worker's columns to a batch."""
+
+import fractions
+import threading
+import types
+
+import numpy as np
+import pytest
+from gymnasium.vector import VectorEnv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from envserver.client.infos import InfoReader, one_env
+from envserver.protocol import notes, values
+from envserver.worker.python.infos import Infos
+from tests.python_envs import Orchard, Scripted, assert_same
+
+numbers = st.one_of(
+    st.booleans(),
+    st.integers(-99, 99),
+    st.floats(-99, 99),
+    st.floats(-99, 99).map(np.float32),
+    st.integers(-99, 99).map(np.int16),
+)
+flat = {
+    "n": numbers,
+    "a": st.tuples(numbers, numbers).map(np.array),
+    "o": st.one_of(st.none(), st.text(max_size=2), st.lists(numbers, max_size=2)),
+}
+infos = st.fixed_dictionaries({}, optional=flat | {"d": st.fixed_dictionaries({}, optional=flat)})
+
+
+def through_notes(each, cut=0, as_gymnasium=False, trusted=False, fetch=None, extra=b""):
+    """The batched info of two runs, the first of `cut` envs."""
+    collector, data = Infos(trusted), b""
+    for run in (range(cut, len(each)), range(cut)):
+        for env_id in reversed(run):
+            collector.add(10 + env_id, each[env_id])
+        data += collector.take()
+    none = np.empty(0, int)
+    batch = types.SimpleNamespace(
+        info=data + extra,
+        env_ids=10 + np.arange(len(each)),
+        ended=types.SimpleNamespace(env_ids=none, rows=none),
+    )
+    InfoReader(True, as_gymnasium, trusted, fetch)(batch)
+    return batch.info
+
+
+@settings(max_examples=150)
+@given(st.lists(infos, min_size=2, max_size=5), st.integers(0, 2))
+def test_a_vector_env_batches_as_gymnasium_does(each, cut):
+    theirs, expected = VectorEnv(), {}
+    theirs.num_envs = len(each)
+    for env_id, info in enumerate(each):
+        expected = theirs._add_info(expected, info, env_id)
+    assert_same(through_notes(each, cut, as_gymnasium=True), expected)
+
+
+anything = st.recursive(
+    st.one_of(*flat.values(), st.integers(2**64, 2**70)),
+    lambda inner: st.dictionaries(st.sampled_from(["x", "y", 3]), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(st.dictionaries(st.sampled_from("xy"), anything), min_size=2, max_size=4))
+def test_a_pool_loses_no_value_whatever_its_neighbours_hold(each):
+    info = through_notes(each, 1)
+    np.testing.assert_equal([one_env(info, row) for row in range(len(each))], each)
+
+
+def test_a_pool_keeps_a_huge_integer_beside_a_float():
+    assert through_notes([{"x": 0.5}, {"x": 2**60 + 1}])["x"].tolist() == [0.5, 2**60 + 1]
+
+
+def test_an_object_is_pickled_only_between_a_trainer_and_its_own_server():
+    each = [{"third": fractions.Fraction(1, 3), "lock": threading.Lock()}]
+    own, shared = through_notes(each, trusted=True), through_notes(each)
+    assert (own["third"][0], own["lock"][0]) == (fractions.Fraction(1, 3), values.Unsent("lock"))
+    assert shared["third"][0] == values.Unsent("Fraction")
+    with pytest.raises(TypeError, match="Fraction stayed on the server"):
+        bool(shared["third"][0])
+    with pytest.raises(ValueError, match="extension is unknown"):
+        values.unpack(values.pack(each[0]["third"], trusted=True))
+
+
+def test_infos_that_died_with_their_worker_are_marked():
+    info = through_notes(
+        [{"x": 1}, {}, {}], fetch=lambda _: b"", extra=notes.write(notes.Spill(11, 2))
+    )
+    assert info["info_lost"].tolist() == [False, True, True]
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+def test_ended_info_has_a_row_for_each_ending(embedded, autoreset):
+    with embedded.open(Orchard, 6, workers=1, autoreset=autoreset, max_episode_steps=3) as pool:
+        pool.async_reset(seed=0)
+        assert "options" in pool.recv().info
+        pool.send(0, [-1, 0, 1])
+        endings = 0
+        for _ in range(30):
+            batch = pool.recv()
+            pool.send(batch.buffer, [-1, 0, 1])
+            if len(rows := batch.ended.rows):
+                assert batch.ended.info["action"].tolist() == (rows - 1).tolist()
+                assert ("options" in batch.ended.info, batch.info["_level"].all()) == (False, True)
+                endings += len(rows)
+            else:
+                assert batch.ended.info == {}
+        assert endings > 15
+
+
+@pytest.mark.native
+def test_an_info_of_any_size_arrives(embedded):
+    def script(env, action):
+        return np.zeros(2), 0, action == 3, False, {"frame": np.full(300_000, action, np.uint8)}
+
+    with embedded.open(lambda: Scripted(script), 4, workers=2) as pool:
+        pool.reset()
+        pool.send(0, [0, 1])
+        pool.send(1, [2, 3])
+        first, second = pool.drain()
+        assert (first.info["frame"] == [[0], [1]]).all()
+        assert second.info["_frame"].tolist() == [True, False]
+        assert second.ended.info["frame"].shape == (1, 300_000)
+        assert (second.ended.info["frame"] == 3).all()
