@@ -21,6 +21,9 @@ lint: .venv/.dev .venv/.built
 sanitize: .venv/.dev
 	tests/sanitize.sh
 
+soak: .venv/.dev .venv/.built
+	.venv/bin/python -m tests.soak --seconds 900
+
 bench: .venv/.bench .venv/.built
 	.venv/bin/python -m benchmarks.core
 
