@@ -136,19 +136,10 @@ class Replay:
             self._describe(r.Describe(self.name, self.uid))
         if not self._layout:
             schema = replay_rows.infer_schema(given)
-            replay_rows.pack(
-                given, RowLayout(schema), (), ()
-            )  # Rows that are refused bind nothing.
+            replay_rows.pack(given, RowLayout(schema), (), ())  # Refused rows must bind nothing.
             self._describe(r.Bind(self.name, self.uid, schema))
-        assert self._layout
-        bounds = self._description.action_low, self._description.action_high
-        rows = replay_rows.pack(given, self._layout, *bounds)
-        part = r.PART_BYTES // (self._layout.row_bytes + 8) + 1
-        for first in range(0, len(rows), part):
-            these, theirs = rows[first : first + part], values[first : first + part]
-            self._caller.call(
-                r.Add(self.name, self.uid, len(theirs)), _frame(these), _frame(theirs)
-            )
+        while not self._store(given, values):
+            self._describe(r.Describe(self.name, self.uid))
 
     def get(self, name: str) -> list[NDArray[Any]]:
         """A table of the env that feeds it, such as "graphs", as a list of arrays."""
@@ -176,6 +167,19 @@ class Replay:
         self._description = m.expect(self._caller.call(request)[0], r.Description)
         if schema := self._description.schema:
             self._layout = RowLayout(schema)
+
+    def _store(self, given: replay_rows.Transitions, errors: NDArray[np.float64]) -> bool:
+        """False, with nothing stored, if the description is out of date."""
+        assert self._layout
+        low, high = self._description.action_low, self._description.action_high
+        rows = replay_rows.pack(given, self._layout, low, high)
+        part = r.PART_BYTES // (self._layout.row_bytes + 8) + 1
+        for first in range(0, len(rows), part):
+            these, theirs = rows[first : first + part], errors[first : first + part]
+            request = r.Add(self.name, self.uid, len(theirs), bounded=bool(low or first))
+            if isinstance(self._caller.call(request, _frame(these), _frame(theirs))[0], r.Outdated):
+                return False
+        return True
 
     def _unpack(self, frame: Frame, count: int) -> Sample:
         if not self._layout:

@@ -83,8 +83,9 @@ class LocalChannel:
                 f"replay {request.name!r} did not answer within {self._timeout:g} s; is its "
                 "process suspended?"
             ) from None
-        except ConnectionError:
-            if not (sent and isinstance(request, r.Add)):
+        except ConnectionError as error:
+            # Only an add is unsafe to repeat. A reset means that the request was left unread.
+            if not (sent and isinstance(request, r.Add)) or isinstance(error, ConnectionResetError):
                 return m.encode(m.Later(lost=True)), []
             doubt = WorkerCrashed(
                 f"the process of replay {request.name!r} ended during add(), so these rows may or "

@@ -85,6 +85,11 @@ class Add(Direct):
     """Its frames are whole rows, then a float64 error for each of `errors`: all, or none."""
 
     errors: _Natural
+    bounded: bool = True  # Its actions were checked against the replay's bounds.
+
+
+class Outdated(Message):
+    """Answers an `Add` that was not `bounded`, once a pool has set bounds. Nothing was stored."""
 
 
 class Save(Direct):
@@ -105,7 +110,7 @@ class Counted(Message):
 
 
 Request = Create | Describe | Bind | Delete | Count | Draw | Update | Add | Save | ReadTable
-Reply = Done | Failure | Later | Description | Counted
+Reply = Done | Failure | Later | Description | Counted | Outdated
 
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode

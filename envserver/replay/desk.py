@@ -68,7 +68,7 @@ class Desk:
         return m.Failure.of(failure), []
 
     def _answer(self, request: r.Request, payload: memoryview) -> _Answer:
-        store = self._held[1]
+        contents, store = self._held
         match request:
             case r.Draw():
                 return self._draw(request)
@@ -79,6 +79,8 @@ class Desk:
             case r.Add():
                 if (split := len(payload) - 8 * request.errors) < 0:
                     raise InvalidRequest("there must be an error for each row")
+                if not request.bounded and contents.origin and contents.origin.action_low:
+                    return r.Outdated(), []
                 with self._changing:
                     self._writable().add(payload[:split], payload[split:])
                 return m.Done(), []

@@ -1,0 +1,252 @@
+"""Saved files, and the death of each process that touches a replay."""
+
+import hashlib
+import os
+import random
+import shutil
+import signal
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+
+import envserver
+from envserver import EnvServerError, InvalidRequest, ServerUnavailable, WorkerCrashed
+from envserver.replay import files
+from tests.replay_oracle import Journal, add_numbered, by_id, numbers_of, status_of, stored
+from tests.support import eventually, fixture_env, is_gone, plain, worker_pids
+
+pytestmark = pytest.mark.native
+
+# Saved by version 1 of the format. Never make it again: every later version must open it.
+VERSION_1 = Path(__file__).parent / "version-1.replay"
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: is_gone(pid))
+
+
+def keeper_pid(client, name):
+    return eventually(lambda: status_of(client, name)["pid"])
+
+
+def test_a_clean_stop_saves_rows_priorities_beta_and_the_random_stream(tmp_path):
+    state_dir, twins = tmp_path / "my run", ["stopped", "running"]
+    with envserver.connect(state_dir=state_dir) as client:
+        for name in twins:
+            replay = client.create_replay(name, 37, beta_increment=0.01, seed=5)
+            add_numbered(replay, 0, 100, errors=np.arange(100))
+            replay.update(replay.sample(10).ids, np.arange(10))
+        expected = plain(replay.sample(20))
+        replay.save()
+        replay.delete()
+        before = status_of(client, "stopped")
+        client.create_replay("unused", 9, n_step=4)
+        fed = client.create_replay("fed", 1000, n_step=3)
+        journal = Journal(client.open(fixture_env("melee"), 5, replay=fed), 3, 0.99).play(20).cut()
+        with pytest.raises(ServerUnavailable, match="another server is using"):
+            envserver.connect(state_dir=state_dir)
+    assert {path.stat().st_mode & 0o777 for path in state_dir.glob("*/*.replay")} == {0o600}
+
+    with envserver.connect(state_dir=state_dir) as client:
+        assert [each["name"] for each in client.status()["replays"]] == ["fed", "stopped", "unused"]
+        replay = client.create_replay("stopped", 37, beta_increment=0.01, seed=5, exist_ok=True)
+        assert status_of(client, "stopped") | {"pid": 0} == before | {"pid": 0}
+        assert plain(replay.sample(20)) == expected
+        assert stored(client.replay("fed")) == journal.rows
+        assert client.replay("unused").parameters.n_step == 4
+        add_numbered(client.replay("unused"), 0, 1)
+
+
+def test_the_first_format_still_opens_and_is_as_documented(tmp_path):
+    data = VERSION_1.read_bytes()
+    magic, version, length = struct.unpack_from("<17sIQ", data)
+    header, records = msgpack.unpackb(data[29 : 29 + length]), data[61 + length : -32]
+    assert (magic, version) == (b"envserver replay\n", 1)
+    assert data[29 + length : 61 + length] == hashlib.sha256(data[: 29 + length]).digest()
+    assert data[-32:] == hashlib.sha256(records).digest()
+    obs = [("graph", "<i4"), ("picked", "u1", (5,))]
+    fields = [("obs", obs), ("action", "<i8"), ("next_obs", obs), ("reward", "<f4")]
+    rows = np.frombuffer(records, [("p", "<f8"), *fields, ("discount", "<f4"), ("mask", "u1")])
+    assert (header["counts"]["written"], len(rows)) == (12, 7)
+
+    (tmp_path / "replays").mkdir()
+    shutil.copy(VERSION_1, tmp_path / "replays" / "old.replay")
+    with envserver.connect(state_dir=tmp_path) as client:
+        replay = client.replay("old")
+        sample = replay.sample(500)
+        assert [each.tolist() for each in replay.get("graphs")] == [
+            [[0, 1], [1, 2], [2, 3], [3, 4]]
+        ]
+    assert set(sample.ids) == set(range(5, 12))
+    saved = rows[sample.ids - 5]
+    assert (replay.parameters.n_step, replay.parameters.gamma) == (2, 0.5)
+    assert np.array_equal(sample.obs["picked"], saved["obs"]["picked"])
+    assert np.array_equal(sample.next_obs["picked"], saved["next_obs"]["picked"])
+    assert np.array_equal(sample.action, saved["action"])
+    assert np.array_equal(sample.reward, saved["reward"])
+    assert np.array_equal(sample.discount, saved["discount"])
+    assert np.array_equal(sample.next_mask @ (1 << np.arange(5)), saved["mask"])
+    assert sample.weights == pytest.approx((saved["p"] / rows["p"].min()) ** -0.5)
+
+
+def test_damaged_files_are_reported_and_kept(tmp_path):
+    good, directory = VERSION_1.read_bytes(), tmp_path / "replays"
+    end = 29 + struct.unpack_from("<Q", good, 21)[0]
+    newer = good[:17] + struct.pack("<I", 2) + good[21:end]
+    bad = {
+        "empty": (b"", "does not begin"),
+        "short": (good[:-1], "should have"),
+        "long": (good + b"\n", "should have"),
+        "header": (good[:99] + bytes([good[99] ^ 1]) + good[100:], "header"),
+        "length": (good[:21] + b"\xff" * 8 + good[29:], "header"),
+        "row": (good[:-40] + bytes([good[-40] ^ 1]) + good[-39:], "rows do not match"),
+        "newer": (newer + hashlib.sha256(newer).digest() + good[end + 32 :], "upgrade"),
+    }
+    directory.mkdir()
+    for name, (data, _) in bad.items():
+        (directory / f"{name}.replay").write_bytes(data)
+    with envserver.connect(state_dir=tmp_path) as client:
+        for name, (_, reason) in bad.items():
+            with pytest.raises(InvalidRequest, match=f"{name}.replay: .*{reason}"):
+                client.replay(name)
+            with pytest.raises(InvalidRequest, match=reason):
+                client.create_replay(name, 10, exist_ok=True)
+            assert reason in status_of(client, name)["failure"]
+        eventually(lambda: client.status()["memory_used"] == 0)
+        (directory / "long.replay").rename(tmp_path / "aside")
+        del bad["long"]
+        assert len(client.create_replay("long", 10)) == 0
+    for name, (data, _) in bad.items():
+        assert (directory / f"{name}.replay").read_bytes() == data
+
+
+def test_a_kill_during_a_save_leaves_the_last_one_whole(tmp_path):
+    path, count = tmp_path / "replays" / "big.replay", 1_000_000
+    with envserver.connect(state_dir=tmp_path) as client, ThreadPoolExecutor(1) as threads:
+        replay = client.create_replay("big", count)
+        add_numbered(replay, 0, 10)
+        replay.save()
+        server, keeper = client.status()["pid"], keeper_pid(client, "big")
+        add_numbered(replay, 10, count)
+        given_out = replay.sample(1000).ids
+        os.mkfifo(files.draft(path))  # It holds the save still, part of the way through.
+        saving = threads.submit(replay.save)
+        with files.draft(path).open("rb") as draft:
+            part = draft.read(1 << 20)
+            kill(server)
+            eventually(lambda: is_gone(keeper))
+        with pytest.raises(ServerUnavailable):
+            saving.result(60)
+        shutil.rmtree(Path(client.address.removeprefix("ipc://")).parent)
+    files.draft(path).unlink()
+    files.draft(path).write_bytes(part)
+
+    with envserver.connect(state_dir=tmp_path) as client:
+        replay = client.replay("big")
+        assert numbers_of(replay.sample(10)).tolist() == list(range(10))
+        assert not files.draft(path).exists()
+        add_numbered(replay, 10, 5000)
+        assert replay.sample(5010).ids.min() > given_out.max()
+        assert replay.update(given_out, np.ones(1000)) == 1000
+
+
+def test_a_save_that_fails_keeps_the_last_one(tmp_path):
+    path = tmp_path / "replays" / "r.replay"
+    with envserver.connect(state_dir=tmp_path) as client:
+        add_numbered(replay := client.create_replay("r", 100), 0, 10)
+        replay.save()
+        last = path.read_bytes()
+        add_numbered(replay, 10, 10)
+        files.draft(path).symlink_to("/dev/full")
+        with pytest.raises(EnvServerError, match="No space left"):
+            replay.save()
+        assert path.read_bytes() == last
+        kill(keeper_pid(client, "r"))  # The stop must start another, to save.
+    assert files.read_header(path).counts.size == 20
+
+
+def test_its_process_is_restarted_with_the_rows_intact(client, make_replay):
+    add_numbered(replay := make_replay(), 0, 100)
+    rows = by_id(replay)
+    kill(keeper_pid(client, replay.name))
+    add_numbered(replay, 100, 1)
+    assert rows.items() < by_id(replay).items()
+    assert (len(replay), status_of(client, replay.name)["restarts"]) == (101, 1)
+
+
+def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(client, make_replay):
+    add_numbered(replay := make_replay(), 0, 100)
+    pid = keeper_pid(client, replay.name)
+    with envserver.connect(client.address, timeout=1) as impatient:
+        replay = impatient.replay(replay.name)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(ServerUnavailable, match="suspended"):
+                replay.sample(3)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert numbers_of(replay.sample(100)).tolist() == list(range(100))
+
+
+@pytest.mark.parametrize("kills", [4, pytest.param(134, marks=pytest.mark.slow)])
+@pytest.mark.timeout(900)
+def test_random_kills_tear_no_row_and_hang_no_one(client, make_replay, kills):
+    """Three in four fall on a worker, and the rest on the replay's process."""
+    replay, rng, done = (
+        make_replay(50_001, n_step=2, gamma=0.5),
+        random.Random(4),
+        threading.Event(),
+    )
+    settings = {"workers": 2, "on_crash": "restart", "label": replay.name, "replay": replay}
+    pool = client.open(fixture_env("countdown"), 8192, options={"period": 9}, **settings)
+
+    def act():
+        batch = pool.reset()
+        while not done.is_set():
+            try:
+                batch = pool.step(batch.obs[:, 0] % 3)
+            except WorkerCrashed:  # Too many crashes in quick succession.
+                batch = pool.reset()
+
+    def check(sample):
+        env, episode, step = sample.obs.T
+        left = (env + episode) % 9 + 1 - step
+        taken = sample.next_obs[:, 2] - step  # A reset or the close may cut a window short.
+        first, second = (10 * (step + t) + env % 3 for t in (1, 2))
+        assert np.array_equal(sample.action, env % 3)
+        assert np.array_equal(sample.next_obs[:, :2], sample.obs[:, :2])
+        assert ((taken >= 1) & (taken <= np.minimum(left, 2))).all()
+        assert np.array_equal(sample.reward, first + 0.5 * second * (taken > 1))
+        assert np.array_equal(sample.discount, 0.5**taken * (left > taken))
+
+    def learn():
+        while not done.is_set():
+            check(sample := replay.sample(4096, min_size=1))
+            replay.update(sample.ids, sample.reward)
+
+    def added():
+        return status_of(client, replay.name)["added"]
+
+    with pool, ThreadPoolExecutor(2) as threads:
+        loops = [threads.submit(act), threads.submit(learn)]
+        try:
+            for turn in range(kills):
+                goal = added() + 100_000
+                eventually(lambda goal=goal: added() > goal or any(f.done() for f in loops), 60)
+                time.sleep(rng.uniform(0, 0.01))
+                workers = worker_pids(client, replay.name)
+                kill(rng.choice(workers) if turn % 4 else keeper_pid(client, replay.name))
+                if not turn % 4:
+                    len(replay)
+        finally:
+            done.set()
+        for loop in loops:
+            loop.result(60)
+    check(replay.sample(200_000))
