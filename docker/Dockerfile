@@ -22,5 +22,6 @@ ENV PATH=/opt/envserver/bin:$PATH \
     ENVSERVER_SOCKET=/run/envserver/socket
 USER 10001:10001
 WORKDIR /home/envserver
-HEALTHCHECK --interval=5s --timeout=15s --start-period=60s CMD ["envserver", "status"]
+HEALTHCHECK --interval=5s --timeout=15s --start-period=60s \
+    CMD python -m envserver.server.health "$ENVSERVER_SOCKET"
 CMD ["envserver", "serve"]

@@ -66,7 +66,7 @@ class Dialer:
     def redial(self) -> None:
         """A new connection to the same session."""
         self._torn = True
-        self.is_cut = False  # As far as `events` has read.
+        self.is_joined = self.is_cut = False  # As far as `events` has read.
         self._sockets.close()
         self._dealer = dealer = self._sockets.enter_context(self._context.socket(zmq.DEALER))
         for option, value in _OPTIONS.items():
@@ -111,7 +111,7 @@ class Dialer:
         while self._monitor.poll(0):
             self._torn = True
             event = recv_monitor_message(self._monitor)["event"]
-            self.is_cut = event != JOINED
+            self.is_joined, self.is_cut = event == JOINED, event != JOINED
             self._torn = False
             if event != zmq.EVENT_DISCONNECTED:
                 yield event

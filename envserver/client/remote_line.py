@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 from envserver.client.dialing import JOINED, REFUSED, Dialer, knock
 from envserver.client.forks import disown_on_fork
@@ -37,7 +38,8 @@ class RemoteLine:
         self.pending: deque[Call] = deque()
         self._timeout = timeout
         self._talking = threading.RLock()
-        self._numbered = self._sent = 0
+        self._numbered = self._sent = self._heard = 0
+        self._busy = self._closing = False
         self._failed_handshakes = 0
         self._ended: m.Failure | None = None
         self._endpoint = self._find(endpoint, key, await_server)
@@ -52,68 +54,21 @@ class RemoteLine:
             raise
 
     def transmit(self) -> None:
-        with self._talking:
-            for call in self.pending:
-                if call.outcome or self._ended or (call.number or math.inf) <= self._sent:
-                    continue
-                if call.number is None:
-                    if refusal := self._refusal(call):
-                        call.outcome = refusal, ()
-                        continue
-                    call.number = self._numbered = self._numbered + 1
-                acknowledged = (self.pending[0].number or call.number) - 1
-                self._dialer.send(
-                    (wire.encode((call.number, acknowledged, call.request)), *call.frames)
-                )
-                self._sent = call.number
+        self._talk(self._transmit)
 
     def settle(self, watch: Watch = None) -> Outcome:
         call = self.pending[0]
-        with self._talking:
-            silence = knocking = None
-            while not call.outcome:
-                if self._ended:
-                    raise self._ended.error()
-                if (
-                    call.number is None
-                    or self._sent < self._numbered
-                    or not self.pending[-1].number
-                ):
-                    self.transmit()
-                    if call.outcome:
-                        break
-                if message := self._dialer.receive():
-                    number, reply = wire.decode_reply(message[0])
-                    if number == call.number:
-                        call.outcome = reply, message[1:]
-                    else:
-                        self._overhear(number, reply, call)
-                    silence = knocking = None
-                    continue
-                self._follow_handshakes()
-                if watch:
-                    watch()
-                silence = silence or Patience(self._terms.grace_seconds)
-                knocking = knocking or Patience(self._timeout)
-                if knocking.is_spent():
-                    knocking = None
-                    self._check_presence()
-                if silence.is_spent():
-                    raise ServerUnavailable(
-                        f"the server at {self.address} has been silent for "
-                        f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
-                        "check the network, then open a new pool"
-                    )
+        while not call.outcome:
+            self._talk(self._await, call, watch)
         return call.outcome
 
     def close(self) -> None:
-        alive = not self._ended
         self._end(f"the connection to {self.address} is closed")
+        self._closing = True
         with self._talking:  # A thread that is waiting gives it up within a slice.
-            if self._finalizer.detach():
+            if not self._busy and self._finalizer.detach():
                 with contextlib.closing(self._dialer):
-                    if alive:
-                        self._say_bye()
+                    self._say_bye()
 
     def disown(self) -> None:
         self._talking = threading.RLock()
@@ -175,6 +130,7 @@ class RemoteLine:
                 )
             if patience.is_spent():
                 raise self._no_answer()
+        list(self._dialer.events())  # Nothing is unanswered, so none calls for sending again.
         try:
             return m.expect(wire.decode_reply(message[0])[1], wire.Welcome)
         except wire.MALFORMED:
@@ -186,7 +142,62 @@ class RemoteLine:
             "address, and any firewall on the way"
         )
 
-    # ---- Off the fast path. ----
+    # ---- Talking. ----
+
+    def _talk(self, work: Callable[..., None], *arguments: object) -> None:
+        """A signal handler that closes the line meanwhile leaves the sockets for this to close."""
+        with self._talking:
+            try:
+                self._busy = True
+                work(*arguments)
+            finally:
+                self._busy = False
+                if self._closing:
+                    self.close()
+
+    def _transmit(self) -> None:
+        for call in self.pending:
+            if call.outcome or self._ended or (call.number or math.inf) <= self._sent:
+                continue
+            if call.number is None:
+                if refusal := self._refusal(call):
+                    call.outcome = refusal, ()
+                    continue
+                call.number = self._numbered = self._numbered + 1
+            self._dialer.send((wire.encode((call.number, self._heard, call.request)), *call.frames))
+            self._sent = call.number
+
+    def _await(self, call: Call, watch: Watch) -> None:
+        """Until a message comes, which may be the call's reply."""
+        silence = absence = None
+        while True:
+            if self._sent < self._numbered or not self.pending[-1].number:
+                self._transmit()
+            if call.outcome:
+                return
+            if self._ended:
+                raise self._ended.error()
+            if message := self._dialer.receive():
+                number, reply = wire.decode_reply(message[0])
+                if number == call.number:
+                    call.outcome, self._heard = (reply, message[1:]), number
+                else:
+                    self._overhear(number, reply)
+                return
+            self._follow_handshakes()
+            if watch:
+                watch()
+            absence = None if self._dialer.is_joined else absence or Patience(self._timeout)
+            if absence and absence.is_spent():
+                absence = None
+                self._check_presence()
+            silence = silence or Patience(self._terms.grace_seconds)
+            if silence.is_spent():
+                raise ServerUnavailable(
+                    f"the server at {self.address} has been silent for "
+                    f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
+                    "check the network, then open a new pool"
+                )
 
     def _refusal(self, call: Call) -> m.Failure | None:
         if not isinstance(call.request, wire.Step):  # Its size was checked when the pool opened.
@@ -197,11 +208,11 @@ class RemoteLine:
                 return m.Failure.of(error)
         return None
 
-    def _overhear(self, number: int, reply: wire.Reply, awaited: Call) -> None:
+    def _overhear(self, number: int, reply: wire.Reply) -> None:
         """Replies come in order, so news of a later one means that the awaited one was lost."""
         if isinstance(reply, m.Failure) and not number:
             self._end(f"{self.address}: {reply.message}")
-        elif isinstance(reply, wire.Pulse) and reply.answered >= (awaited.number or 0):
+        elif isinstance(reply, wire.Pulse) and reply.answered > self._heard:
             self._sent = 0
 
     def _follow_handshakes(self) -> None:
@@ -242,7 +253,7 @@ class RemoteLine:
             elif JOINED in list(self._dialer.events()):
                 self._dialer.send(_BYE)
             elif self._dialer.is_cut:
-                return  # The lease will run out.
+                return  # The server is gone, or the lease will run out.
 
 
 def _abandon(dialer: Dialer, talking: "threading.RLock") -> None:

@@ -5,12 +5,11 @@ from typing import Any, TypeAlias
 
 import zmq
 
-from envserver.protocol.wire import COPY_BYTES
-
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
 DONTWAIT = int(zmq.DONTWAIT)  # Arithmetic on the enum costs more than the send.
 _MORE = DONTWAIT | int(zmq.SNDMORE)
+_COPY_BYTES = 1 << 19  # Lending a frame wakes a thread of pyzmq's: copying this much is cheaper.
 _send = zmq.backend.Socket.send
 
 
@@ -18,7 +17,7 @@ def send(socket: Socket, frames: Sequence[Any]) -> None:
     """Never waits. Each frame is flat bytes, and a long one must not change afterwards."""
     last = len(frames) - 1
     for place, frame in enumerate(frames):
-        _send(socket, frame, DONTWAIT if place == last else _MORE, len(frame) < COPY_BYTES)
+        _send(socket, frame, DONTWAIT if place == last else _MORE, len(frame) < _COPY_BYTES)
 
 
 def receive(socket: Socket, flags: int = 0) -> list[Any]:

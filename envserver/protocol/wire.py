@@ -17,7 +17,6 @@ VERSION = 1
 TOKEN_BYTES = 32
 WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
 MAX_FRAMES = 512  # After the header.
-COPY_BYTES = 1 << 16  # A longer frame is lent to ZeroMQ, not copied.
 
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 

@@ -15,7 +15,7 @@ import pytest
 import envserver
 from envserver import OutOfCapacity
 from tests.remote_support import RawClient, labels, listening_server
-from tests.support import eventually, plain, trajectory
+from tests.support import HANG, eventually, plain, trajectory
 
 
 @pytest.mark.parametrize(
@@ -229,3 +229,14 @@ def test_a_link_between_namespaces_is_cut_mid_step_and_restored(seconds):
         cwd=os.path.join(os.path.dirname(__file__), "..", ".."),
     )
     assert not done.returncode, done.stderr
+
+
+def test_a_signal_handler_may_close_a_pool_that_is_waiting(client):
+    pool = client.open("faulty", 1, label="signalled")
+    pool.reset()
+    before = signal.signal(signal.SIGUSR1, lambda *_: pool.close())
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+    with pytest.raises(envserver.CallOrderError, match="closed"):
+        pool.step([HANG])
+    signal.signal(signal.SIGUSR1, before)
+    eventually(lambda: "signalled" not in labels(client))

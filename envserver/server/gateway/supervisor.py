@@ -19,6 +19,13 @@ _log = logging.getLogger("envserver")
 _STOP_SECONDS = 1.0
 _LEAST_LIFE_SECONDS = 1.0  # Restarts are no closer together than this.
 
+# Left alone, malloc hands each reply's memory back to the kernel, and faults it in for the next.
+_TUNING = {
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
 
 def listen(address: str) -> socket.socket:
     """The port stays open across restarts of the gateway, so trainers learn of one at once."""
@@ -83,7 +90,7 @@ class Supervisor:
             pass_fds=[self._listener.fileno()],
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=_TUNING | os.environ,
             process_group=0,
         )
         assert process.stdin and process.stdout
