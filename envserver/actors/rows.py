@@ -1,6 +1,5 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
     if is_on_device(value):
-        device = Device(f"cuda:{value.__dlpack_device__()[1]}")
+        device = _device_of(value)
         with device.active(f"reading {name}"):
             stream = device.new_stream()
             array = device.borrow(name, value, stream)
@@ -37,8 +36,8 @@ def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
         return tuple(take(part, rows) for part in value)
     if isinstance(value, np.ndarray):
         return value.copy() if rows is None else value.take(rows, axis=0)
-    with value.device:  # CuPy works on the thread's device, which may be another.
-        return value.copy() if rows is None else value[rows]
+    with _device_of(value).active("copying rows"):  # The thread's own device may be another.
+        return value.copy() if rows is None else value.take(rows, axis=0)
 
 
 def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
@@ -46,8 +45,10 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
     if isinstance(target, dict | tuple):
         for key in target if isinstance(target, dict) else range(len(target)):
             assign(target[key], rows, None if source is None else source[key])
+    elif isinstance(target, np.ndarray):
+        target[rows] = 0 if source is None else source
     elif target is not None:
-        with contextlib.nullcontext() if isinstance(target, np.ndarray) else target.device:
+        with _device_of(target).active("writing rows"):
             target[rows] = 0 if source is None else source
 
 
@@ -85,6 +86,10 @@ def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:
             for row in np.flatnonzero(present).tolist():
                 merged[key][row] = one_env(old if kept[row] else new, row)[key]
     return merged
+
+
+def _device_of(array: Any) -> Device:
+    return Device(f"cuda:{array.__dlpack_device__()[1]}")
 
 
 def _are_alike(*columns: Any) -> bool:

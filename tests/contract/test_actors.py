@@ -113,8 +113,10 @@ def test_evaluation_does_not_favour_short_episodes(client):
 
 
 def test_evaluation_plays_the_same_episodes_however_the_pool_is_arranged(client):
+    limit = None if client.address.startswith("ipc://") else 50  # Round trips take time.
+
     def play(env, policy, **settings):
-        with client.open(env, 13, **settings) as pool:
+        with client.open(env, 13, max_episode_steps=limit, **settings) as pool:
             rng = np.random.default_rng(0)
             scores = evaluate(pool, lambda batch: policy(batch, rng), 2, seed=5)
         return scores.returns.tolist(), scores.lengths.tolist()
