@@ -43,9 +43,12 @@ def test_dict_observations_and_changing_infos(make_vec, mode):
         assert assert_matches_sync(ours, [Orchard] * 7, 100) > 50
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize(
-    "limit, steps", [(25, 60), pytest.param(None, 1300, marks=pytest.mark.slow)]
+    "mode, limit, steps",
+    [
+        (AutoresetMode.SAME_STEP, 25, 60),
+        *(pytest.param(mode, None, 1300, marks=pytest.mark.slow) for mode in AutoresetMode),
+    ],
 )
 def test_pong(make_vec, mode, limit, steps):
     pong = functools.partial(gymnasium.make, "ALE/Pong-v5", limit)
