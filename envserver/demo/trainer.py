@@ -55,13 +55,21 @@ def train(client: envserver.Client, label: str, seed: int, max_updates: int) -> 
             mean_return = collector.mean_return()
             progress = Progress("training", pool.transport, updates, steps, seconds, mean_return)
             yield progress
-            if mean_return >= _GOOD_ENOUGH:
+            # Finished episodes are those of earlier policies, so try this one before stopping.
+            if (
+                mean_return >= _GOOD_ENOUGH
+                and _score(client, label, learner, training_seed + updates) >= _GOOD_ENOUGH
+            ):
                 break
-    with contextlib.closing(client.open(ENV, num_envs=TEST_EPISODES, label=label)) as pool:
-        scores = envserver.evaluate(pool, lambda batch: learner.best(batch.obs), 1, seed=test_seed)
-    mean_return = float(scores.returns.mean())
+    mean_return = _score(client, label, learner, test_seed)
     state = "learned" if mean_return >= PASS_MARK else "failed"
     yield msgspec.structs.replace(progress, state=state, mean_return=mean_return)
+
+
+def _score(client: envserver.Client, label: str, learner: Learner, seed: int) -> float:
+    with contextlib.closing(client.open(ENV, num_envs=TEST_EPISODES, label=label)) as pool:
+        scores = envserver.evaluate(pool, lambda batch: learner.best(batch.obs), 1, seed=seed)
+    return float(scores.returns.mean())
 
 
 class Collector:
