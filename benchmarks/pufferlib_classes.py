@@ -12,7 +12,7 @@ from unittest import mock
 import gymnasium
 import pufferlib
 
-_SETTINGS = {"cpr": {}, "nmmo3": {"num_envs": 1, "width": [512], "height": [512]}}
+_SETTINGS = {"nmmo3": {"num_envs": 1, "width": [512], "height": [512]}}
 
 
 def class_of(env: str) -> Any:
@@ -23,6 +23,7 @@ def class_of(env: str) -> Any:
 
 def options_of(env: str) -> dict[str, Any]:
     binding = sys.modules[f"pufferlib.ocean.{env}.binding"] = mock.Mock()
+    sys.modules["pettingzoo"] = mock.Mock()  # moba imports it, and makes no use of it.
     made = class_of(env)(**_SETTINGS.get(env, {"num_envs": 1}))
     options = {"observation_shape": made.single_observation_space.shape, "agents": made.num_agents}
     space = made.single_action_space

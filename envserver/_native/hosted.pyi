@@ -1,6 +1,6 @@
 from typing import Any
 
-class Library:
+class Hosted:
     def __init__(self, path: str, /) -> None: ...
     def declared(self) -> dict[str, Any]: ...
     def configure(

@@ -14,9 +14,9 @@ extern "C" {
 
 namespace {
 
-class Library {
+class Hosted {
 public:
-    explicit Library(const std::string &path) {
+    explicit Hosted(const std::string &path) {
         void *handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL); // For the life of the process.
         void *found = handle ? dlsym(handle, "envserver_pufferlib") : nullptr;
         if (!found)
@@ -103,11 +103,11 @@ private:
 
 NB_MODULE(hosted, module) {
     nb::set_leak_warnings(false);
-    nb::class_<Library>(module, "Library")
+    nb::class_<Hosted>(module, "Hosted")
         .def(nb::init<const std::string &>())
-        .def("declared", &Library::declared)
-        .def("configure", &Library::configure)
-        .def("trial", [](Library &l, int out) { es_hosted_trial(&l.hosted, out); })
-        .def("driver", &Library::make_driver)
-        .def("take_log", &Library::take_log);
+        .def("declared", &Hosted::declared)
+        .def("configure", &Hosted::configure)
+        .def("trial", [](Hosted &l, int out) { es_hosted_trial(&l.hosted, out); })
+        .def("driver", &Hosted::make_driver)
+        .def("take_log", &Hosted::take_log);
 }

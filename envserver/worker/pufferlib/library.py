@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from envserver._native.hosted import Library
+from envserver._native.hosted import Hosted
 from envserver.protocol import messages, text
 from envserver.protocol.errors import InvalidRequest, WorkerCrashed
 from envserver.protocol.spec import EnvSpec, Space, Value
@@ -29,7 +29,7 @@ class PufferLibrary:
 
     def __init__(self, path: str, options: dict[str, Any]) -> None:
         try:
-            self._library = Library(path)
+            self._library = Hosted(path)
         except ValueError as error:
             raise InvalidRequest(f"{path} is not a usable env: {error}") from None
         declared = self._library.declared()

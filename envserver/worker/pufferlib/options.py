@@ -29,7 +29,7 @@ class Settings(Struct, frozen=True):
 
 
 def read_options(declared: dict[str, Any], given: dict[str, Any]) -> Settings:
-    """`declared` is what the binding's Library.declared returns."""
+    """`declared` is what the binding's Hosted.declared returns."""
     ours = {*NAMES[declared["contract"]]} - {"seed"}
     kwargs = {name: _number(name, value) for name, value in given.items() if name not in ours}
     _whole("seed", kwargs.get("seed", 0), 0, 2**31 - 1)
