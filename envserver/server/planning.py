@@ -30,13 +30,13 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
     """There may be fewer buffers and workers than asked for: none is left without an env."""
     unit = spec.row_multiple
     shard = request.shard or split_buffers(request.num_envs, request.buffers, unit)
-    if len(shard.sizes) != len(shard.first_ids) or sum(shard.sizes) != request.num_envs:
-        raise InvalidRequest("a shard needs a first id for each size, and num_envs in all")
-    if any(size % unit for size in (request.num_envs, *shard.sizes)):
+    if any(size % unit for size in (request.num_envs, *shard.sizes, *shard.first_ids)):
         raise InvalidRequest(
             f"{request.env} has {unit} agents to an env, each with a row of its own, so num_envs "
             f"must be a multiple of {unit}"
         )
+    if len(shard.sizes) != len(shard.first_ids) or sum(shard.sizes) != request.num_envs:
+        raise InvalidRequest("a shard needs a first id for each size, and num_envs in all")
     if spec.resets_itself and (request.autoreset != "same_step" or request.replay):
         raise InvalidRequest(
             f"{request.env} resets itself and hides its final observations, so it needs "
