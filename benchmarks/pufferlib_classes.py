@@ -4,15 +4,20 @@ It runs in PufferLib's own virtual environment, with a recorder in place of each
 """
 
 import importlib
+import inspect
 import json
 import sys
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import gymnasium
 import pufferlib
 
-_SETTINGS = {"nmmo3": {"num_envs": 1, "width": [512], "height": [512]}}
+_SETTINGS = {
+    "boids": {"num_boids": 4},  # One alone would observe nothing.
+    "nmmo3": {"width": [512], "height": [512]},
+}
 
 
 def class_of(env: str) -> Any:
@@ -24,15 +29,17 @@ def class_of(env: str) -> Any:
 def options_of(env: str) -> dict[str, Any]:
     binding = sys.modules[f"pufferlib.ocean.{env}.binding"] = mock.Mock()
     sys.modules["pettingzoo"] = mock.Mock()  # moba imports it, and makes no use of it.
-    made = class_of(env)(**_SETTINGS.get(env, {"num_envs": 1}))
+    made = class_of(env)(num_envs=1, **_SETTINGS.get(env, {}))
     options = {"observation_shape": made.single_observation_space.shape, "agents": made.num_agents}
     space = made.single_action_space
     if isinstance(space, gymnasium.spaces.Box):
         options["box_actions"] = space.shape[0]
     else:
         options["actions"] = space.nvec.tolist() if space.shape else int(space.n)
-    for call in binding.method_calls:
-        options |= {name: value for name, value in call.kwargs.items() if name != "state"}
+    source = Path(inspect.getfile(type(made))).with_name("binding.c").read_text()
+    for call in binding.method_calls:  # Some classes pass kwargs that their binding ignores.
+        options |= {name: value for name, value in call.kwargs.items() if f'"{name}"' in source}
+    options.pop("state", None)
     return options
 
 
