@@ -17,6 +17,7 @@ import pufferlib
 _SETTINGS = {
     "boids": {"num_boids": 4},  # One alone would observe nothing.
     "nmmo3": {"width": [512], "height": [512]},
+    "school": {"size_x": 4, "size_z": 4, "num_agents": 64},  # By default its bases never fit.
 }
 
 
