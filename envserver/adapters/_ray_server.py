@@ -1,0 +1,26 @@
+"""`python -m envserver.adapters._ray_server DIRECTORY FLAG...`: `envserver serve`, for an actor.
+
+It stops cleanly when its standard input closes, so it cannot outlive the actor. It owns DIRECTORY.
+"""
+
+import os
+import runpy
+import shutil
+import signal
+import sys
+import threading
+
+
+def _await_end_of_input() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    directory, sys.argv[1] = sys.argv[1], "serve"
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Until the server sets its own.
+        threading.Thread(target=_await_end_of_input, daemon=True).start()
+        runpy.run_module("envserver", run_name="__main__")
+    finally:
+        shutil.rmtree(directory)
