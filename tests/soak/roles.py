@@ -1,0 +1,35 @@
+"""The soak's trainers: how each one reaches the server, and what it opens."""
+
+from dataclasses import dataclass, field
+
+REPLAY, N_STEP, GAMMA, CAPACITY = "shared", 3, 0.5, 20_000
+SIEVE_ACTIONS = 70  # More than one word of packed mask.
+
+
+@dataclass(frozen=True)
+class Role:
+    transport: str
+    env: str | None  # None: it has no pool.
+    num_envs: int = 0
+    settings: dict = field(default_factory=dict)
+    overlaps: bool = False  # It uses send and recv, not step.
+    learns: bool = False  # It samples the replay, updates it and adds to it.
+    spared: bool = False  # Neither it nor its workers are killed, and it keeps one pool throughout.
+
+
+_RESTART = {"on_crash": "restart"}
+_NEXT_STEP = {"autoreset": "next_step"}
+_LIMITED = {"max_episode_steps": 3}
+_FEEDS = {"options": {"actions": SIEVE_ACTIONS}, "replay": REPLAY}
+
+ROLES = {
+    "local-c": Role("shm", "countdown", 300, _RESTART | _LIMITED | {"copy": False}, overlaps=True),
+    "remote-c": Role("tcp", "countdown", 131, _RESTART | _NEXT_STEP, overlaps=True),
+    "local-python": Role("shm", "python", 9, _RESTART | _NEXT_STEP),
+    "remote-python": Role("tcp", "python", 8, _LIMITED),
+    "local-masks": Role("shm", "sieve", 256, _FEEDS | {"masks": "both"}, overlaps=True),
+    "remote-masks": Role("tcp", "sieve", 64, _FEEDS | _RESTART | {"masks": "packed"}, learns=True),
+    "two-links": Role("shm+tcp", "countdown", 50, {"buffers": 3}, overlaps=True),
+    "learner": Role("shm", None, learns=True),
+    "bystander": Role("shm", "countdown", 64, _LIMITED, spared=True),
+}

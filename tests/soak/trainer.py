@@ -1,0 +1,159 @@
+"""One trainer of the soak: `python -m tests.soak.trainer ROLE SEED IPC_ADDRESS TCP_ADDRESS`.
+
+It checks all that it receives, carries on after errors as the docs say to, and reports on standard
+output, a line of JSON at a time. It does not know who was killed, so it cannot excuse an error.
+A byte on standard input makes it rest, and the next sets it going; the end of input ends it.
+"""
+
+import faulthandler
+import json
+import os
+import select
+import signal
+import sys
+import time
+
+import numpy as np
+
+import envserver
+from tests.soak import laws
+from tests.soak.roles import REPLAY, ROLES
+
+_REPORT_SECONDS = 0.2
+_MEAN_POOL_SECONDS = 20.0
+_SAMPLE_ROWS = 128
+
+
+def report(kind, **details):
+    print(json.dumps({"kind": kind, "at": time.monotonic(), **details}), flush=True)
+
+
+def report_error(during, error):
+    report("error", during=during, name=type(error).__name__, message=str(error))
+
+
+class Player:
+    """Steps one pool."""
+
+    def __init__(self, client, name, rng):
+        self._role, self._rng = ROLES[name], rng
+        role = self._role
+        label = f"{name} {os.getpid()}"
+        self._pool = client.open(role.env, role.num_envs, workers=2, label=label, **role.settings)
+        assert self._pool.transport == role.transport
+        self._law = laws.PoolLaw(role)
+        self._sent = None  # By buffer; None until a reset.
+
+    def play(self):
+        """Returns the number of batches that it checked."""
+        try:
+            if self._sent is None:
+                return self._reset()
+            return self._overlap() if self._role.overlaps else self._step()
+        except envserver.WorkerCrashed as error:
+            report_error("step", error)
+            self._law.interrupted()
+            self._sent = None
+            return 0
+
+    def _reset(self):
+        self._law.check_reset(self._note(self._pool.reset(seed=0)))
+        self._sent = {}
+        return 1
+
+    def _step(self):
+        actions = self._law.actions(slice(None), self._rng)
+        self._law.check_step(slice(None), actions, self._note(self._pool.step(actions)))
+        return 1
+
+    def _overlap(self):
+        pool = self._pool
+        for buffer, rows in enumerate(pool.buffer_slices):
+            if buffer not in self._sent:
+                self._sent[buffer] = self._law.actions(rows, self._rng)
+                pool.send(buffer, self._sent[buffer])
+        batch, oldest = self._note(pool.recv()), next(iter(self._sent))
+        laws.expect("buffer", batch.buffer, oldest)
+        self._law.check_step(pool.buffer_slices[oldest], self._sent.pop(oldest), batch)
+        return 1
+
+    def _note(self, batch):
+        if batch.restarted is not None and batch.restarted.any():
+            report("restarted", envs=int(batch.restarted.sum()))
+        return batch
+
+
+class Learner:
+    """Samples the replay, sets priorities, and adds rows that obey the same law as the workers'."""
+
+    def __init__(self, client, law, rng):
+        self._replay, self._law, self._rng = client.replay(REPLAY), law, rng
+
+    def learn(self):
+        """Returns the number of samples that it checked."""
+        obs = self._rng.integers(1000, 2000, (4, 3), np.int32)
+        obs[:, 2] %= laws.length(obs)
+        try:
+            self._replay.add(**laws.sieve_rows(obs, laws.most_steps(obs)))
+        except envserver.WorkerCrashed as error:
+            report_error("add", error)
+        sample = self._replay.sample(_SAMPLE_ROWS, min_size=1)
+        laws.expect("the sample's size", len(sample.ids), _SAMPLE_ROWS)
+        self._law.check(sample)
+        self._replay.update(sample.ids, self._rng.uniform(0, 2, _SAMPLE_ROWS))
+        return 1
+
+
+class Trainer:
+    def __init__(self, name, seed, ipc, tcp):
+        self._name, self._role = name, ROLES[name]
+        self._rng = np.random.default_rng(int(seed))
+        self._addresses = [{"shm": ipc, "tcp": tcp}[x] for x in self._role.transport.split("+")]
+        self._replay_law = laws.ReplayLaw()
+
+    def run(self):
+        while True:
+            try:
+                with envserver.connect(self._addresses, timeout=30) as client:
+                    self._train(client)
+            except envserver.ServerUnavailable as error:
+                report_error("any", error)
+            if _is_called():
+                _rest()
+
+    def _train(self, client):
+        """Until it is time for another pool, or to rest."""
+        role, rng = self._role, self._rng
+        player = role.env and Player(client, self._name, rng)
+        learner = role.learns and Learner(client, self._replay_law, rng)
+        while role.spared or rng.random() > _REPORT_SECONDS / _MEAN_POOL_SECONDS:
+            batches = samples = 0
+            began = time.monotonic()
+            while time.monotonic() < began + _REPORT_SECONDS:
+                batches += player.play() if player else 0
+                samples += learner.learn() if learner else 0
+                if rng.random() < 0.05:  # Long enough for the other side to fall asleep.
+                    time.sleep(rng.uniform(0, 0.01))
+            if batches or samples:
+                report("progress", began=began, batches=batches, samples=samples)
+            if _is_called():
+                if not role.spared:
+                    return
+                _rest()
+
+
+def _is_called():
+    return bool(select.select([sys.stdin], [], [], 0)[0])
+
+
+def _rest():
+    if not os.read(0, 1):
+        sys.exit()
+    report("resting")
+    if not os.read(0, 1):
+        sys.exit()
+
+
+if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
+    Trainer(*sys.argv[1:]).run()
