@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 import ray
 
 from envserver.protocol.access import Endpoint
-from envserver.protocol.processes import describe_exit, python_command
+from envserver.protocol.processes import python_command
 from envserver.server import keys
 from envserver.server.settings import SOCKET_NAME
 
@@ -30,6 +29,7 @@ OWN_FLAGS = {
 _SERVING = re.compile(r"is serving on .* and (tcp://\S+);")
 _GRACE_SECONDS = 15  # By about then, Ray too has given a silent node up.
 _TAIL_CHARACTERS = 2000
+_LAST_WORDS_SECONDS = 1.0
 # Ray sets OMP_NUM_THREADS to the actor's CPUs, and every worker would start that many threads.
 _UNSET = ("OMP_NUM_THREADS", "ENVSERVER_PLAINTEXT", "ENVSERVER_LOG_LEVEL")
 
@@ -100,21 +100,20 @@ class Keeper:
             log += line
         if not serving:
             process.communicate()
-            story = describe_exit(process.returncode)
-            return f"the server on {host} {story} as it started:\n{log[-_TAIL_CHARACTERS:].strip()}"
+            return f"the server on {host} could not start:\n{log[-_TAIL_CHARACTERS:].strip()}"
         sys.stderr.write(log + line)
-        self._watcher = threading.Thread(target=self._watch, args=[directory], daemon=True)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
         plaintext = "--plaintext" in self._flags
         key = "" if plaintext else keys.load(Path(state_dir).expanduser()).access_key.reveal()
         return Location(serving[1], key, ray.get_runtime_context().get_node_id(), socket)
 
-    def _watch(self, directory: str) -> None:
-        threading.Thread(target=self._relay_log, daemon=True).start()
-        story = describe_exit(self._process.wait())
+    def _watch(self) -> None:
+        relay = threading.Thread(target=self._relay_log, daemon=True)
+        relay.start()
+        self._process.wait()
         if not self._stopping:
-            shutil.rmtree(directory, ignore_errors=True)
-            print(f"envserver {story}; Ray will start another", file=sys.stderr, flush=True)
+            relay.join(_LAST_WORDS_SECONDS)
             os._exit(1)
 
     def _relay_log(self) -> None:

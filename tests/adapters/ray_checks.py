@@ -125,9 +125,9 @@ class TestTwoNodes:
         assert ray.get(task) == (f"ipc://{place.socket}", "shm")
 
     def test_steps_go_on_while_ray_is_suspended(self, servers, expected):
-        keepers = [process_of(place).parent() for place in servers.locate()]
+        keepers = [process_of(place).parent().parent() for place in servers.locate()]
         raylets = [x for x in psutil.process_iter() if x.name() == "raylet"]
-        assert len(raylets) == 2
+        assert len(raylets) == 2 and all("Keeper" in x.cmdline()[0] for x in keepers)
         with servers.connect() as client, contextlib.ExitStack() as stack:
             pool = client.open("mirror", ENVS)
             for process in keepers + raylets:
@@ -175,6 +175,7 @@ print(client.status()["pid"], file=open(sys.argv[2] + ".txt", "w"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "ray.shutdown()"])
 def test_a_driver_that_never_closes_leaves_only_its_saved_replay(cluster, tmp_path, ending):
     state_dir = tmp_path / "my runs"
@@ -186,6 +187,7 @@ def test_a_driver_that_never_closes_leaves_only_its_saved_replay(cluster, tmp_pa
         assert client.replay("kept").sample(1).reward.tolist() == [0.5]
 
 
+@pytest.mark.slow
 def test_plaintext_on_a_given_port(cluster):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

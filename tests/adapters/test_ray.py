@@ -24,13 +24,14 @@ ISOLATED = [
 
 
 @pytest.mark.timeout(420)
-def test_on_a_cluster_of_two_nodes(short_path):
+@pytest.mark.parametrize("chosen", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_a_cluster_of_two_nodes(short_path, chosen):
     trial = subprocess.run(["env", *ISOLATED, "true"], capture_output=True, text=True)
     if trial.returncode:
         pytest.skip(f"Ray runs only in a network namespace, and here: {trial.stderr.strip()}")
     checks = Path(__file__).with_name("ray_checks.py")
     subprocess.run(
-        [*ISOLATED, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", checks],
+        [*ISOLATED, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-m", chosen, checks],
         env=os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(short_path)},
         check=True,
         timeout=400,
