@@ -1,30 +1,27 @@
 """From one worker to every core, and from one trainer to 16: `python -m benchmarks.scaling`.
 
-Draws docs/images/scaling.png, and prints the two figures that size a deployment: what a step of
-each built-in env costs one core, and how many bytes it moves. Actions are as in `benchmarks.core`.
+It also measures the costs that size a deployment (`benchmarks.sizing`). It draws
+docs/images/scaling.png, prints its tables, and writes them into docs/scaling.md. Actions are as in
+`benchmarks.core`.
 """
 
-import functools
 import os
+import re
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
-import numpy as np
 from matplotlib.axes import Axes
 
-from benchmarks import plotting
-from benchmarks.harness import Report, hardware
+from benchmarks import plotting, sizing
+from benchmarks.harness import ROOT, Report, hardware, short
+from benchmarks.remote import remote_client
 from benchmarks.serving import Server, doublings, running_server, running_trainers
-from envserver.cli._bench_loop import random_policy
-from envserver.server.catalog import builtin_envs
-from envserver.worker.probe import bare_rate
 
 Curves = dict[str, dict[int, float]]
 
-_POOL_SIZES = {"CartPole-v1": 8192, "Acrobot-v1": 8192, "Catch-v0": 256}
+_POOL_SIZES = {"CartPole-v1": 8192, "Acrobot-v1": 8192}
 _TRAINER_COUNTS = doublings(16)
-_SIZING_ENVS = 1024
-_SIZING_STEPS = 1000
+_PAGE = ROOT / "docs" / "scaling.md"
 
 
 def by_workers(report: Report, server: Server, env: str, counts: list[int]) -> dict[int, float]:
@@ -52,39 +49,25 @@ def by_trainers(report: Report, server: Server, env: str) -> dict[int, float]:
     return dict(zip(_TRAINER_COUNTS, rates.values(), strict=True))
 
 
-def sizing(report: Report, server: Server) -> None:
-    """Each built-in env's cost and traffic for one step."""
-    libraries = builtin_envs()
-    costs = {name: functools.partial(_nanoseconds, name) for name in libraries}
-    report.compare("Cost of a step on one core, no server", costs, seconds=0.05, unit="ns")
-    for name in libraries:
-        report.record("Results of a step", name, _bytes_per_step(server, name), unit="bytes")
+def sweeps_table(workers: Curves, trainers: Curves) -> str:
+    """As Markdown."""
+    rows = [
+        [f"{count} {noun}{'s' * (count > 1)}", *(short(each[count]) for each in curves.values())]
+        for noun, curves in (("worker", workers), ("trainer", trainers))
+        for count in next(iter(curves.values()))
+    ]
+    return sizing.table(["Steps a second", *(f"`{env}`" for env in workers)], rows)
 
 
-def _nanoseconds(env: str, seconds: float) -> float:
-    return 1e9 / bare_rate(builtin_envs()[env], _SIZING_ENVS, seconds)
-
-
-def _bytes_per_step(server: Server, env: str) -> float:
-    """The size of the arrays that a trainer receives, ended episodes included, on average."""
-    with closing(server.client.open(env, num_envs=64, buffers=1)) as pool:
-        policy = random_policy(pool)
-        batch, total = pool.reset(seed=0), 0
-        for _ in range(_SIZING_STEPS):
-            batch = pool.step(policy(batch))
-            ended = batch.ended
-            total += _size(batch.obs, batch.reward, batch.terminated, batch.truncated)
-            total += _size(batch.mask, batch.player)
-            total += _size(ended.env_ids, ended.obs, ended.mask, ended.returns, ended.lengths)
-        return total / _SIZING_STEPS / pool.num_envs
-
-
-def _size(*fields: object) -> int:
-    return sum(
-        _size(*field.values()) if isinstance(field, Mapping) else np.asarray(field).nbytes
-        for field in fields
-        if field is not None
-    )
+def publish(parts: Mapping[str, str]) -> None:
+    """Print each part, and put it between the page's <!-- NAME --> and <!-- /NAME -->."""
+    page = _PAGE.read_text("utf-8")
+    for name, text in parts.items():
+        print(f"\n{name.capitalize()}:\n{text}")
+        before, _, after = re.split(f"<!-- /?{name} -->", page)
+        page = f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}"
+    _PAGE.write_text(page, "utf-8")
+    print(f"\nSaved {_PAGE.relative_to(ROOT)}")
 
 
 def draw(workers: Curves, trainers: Curves) -> None:
@@ -113,13 +96,24 @@ def _draw_curves(axes: Axes, curves: Curves, title: str, counted: str) -> None:
 def main() -> None:
     """Measure, print, save and draw."""
     report = Report("scaling")
-    counts = doublings(len(os.sched_getaffinity(0)))
+    cores = len(os.sched_getaffinity(0))
+    counts = doublings(cores)
     with running_server() as server:
         workers = {env: by_workers(report, server, env, counts) for env in _POOL_SIZES}
         trainers = {env: by_trainers(report, server, env) for env in _POOL_SIZES}
-        sizing(report, server)
+        with remote_client(encrypted=True) as remote:
+            costs = {x: sizing.measure(report, server.client, remote, x) for x in sizing.SUBJECTS}
     report.finish()
     draw(workers, trainers)
+    publish(
+        {
+            "hardware": f"{hardware()}.\nNothing was measured on more than {cores} cores, or over "
+            "any link but loopback.",
+            "sweeps": sweeps_table(workers, trainers),
+            "measured": sizing.measured_table(costs),
+            "computed": sizing.computed_table(costs),
+        }
+    )
 
 
 if __name__ == "__main__":
