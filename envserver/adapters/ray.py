@@ -150,7 +150,7 @@ def _stop_gently(keepers: Sequence[Any]) -> None:
 def _count_nodes(bundle: Mapping[str, float]) -> int:
     count = sum(
         node["Alive"] and all(node["Resources"].get(name, 0) >= bundle[name] for name in bundle)
-        for node in ray.nodes()
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
     )
     if not count:
         raise OutOfCapacity(
