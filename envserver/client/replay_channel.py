@@ -55,6 +55,8 @@ class LocalChannel:
             while self._streams:
                 self._streams.popitem()[1].close()
 
+    __del__ = close
+
     def disown(self) -> None:
         self._lock = threading.Lock()
         self.close()

@@ -1,5 +1,6 @@
 """A schema -> where each field lies in a row and in a sample; a pool -> its schema."""
 
+import functools
 import itertools
 import mmap
 
@@ -28,8 +29,9 @@ class RowLayout:
             self.fields.append(Space("box", "uint8", ((schema.mask_size + 7) // 8,)))
         self.widths = [field.nbytes for field in self.fields]
         *self.offsets, self.row_bytes = itertools.accumulate(self.widths, initial=0)
+        self.sample_starts = functools.lru_cache(8)(self._sample_starts)
 
-    def sample_starts(self, count: int) -> tuple[list[int], int]:
+    def _sample_starts(self, count: int) -> tuple[list[int], int]:
         """Where a sample's ids, weights and fields each start, and its size."""
         sizes = (-(-count * width // _ALIGNMENT) * _ALIGNMENT for width in (8, 4, *self.widths))
         *starts, size = itertools.accumulate(sizes, initial=0)

@@ -1,4 +1,7 @@
-"""Messages on the Unix stream between a client and a replay's process: a header and a payload."""
+"""Messages on the Unix stream between a client and a replay's process: a header and a payload.
+
+The two ends take turns, so one read can fetch a short message whole, and never a part of the next.
+"""
 
 import socket
 import struct
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES
 
 _LENGTHS = struct.Struct("=II")
-_JOINED_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
+_SHORT_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
 
 
 def send(
@@ -16,25 +19,33 @@ def send(
     """The frames arrive as one payload."""
     size = payload_bytes(frames)
     pieces = [_LENGTHS.pack(len(header), size) + header, *frames]
-    for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else filter(len, pieces):
+    for piece in [b"".join(pieces)] if size <= _SHORT_BYTES else filter(len, pieces):
         stream.sendall(piece, socket.MSG_NOSIGNAL)
 
 
 def receive(stream: socket.socket) -> tuple[bytearray, bytearray]:
-    """Raises ConnectionError if the peer has gone, or is past the limits."""
-    header_bytes, size = _LENGTHS.unpack(_read(stream, _LENGTHS.size))
-    if max(header_bytes, size) > MAX_PAYLOAD_BYTES:
+    """Raises ConnectionError if the peer has gone, or breaks the rules."""
+    first = memoryview(stream.recv(_SHORT_BYTES))
+    if len(first) < _LENGTHS.size:
+        first = memoryview(_complete(stream, first, _LENGTHS.size))
+    header_bytes, size = _LENGTHS.unpack_from(first)
+    start = _LENGTHS.size + header_bytes
+    if max(header_bytes, size) > MAX_PAYLOAD_BYTES or len(first) > start + size:
         raise ConnectionError("the message is too long")
-    return _read(stream, header_bytes), _read(stream, size)
+    header = _complete(stream, first[_LENGTHS.size : start], header_bytes)
+    return header, _complete(stream, first[start:], size)
 
 
 def payload_bytes(frames: Sequence[bytes | bytearray | memoryview]) -> int:
-    return sum(memoryview(frame).nbytes for frame in frames)
+    return sum([memoryview(frame).nbytes for frame in frames])
 
 
-def _read(stream: socket.socket, size: int) -> bytearray:
+def _complete(stream: socket.socket, begun: memoryview, size: int) -> bytearray:
+    if len(begun) == size:
+        return bytearray(begun)
     data = bytearray(size)
-    left = memoryview(data)
+    data[: len(begun)] = begun
+    left = memoryview(data)[len(begun) :]
     while left:
         if not (count := stream.recv_into(left)):
             raise ConnectionError("the peer has gone")

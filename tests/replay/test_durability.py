@@ -181,6 +181,19 @@ def test_its_process_is_restarted_with_the_rows_intact(client, make_replay):
     assert (len(replay), status_of(client, replay.name)["restarts"]) == (101, 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_and_its_parent_both_get_their_own_replies(make_replay):
+    add_numbered(replay := make_replay(), 0, 100)
+    if not (child := os.fork()):
+        try:
+            os._exit(not all(len(numbers_of(replay.sample(7))) == 7 for _ in range(200)))
+        finally:
+            os._exit(2)
+    for _ in range(200):
+        assert numbers_of(replay.sample(100)).tolist() == list(range(100))
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(client, make_replay):
     add_numbered(replay := make_replay(), 0, 100)
     pid = keeper_pid(client, replay.name)

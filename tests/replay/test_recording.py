@@ -5,8 +5,10 @@ import signal
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import envserver
+from tests.python_envs import Orchard, Scripted
 from tests.replay_oracle import Journal, by_id, stored
 from tests.support import FINE, SEGFAULT, eventually, fixture_env, is_gone, worker_pids
 
@@ -60,6 +62,26 @@ def test_other_spaces_are_stored_exactly(client, make_replay, env, gamma, settin
     replay = make_replay(n_step=2, gamma=gamma)
     expected = Journal(client.open(env, 9, replay=replay, **settings), 2, gamma).play(40).close()
     assert stored(replay) == expected
+
+
+def test_python_envs_are_stored_exactly(client, make_replay):
+    """Nested observations, 64 leaves, float64 actions and rewards, and a snapshot."""
+
+    def wide():
+        leaves = [(f"k{63 - i}", spaces.Box(0, 9, (i % 3 + 1,), np.int16)) for i in range(64)]
+        return Scripted(
+            lambda env, action: (env.observation_space.sample(), action[0, 1], False, False, {}),
+            spaces.Dict(leaves),
+            spaces.Box(-1, 1, (2, 2), np.float64),
+        )
+
+    for env, mode in ((Orchard, "next_step"), (wide, "same_step")):
+        replay = make_replay(n_step=3)
+        pool = client.open(env, 3, workers=1, autoreset=mode, max_episode_steps=6, replay=replay)
+        journal = Journal(pool, 3, 0.99).play(8)
+        blob = pool.snapshot()
+        journal.play(3).cut().see(pool.restore(blob))
+        assert journal.play(15).close() == stored(replay)
 
 
 def test_a_row_worked_out_by_hand(client, make_replay):

@@ -29,7 +29,11 @@ ES_INLINE place place_of(es_folder *folder, const es_rows *rows, const es_group 
     return (place){folder, rows, group->row + (int64_t)lane, env * (size_t)seats, seats};
 }
 
-ES_INLINE int32_t mover(place at) { return at.seats > 1 ? at.rows->player[at.row] : 0; }
+/* A put or restore that was refused can leave a player who does not exist. */
+ES_INLINE int32_t mover(place at) {
+    uint32_t player = at.seats > 1 ? (uint32_t)at.rows->player[at.row] : 0;
+    return player < (uint32_t)at.seats ? (int32_t)player : 0;
+}
 
 ES_INLINE const uint8_t *current_mask(place at) {
     return at.folder->mask_bytes ? (const uint8_t *)es_mask_row(at.rows, at.row) : NULL;
@@ -108,7 +112,7 @@ static void close_episode(place at, bool terminated) {
         const size_t index = at.queues + (size_t)seat;
         es_queue *queue = &folder->queues[index];
         successor next = {NULL, current_mask(at), terminated};
-        if (!terminated && seat != mover(at) && queue->length) {
+        if (!terminated && at.seats > 1 && seat != at.rows->player[at.row] && queue->length) {
             next.obs = decision_at(folder, entry_of(folder, index, --queue->length));
             next.mask = next.mask ? folder->masks + index * folder->mask_bytes : NULL;
         } else if (next.mask && !es_mask_is_playable(at.rows, at.row)) {
@@ -124,7 +128,10 @@ ES_INLINE void decide(es_folder *folder, const es_rows *rows, const es_group *gr
     const size_t parts = (size_t)rows->action_size, action_bytes = folder->action_bytes;
     ES_EACH_LANE (lane, lanes) {
         const place at = place_of(folder, rows, group, lane, seats);
-        const size_t index = at.queues + (size_t)mover(at);
+        const int32_t seat = mover(at);
+        const size_t index = at.queues + (size_t)seat;
+        if (seats > 1 && folder->queues[index].length == folder->n_step) /* The player changed. */
+            emit(at, seat, (successor){NULL, current_mask(at), false});
         const size_t entry = entry_of(folder, index, folder->queues[index].length++);
         uint8_t *decision = decision_at(folder, entry), *action = decision + folder->obs_bytes;
         folder->rewards[entry] = 0;
@@ -152,10 +159,11 @@ ES_INLINE void step(es_folder *folder, const es_rows *rows, const es_group *grou
                     rows->exact_reward ? rows->exact_reward[at.row]
                                        : turn->reward[lane * (size_t)seats + seat];
         }
+        const int32_t next = mover(at);
         if (turn->terminated[lane] | turn->truncated[lane])
             close_episode(at, turn->terminated[lane]);
-        else if (folder->queues[at.queues + (size_t)mover(at)].length == folder->n_step)
-            emit(at, mover(at), (successor){NULL, current_mask(at), false});
+        else if (folder->queues[at.queues + (size_t)next].length == folder->n_step)
+            emit(at, next, (successor){NULL, current_mask(at), false});
     }
 }
 
