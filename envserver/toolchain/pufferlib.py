@@ -7,7 +7,7 @@ from pathlib import Path
 from envserver.protocol.errors import InvalidRequest
 
 FLAGS = (
-    *("-D_GNU_SOURCE", "-DNDEBUG", "-fwrapv", "-fno-strict-aliasing"),  # What envs are used to.
+    *("-D_GNU_SOURCE", "-DNDEBUG", "-fwrapv", "-fno-plt"),  # As PufferLib, but for the last.
     # Drawing code calls raylib, which is neither declared in full nor linked: it is dropped.
     *("-std=gnu17", "-w", "-Wno-implicit-function-declaration", "-Wno-int-conversion"),
     *("-Wno-incompatible-pointer-types", "-ffunction-sections", "-fdata-sections"),
@@ -31,7 +31,7 @@ def is_binding(text: bytes) -> bool:
 def redirect(text: bytes, source: Path, name: str) -> bytes:
     """Have a binding include our host header, even where PufferLib's own lies beside it."""
     opening = b"#define ES_PUFFER_NAME %s\n#line 1 %s\n" % (_quoted(name), _quoted(str(source)))
-    return opening + _HOST_INCLUDE.sub(rb"#include <\1.h>", text)
+    return b"#include <es_min_max.h>\n" + opening + _HOST_INCLUDE.sub(rb"#include <\1.h>", text)
 
 
 def mark_restarts(expanded: bytes, source: Path) -> bytes:
