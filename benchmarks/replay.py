@@ -88,8 +88,8 @@ def recording(report: Report, server: Server) -> None:
         for name, buffer in peers.items():
             contenders[name] = timed(functools.partial(buffer.add, **rows), ADDED)
         rates = report.compare("Writing", contenders, unit="rows/s")
-    ratio = rates[stepping] / rates["cpprb: add, prioritized"]
-    report.at_least("step and record / cpprb's prioritized add", ratio, 0.6)
+    ratio = rates[stepping] / max(rates[name] for name in peers)
+    report.at_least("step and record / cpprb's fastest add", ratio, 0.6)
     memory(report, server, replay)
 
 
