@@ -2,6 +2,8 @@
 
 The pool runs under its defaults, double-buffered. The echo moves the same bytes each way, with the
 same encryption and two requests in flight, and does nothing else: no envs, no checks, no copies.
+A pool sends a column that is the same for every env as one row, so there are two echoes: one of
+the arrays that the trainer gets, and one of the bytes that were left to cross the wire.
 Trainer, gateway, worker and both ends' network threads share this machine's cores.
 """
 
@@ -22,10 +24,9 @@ from benchmarks.harness import Report
 from benchmarks.timing import random_actions
 from benchmarks.trainer import random_loop
 from envserver.server import keys
-from envserver.shm.layout import Layout
-from envserver.shm.results import frame_bytes
+from envserver.shm.results import Packer, frame_bytes
 
-OURS, ECHO = "envserver", "bare pyzmq echo"
+OURS, ECHO, WIRE_ECHO = "envserver", "echo of its arrays", "echo of its wire bytes"
 CASES = {"cartpole": (peers.CARTPOLE, 8192), "catch": ("Catch-v0", 256)}
 
 
@@ -46,24 +47,31 @@ def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
                 process.terminate()
 
 
-def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int]:
-    """The arrays of one step of one buffer: those sent, and the mean of those received."""
-    layout, buffers = Layout(pool.plan), len(pool.buffer_slices)
+def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int, int]:
+    """One step of one buffer, on average: the actions, the results, and those as they travel."""
+    link, buffers = pool._link, len(pool.buffer_slices)
+    layout, packer = link.layout, Packer(link.memory, link.layout, 0)
     actions = random_actions(int(pool.action_space.n), pool.num_envs)  # type: ignore[attr-defined]
     pool.reset(seed=0)
-    ended = statistics.mean(len(pool.step(next(actions)).ended.rows) for _ in range(200))
-    sent = pool.num_envs * layout.columns["action"].row_bytes
-    return sent // buffers, frame_bytes(layout, pool.num_envs, round(ended)) // buffers
+    whole, packed = [], []
+    for _ in range(200):
+        pool.step(next(actions))
+        ended = link.board.ended_count(0, 0)
+        whole.append(frame_bytes(layout, pool.num_envs // buffers, ended))
+        packed.append(len(packer.pack([ended])[1]))
+    sent = pool.num_envs // buffers * layout.columns["action"].row_bytes
+    return sent, round(statistics.mean(whole)), round(statistics.mean(packed))
 
 
 def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
     name = f"{env}, {num_envs:,} envs, {'encrypted' if encrypted else 'plaintext'}"
     with remote_client(encrypted) as client, contextlib.ExitStack() as stack:
         pool = client.open(env, num_envs)
-        sent, received = bytes_per_buffer(pool)
+        sent, whole, received = bytes_per_buffer(pool)
         contenders = {
             OURS: random_loop(pool).rate,
-            ECHO: stack.enter_context(echo(sent, received, num_envs // 2, encrypted)),
+            ECHO: stack.enter_context(echo(sent, whole, num_envs // 2, encrypted)),
+            WIRE_ECHO: stack.enter_context(echo(sent, received, num_envs // 2, encrypted)),
         }
         with_envpool = encrypted and env == peers.CARTPOLE
         for size in (num_envs, num_envs // 8) if with_envpool else ():
@@ -71,8 +79,8 @@ def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
             contenders |= {f"{mode}, {size:,} envs": each for mode, each in modes.items()}
         rates = report.compare(name, contenders, rounds=7)
         report.record(name, "on the wire", 2 * (sent + received) / num_envs, unit="bytes/step")
-    if encrypted:
-        report.at_least(f"{name} / {ECHO}", 100 * rates[OURS] / rates[ECHO], 70, "%")
+    for peer in (ECHO, WIRE_ECHO) if encrypted else ():
+        report.at_least(f"{name} / {peer}", 100 * rates[OURS] / rates[peer], 70, "%")
     if with_envpool:
         best = max(rate for peer, rate in rates.items() if peer.startswith("EnvPool"))
         report.at_least(f"{name} / best in-process EnvPool", rates[OURS] / best, 10)

@@ -23,7 +23,7 @@ from envserver.protocol.errors import (
 )
 from envserver.protocol.spec import Plan
 from envserver.shm.layout import TICKETS, Layout
-from envserver.shm.results import Unpacker, span
+from envserver.shm.results import Unpacker, frame_bytes, span
 
 # Below this, a message costs more than its bytes, so a whole pool's step travels as one.
 _ONE_MESSAGE_BYTES = 1 << 17
@@ -102,7 +102,7 @@ class _Part:
             Unpacker(link.memory, layout, run, rows.start)
             for run, rows in zip(runs, theirs.buffer_slices, strict=True)
         ]
-        self._small = sum(each.least_bytes for each in self._unpackers) < _ONE_MESSAGE_BYTES
+        self._small = frame_bytes(layout, theirs.num_envs, 0) < _ONE_MESSAGE_BYTES
 
     def flush(self) -> None:
         while self._rung != self._board.ticket:
@@ -124,11 +124,17 @@ class _Part:
         if call.buffers:
             if not isinstance(reply, wire.Results):
                 raise self._error(reply, fatal=True)
-            for buffer, ended, noted, frame in zip(
-                call.buffers, reply.ended, reply.notes, frames, strict=True
-            ):
-                self._unpackers[buffer].unpack(ended, noted, frame)
-                board.set_ended_count(self._slot, buffer, ended)
+            try:
+                for buffer, contents, frame in zip(
+                    call.buffers, reply.contents, frames, strict=True
+                ):
+                    self._unpackers[buffer].unpack(contents, frame)
+                    board.set_ended_count(self._slot, buffer, contents[0])
+            except ValueError:
+                raise ServerUnavailable(
+                    f"the results from {self.line.address} do not fit the pool; run the same "
+                    "version of envserver at both ends"
+                ) from None
         if call.ticket is not None:
             board.complete(self._slot, call.ticket)
             self._completed = call.ticket

@@ -1,5 +1,6 @@
 """Wire requests -> a pool in shared memory -> wire replies, for a trainer with only a mirror."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -72,16 +73,15 @@ class Proxy:
     def results(self, request: Command | wire.Look) -> Outcome:
         """Of a request that is ready. Its buffers may then be stepped again."""
         board, chosen = self._board, getattr(request, "buffer", None)
-        ended, notes, frames = zip(
-            *[
-                self._packers[buffer].pack([board.ended_count(s, buffer) for s in self._slots])
-                for buffer in (self._buffers if chosen is None else (chosen,))
-            ],
-            strict=True,
-        )
+        contents, frames = [], []
+        for buffer in self._buffers if chosen is None else (chosen,):
+            ended = map(board.ended_count, self._slots, itertools.repeat(buffer))
+            described, frame = self._packers[buffer].pack(ended)
+            contents.append(described)
+            frames.append(frame)
         if not isinstance(request, wire.Look):
             board.receive(chosen, False, 0)
-        return wire.Results(ended, notes), frames
+        return wire.Results(tuple(contents)), frames
 
     def _ticket(self, request: Command | wire.Look) -> int:
         buffer = getattr(request, "buffer", None)

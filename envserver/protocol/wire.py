@@ -16,9 +16,13 @@ from envserver.protocol.status import Status
 VERSION = 1
 TOKEN_BYTES = 32
 WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
+MAX_UNIFORM = 62  # Columns past this many always travel whole.
 MAX_FRAMES = 512  # After the header.
 
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
+
+# Of a frame of results: ended episodes, bytes of notes, and a bit for each column that is one row.
+Contents = tuple[_Natural, _Natural, _Natural]
 
 
 # ---- Number 0. ----
@@ -64,10 +68,9 @@ class Look(m.Message):
 
 
 class Results(m.Message):
-    """One frame for each buffer, with this many ended episodes and bytes of notes in each."""
+    """One frame for each buffer."""
 
-    ended: tuple[_Natural, ...]
-    notes: tuple[_Natural, ...]
+    contents: tuple[Contents, ...]
 
 
 class Tunnel(m.Message):

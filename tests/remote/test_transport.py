@@ -39,12 +39,12 @@ def test_a_client_written_from_the_specification_steps_a_pool(server):
     with RawClient(server) as raw:
         raw.start("countdown", 3, buffers=1)
         body, [frame] = raw.ask("Step", bytes([2, 1, 0]), buffer=0)
-        assert body == {"type": "Results", "ended": [1], "notes": [0]}
+        assert body == {"type": "Results", "contents": [[1, 0, 0b1000]]}
         expected = [
             np.int32([[0, 1, 0], [1, 0, 1], [2, 0, 1]]),  # obs.0
             np.float32([12, 11, 10]),
             np.bool_([1, 0, 0]),
-            np.bool_([0, 0, 0]),
+            np.bool_([0]),  # Column 3 is the same for all.
             np.int32([0]),  # ended.rows
             np.bool_([1]),
             np.float64([12]),

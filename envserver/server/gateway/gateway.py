@@ -29,6 +29,7 @@ from envserver.server.settings import Settings
 _log = logging.getLogger("envserver")
 
 _MOMENT_NS = 500_000  # The longest that the ROUTER is left unread, for steps to finish.
+_LOOK_MS = 50  # How often leases and standard input are looked at.
 _BURST = 64  # Messages read before the steps that they rang are looked at.
 _PULSES_PER_GRACE = 20
 _SESSIONS_PER_POOL = 4  # There are also those of replays and of questions.
@@ -45,6 +46,8 @@ class Gateway:
         self._settings = settings
         self._door = Door(settings, listener)
         self._router = self._door.router
+        self._router.set(zmq.RCVTIMEO, _LOOK_MS)
+        self._owed: set[Session] = set()  # Those with a reply still to come.
         self._sessions: dict[bytes, Session] = {}
         self._hurried: dict[Session, None] = {}  # Those with steps that this thread awaits.
         self._finished: deque[tuple[Session, int, Outcome]] = deque()
@@ -56,8 +59,13 @@ class Gateway:
             (each, int(zmq.POLLIN)) for each in (self._router, self._wakeups, until_readable)
         ]
         pulse_seconds, pulse_at = self._settings.grace / _PULSES_PER_GRACE, 0.0
+        look_at = 0.0
         while True:
-            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, int(pulse_seconds * 500)))
+            # With no thread at work, only the ROUTER is urgent, and reading it beats polling it.
+            if not self._owed and time.monotonic() < look_at:
+                self._read(0)
+                continue
+            ready: dict[Any, int] = dict(zmq.zmq_poll(sources, _LOOK_MS if self._owed else 0))
             if until_readable in ready:
                 break
             if self._wakeups in ready:
@@ -65,8 +73,9 @@ class Gateway:
                 while self._finished:
                     self._pass_on(*self._finished.popleft())
             if self._router in ready:
-                self._read()
-            if (now := time.monotonic()) >= pulse_at:
+                self._read(frames.DONTWAIT)
+            look_at = (now := time.monotonic()) + _LOOK_MS / 1000
+            if now >= pulse_at:
                 pulse_at = now + pulse_seconds
                 self._tend_leases(now)
         for token in self._sessions:
@@ -75,12 +84,13 @@ class Gateway:
 
     # ---- Requests. ----
 
-    def _read(self) -> None:
+    def _read(self, flags: int) -> None:
         for _ in range(_BURST):
             try:
-                token, *message = frames.receive(self._router, frames.DONTWAIT)
+                token, *message = frames.receive(self._router, flags)
             except zmq.Again:
                 break
+            flags = frames.DONTWAIT
             self._hear(token.bytes, message)
             if len(self._hurried) == len(self._sessions):
                 break  # Nobody else can be waiting, so spare the first step the delay.
@@ -115,6 +125,7 @@ class Gateway:
             if number > session.acknowledged + wire.WINDOW:
                 limit = f"at most {wire.WINDOW} requests may be unacknowledged"
                 return self._refuse(token, InvalidRequest(limit))
+            self._owed.add(session)
             if session.accept(request, message[1:]):
                 self._hurried[session] = None
 
@@ -161,6 +172,7 @@ class Gateway:
 
     def _pass_on(self, session: Session, number: int, outcome: Outcome) -> None:
         if not number:
+            self._owed.discard(session)
             self._send((session.token, wire.encode((0, outcome[0]))))
         elif not session.ended:
             self._answer(session, number, outcome)
@@ -169,6 +181,8 @@ class Gateway:
         message = (session.token, wire.encode((number, outcome[0])), *outcome[1])
         session.replies[number], session.answered = message, number
         self._send(message)
+        if number == session.received:
+            self._owed.discard(session)
 
     def _refuse(self, token: bytes, error: EnvServerError) -> None:
         self._send((token, wire.encode((0, m.Failure.of(error)))))
@@ -200,4 +214,5 @@ class Gateway:
     def _end(self, session: Session) -> None:
         del self._sessions[session.token]
         self._hurried.pop(session, None)
+        self._owed.add(session)
         session.end()
