@@ -69,6 +69,7 @@ class Session:
         self._handed_over = 0  # The latest request that went to the thread.
         self._barrier = 0  # The latest that went there unrung: no later one may overtake it.
         self._slow_steps = 0
+        self._releasing = threading.Lock()
 
     def __str__(self) -> str:
         return f"the trainer at {text.plain(self._name)}"
@@ -139,10 +140,11 @@ class Session:
         self._report(self, 0, (m.Done(), ()))
 
     def _release(self) -> None:
-        if self._proxy:
-            self._proxy.link.close()
-        if self._channel:
-            self._channel.close()
+        with self._releasing:  # A second close would return before the pool is free.
+            if self._proxy:
+                self._proxy.link.close()
+            if self._channel:
+                self._channel.close()
 
     def _work(self) -> None:
         while (job := self._jobs.get()) and not self.ended:
