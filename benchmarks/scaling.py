@@ -76,20 +76,19 @@ def draw(workers: Curves, trainers: Curves) -> None:
     left, right = figure.subplots(1, 2, sharey=True)
     _draw_curves(left, workers, "One trainer", "workers")
     _draw_curves(right, trainers, "All trainers together", "trainers")
-    left.set_ylabel("env steps a second")
+    left.set(ylabel="env steps a second", ylim=(0, None))
     figure.legend(*left.get_legend_handles_labels(), loc="outside right center", frameon=False)
     plotting.save(figure, "scaling", hardware())
 
 
 def _draw_curves(axes: Axes, curves: Curves, title: str, counted: str) -> None:
     axes.set_xscale("log", base=2)
-    axes.set_yscale("log")
     for env, curve in curves.items():
         axes.plot(list(curve), list(curve.values()), marker="o", label=env)
         axes.set_xticks(list(curve), labels=[str(count) for count in curve])
     axes.yaxis.set_major_formatter(plotting.SHORT_TICKS)
     axes.set(title=title, xlabel=counted)
-    axes.grid(axis="y", which="both", alpha=0.2)
+    axes.grid(axis="y", alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
 
 

@@ -111,18 +111,17 @@ def _time_pool(client: envserver.Client, env: str, count: int) -> dict[str, floa
     with client.open(env, count, buffers=1, workers=1) as pool:
         pool.reset(seed=0)
         actions, layout = action_windows(pool.action_space, count), Layout(pool.plan)
-        clock = time.perf_counter
+        clock, cpu = time.perf_counter, time.thread_time
 
         def step() -> dict[str, float]:
-            action, start = next(actions), clock()
+            action, start, before = next(actions), clock(), cpu()
             pool.send(0, action)
-            sent = clock()
+            sending = cpu() - before
             if pool.transport == "shm":  # Its wait polls, which would count as the trainer's work.
                 pool._wait(pool._board.ticket)
-            ready = clock()
-            batch = pool.recv()
-            calling = sent - start + clock() - ready
-            return {"waiting": ready - sent, "calling": calling, "ended": len(batch.ended.rows)}
+            waiting, before = clock() - start - sending, cpu()
+            ended = len(pool.recv().ended.rows)
+            return {"waiting": waiting, "calling": sending + cpu() - before, "ended": ended}
 
         _block(step)
         deadline, blocks = time.monotonic() + _SECONDS, []

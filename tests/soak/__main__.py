@@ -40,7 +40,7 @@ def soak(seconds, pause, seed):
                 censuses.append(steady_census(psutil.Process()))
                 print(f"At rest: {censuses[-1]}", flush=True)
         if growth := censuses[1].growth_since(censuses[0]):
-            raise Fault("; ".join(growth))
+            raise Fault("\n".join(growth))
         if spared := set(DECK) - set(killer.tally):
             raise Fault(f"there was never a {spared.pop()} to kill")
         team.tally["replay locks repaired"] = team.client.status()["replays"][0]["repairs"]

@@ -14,6 +14,8 @@ _PATIENCE_SECONDS = 20.0
 # Python's and malloc's arenas fill unevenly.
 _SLACK_BYTES = 4 << 20
 _SLACK_SHARE = 0.1
+# The coordinator starts asyncio's threads only as it needs them, up to this many.
+_SLACK_COUNTS = {"threads": min(32, os.cpu_count() + 4)}
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Census:
     counts: dict
     memory: dict  # Private bytes, by process.
     names: dict
+    holdings: list  # In words, to tell whose a leak is.
 
     def __str__(self):
         counts = ", ".join(f"{count:,} {name}" for name, count in self.counts.items())
@@ -31,7 +34,7 @@ class Census:
         grown = [
             f"{name} went from {before.counts[name]:,} to {count:,}"
             for name, count in self.counts.items()
-            if count > before.counts[name]
+            if count > before.counts[name] + _SLACK_COUNTS.get(name, 0)
         ]
         grown += [
             f"{self.names[each]} went from {before.memory[each]:,} to {size:,} bytes"
@@ -41,7 +44,7 @@ class Census:
         then, now = (sum(each.memory.values()) for each in (before, self))
         if now > then * (1 + _SLACK_SHARE):
             grown.append(f"memory went from {then:,} to {now:,} bytes")
-        return grown
+        return grown and [*grown, "Before:", *before.holdings, "After:", *self.holdings]
 
 
 def steady_census(root):
@@ -58,7 +61,7 @@ def steady_census(root):
 def _take(root):
     """Segments have no names, so they last exactly as long as a process holds or maps them."""
     counts = dict.fromkeys(("processes", "threads", "descriptors"), 0)
-    segments, memory, names = {}, {}, {}
+    segments, memory, names, holdings = {}, {}, {}, []
     for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
             counts["processes"] += 1
@@ -67,11 +70,16 @@ def _take(root):
             names[process] = " ".join(process.cmdline()[1:5])
             usage = process.memory_info()
             memory[process] = usage.rss - usage.shared
-            for inode, size in _segments(Path(f"/proc/{process.pid}")):
+            held = sorted(set(_segments(Path(f"/proc/{process.pid}"))))
+            for inode, size in held:
                 segments[inode] = max(size, segments.get(inode, 0))
+            holdings.append(
+                f"{names[process]}: {process.num_threads()} threads, {process.num_fds()} "
+                f"descriptors, segments of {[size for _, size in held]} bytes"
+            )
     counts["segments"], counts["shared bytes"] = len(segments), sum(segments.values())
     counts["names in /dev/shm"] = len(list(Path(_SHM).glob("envserver*")))
-    return Census(counts, memory, names)
+    return Census(counts, memory, names, holdings)
 
 
 def _segments(proc):

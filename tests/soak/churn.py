@@ -40,7 +40,7 @@ def main(count):
         churn(server, count)
         after, status = steady_census(psutil.Process()), client.status()
     print(f"Before: {before}\nAfter {count:,} pools: {after}")
-    assert not after.growth_since(before), after.growth_since(before)
+    assert not (growth := after.growth_since(before)), "\n".join(growth)
     assert (status["pools"], status["memory_used"]) == ([], used)
 
 

@@ -69,8 +69,10 @@ def test_a_kill_explains_its_own_harm_once_and_no_other():
 
 
 LEAK = """
-import subprocess, tempfile
+import subprocess, tempfile, threading
 input()
+for _ in range(40):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 segment = tempfile.TemporaryFile(dir="/dev/shm")
 segment.truncate(4096)
 ballast = b"x" * (32 << 20)
