@@ -76,8 +76,8 @@ class MultiBackend:
             if share
         ]
         leases: list[tuple[Line, Plan]] = []
+        asked = side_by_side([partial(_lease, *each) for each in shares])
         try:
-            asked = side_by_side([partial(_lease, *each) for each in shares])
             leases = [each.result() for each in asked if not each.exception()]
             lines, plans = zip(*[each.result() for each in asked], strict=True)
             for line, plan in leases:
@@ -88,8 +88,9 @@ class MultiBackend:
                     )
             return MirrorLink(lines, plans)
         except BaseException:
-            for line, _ in leases:
-                line.close()
+            asked.clear()  # The error's traceback holds this frame, and would keep segments mapped.
+            while leases:
+                leases.pop()[0].close()
             raise
 
 

@@ -1,7 +1,9 @@
 """One pool over several servers."""
 
+import gc
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +81,23 @@ def test_a_refusal_names_its_server_and_leaves_no_part_open(client, servers):
     for call in (lambda: client.create_replay("r", 10), lambda: client.replay("r")):
         with pytest.raises(InvalidRequest, match="cannot span several"):
             call()
+
+
+def test_a_refusal_unmaps_the_other_parts_without_the_garbage_collector(servers):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("/dev/shm/")
+
+    with listening_server("--max-envs-per-pool=1") as full:
+        gc.collect()
+        before = mapped()
+        gc.disable()
+        try:
+            with envserver.connect([servers[0].address, full.tcp], full.key) as client:
+                with pytest.raises(OutOfCapacity):
+                    client.open("countdown", 1000)
+                assert mapped() == before
+        finally:
+            gc.enable()
 
 
 def test_a_crash_and_a_lost_server_are_named(client, servers):
