@@ -1,7 +1,6 @@
 """The `envserver` command."""
 
 import importlib
-import importlib.util
 import sys
 
 import typer
@@ -19,8 +18,6 @@ _COMMANDS = {
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for panel, names in _COMMANDS.items():
     for name in names:
-        if not importlib.util.find_spec(f"envserver.cli.{name}"):
-            continue
         module = importlib.import_module(f"envserver.cli.{name}")
         app.command(rich_help_panel=panel)(getattr(module, name))
 
