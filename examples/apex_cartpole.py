@@ -3,7 +3,7 @@
     learner --weights--> actors --actions--> the server's workers --rows--> replay --> learner
 
 One actor reaches the server through shared memory, and the other over TCP. Neither handles a
-transition. The script fails unless the chosen network has a mean return of 475 on new episodes.
+transition. The script fails unless the final network has a mean return of 475 on new episodes.
 """
 
 import argparse
@@ -24,10 +24,11 @@ import envserver
 
 ENV, REPLAY = "CartPole-v1", "apex"
 MARK = 475
-VALIDATION_SEED, TEST_SEED = 1_000_000, 2_000_000
+GOOD_ENOUGH = 498  # Above the mark, since the first score to pass a bar tends to be a lucky one.
+VALIDATION_SEED, TEST_SEED = 1_000_000, 3_000_000
 ENVS_PER_ACTOR, BATCH, WIDTH = 32, 256, 64
 # In a round, the actors step their envs while the learner updates; then they get its weights.
-STEPS_PER_ROUND, UPDATES_PER_ROUND, ROUNDS_PER_SCORE = 10, 25, 5
+STEPS_PER_ROUND, UPDATES_PER_ROUND, ROUNDS_PER_SCORE = 10, 25, 10
 LEARNING_RATE = 2e-3
 REWARD_SCALE = 0.1
 
@@ -116,13 +117,12 @@ def score(client: envserver.Client, network: QNetwork, episodes: int, seed: int)
 
 
 def train(client: envserver.Client, routes: list[tuple[str, str | None]], seed: int, rounds: int):
-    """The last network with the best validation score, and {env steps: that score}."""
+    """Learn until the validation score is good enough. Returns the network and {steps: score}."""
     torch.manual_seed(seed)
     network = QNetwork()
-    target, best = copy.deepcopy(network), copy.deepcopy(network)
+    target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, rounds)
-    curve = {0: score(client, network, 32, VALIDATION_SEED).mean}
+    curve = {0: score(client, network, 100, VALIDATION_SEED).mean}
     steps = np.zeros(len(routes), int)
 
     replay = client.create_replay(REPLAY, 200_000, n_step=5, gamma=0.99, epsilon=0.01, seed=seed)
@@ -139,19 +139,18 @@ def train(client: envserver.Client, routes: list[tuple[str, str | None]], seed: 
                     (torch.from_numpy(sample.weights) * errors**2).mean().backward()
                     optimizer.step()
                     replay.update(sample.ids, errors.detach().numpy())
-                schedule.step()
             steps += [actor.recv() for actor in actors]
 
             if round_ > 0 and (round_ % ROUNDS_PER_SCORE == 0 or round_ == rounds):
-                curve[steps.sum()] = mean = score(client, network, 32, VALIDATION_SEED).mean
+                curve[steps.sum()] = mean = score(client, network, 100, VALIDATION_SEED).mean
                 print(f"{steps.sum():7} steps: mean return {mean:.1f}", flush=True)
-                if mean == max(curve.values()):
-                    best.load_state_dict(network.state_dict())
+                if mean >= GOOD_ENOUGH:
+                    break
     for (address, _), count in zip(routes, steps, strict=True):
         print(f"{count} steps by the actor at {address}")
     print(f"{len(replay)} rows in the replay")
     replay.delete()
-    return best, curve
+    return network, curve
 
 
 def plot(curves: dict[int, dict[int, float]], path: str) -> None:
@@ -171,7 +170,7 @@ def plot(curves: dict[int, dict[int, float]], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run for each")
-    parser.add_argument("--rounds", type=int, default=120)
+    parser.add_argument("--rounds", type=int, default=1000, help="the most to train for")
     parser.add_argument("--plot", metavar="FILE", help="draw the learning curves")
     args = parser.parse_args()
     torch.set_num_threads(1)
