@@ -20,12 +20,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def run(name, *arguments):
     command = [sys.executable, EXAMPLES / f"{name}.py", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    return result
 
 
 def figure(pattern, result):
     found = re.search(pattern, result.stdout)
-    assert found, result.stdout + result.stderr
+    assert found, pattern
     return float(found[1])
 
 
