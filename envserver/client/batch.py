@@ -21,6 +21,8 @@ class Ended(Struct, eq=False):
     lengths: NDArray[np.int64]
     mask: Any
     mask_bits: Any
+    player: Any = None
+    """The seat whose view the final observation is."""
     info: Any = None
 
 

@@ -10,7 +10,7 @@ from envserver.gpu.cuda import Device
 from envserver.shm.layout import Layout
 
 _RESULTS = ("reward", "exact_reward", "terminated", "truncated", "player", "mask", "mask_bits")
-_ENDED = ("ended.mask", "ended.mask_bits")
+_ENDED = ("ended.mask", "ended.mask_bits", "ended.player")
 _FIELD_ALIGNMENT = 256  # As cudaMalloc's, so that no library needs to copy a field to align it.
 _SLAB_ALIGNMENT = 2 << 20  # CUDA IPC shares whole blocks of this size.
 

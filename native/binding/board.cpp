@@ -100,7 +100,7 @@ public:
         for (const char *name : {"reward", "terminated", "truncated", "mask", "mask_bits", "player",
                                  "restarted", "exact_reward"})
             results.emplace_back(segment, name, packed || std::strcmp(name, "mask_bits"));
-        for (const char *name : {"terminated", "returns", "lengths", "mask", "mask_bits"})
+        for (const char *name : {"terminated", "returns", "lengths", "mask", "mask_bits", "player"})
             endings.emplace_back(segment, std::string("ended.") + name);
         for (int leaf = 0; leaf < segment.rows.leaves; leaf++) {
             results.emplace_back(segment, "obs." + std::to_string(leaf));
@@ -190,6 +190,12 @@ public:
         return batch;
     }
 
+    // Undoes `receive`, for a batch that never reached the trainer.
+    void put_back(nb::handle which) {
+        if (const int buffer = named(which); playing && buffer != NO_BUFFER)
+            std::fill(stepping + span(buffer).first, stepping + span(buffer).second, true);
+    }
+
     // The buffer that has been in flight longest, or -1.
     int oldest() const {
         int found = -1;
@@ -261,7 +267,7 @@ public:
     bool copies_final_obs = true; // Otherwise `ended.obs` is None: a device has its own copy.
 
 private:
-    static constexpr size_t RESULTS = 8, ENDINGS = 5; // Fields before the observation's leaves.
+    static constexpr size_t RESULTS = 8, ENDINGS = 6; // Fields before the observation's leaves.
 
     // None means the whole pool.
     int named(nb::handle which) const {
@@ -375,6 +381,7 @@ NB_MODULE(board, module) {
         .def("reset", &Board::reset)
         .def("order", &Board::order)
         .def("receive", &Board::receive, nb::arg().none(), nb::arg(), nb::arg())
+        .def("put_back", &Board::put_back, nb::arg().none())
         .def("oldest", &Board::oldest)
         .def("wait", &Board::wait)
         .def("late", &Board::late)

@@ -79,6 +79,7 @@ public:
         point(rows.ended_rows, "ended.rows");
         point(rows.ended_mask_bits, "ended.mask_bits");
         point(rows.ended_mask, "ended.mask");
+        point(rows.ended_player, "ended.player");
         point(rows.ended_terminated, "ended.terminated");
         point(rows.ended_returns, "ended.returns");
         point(rows.ended_lengths, "ended.lengths");

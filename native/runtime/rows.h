@@ -38,7 +38,7 @@ typedef struct es_rows {
     int64_t *last_lengths; /* Zero: no episode has finished. */
 
     /* The ended table. A run's episodes are packed from its first row on; its slot counts them. */
-    int32_t *ended_rows;
+    int32_t *ended_rows, *ended_player;
     uint8_t *ended_obs[ES_MAX_LEAVES];
     uint64_t *ended_mask_bits;
     uint8_t *ended_mask, *ended_terminated;
