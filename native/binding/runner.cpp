@@ -97,6 +97,15 @@ public:
         flush();
     }
 
+    // For a driver that is about to change this env by some means of its own.
+    void cut(int64_t id) {
+        es_run &run = run_of(id);
+        const int64_t offset = id - run.index;
+        es_runner_cut(&runner, &run.groups[offset / ES_BLOCK],
+                      uint64_t(run.playing) << offset % ES_BLOCK);
+        flush();
+    }
+
     nb::bytes render(nb::bytes ids, size_t size) {
         nb::bytes out = zeroed_bytes(count(ids) * size);
         each(ids, runner.driver.render, [&](size_t i, es_run &run, es_group *group, int lane) {
@@ -210,6 +219,7 @@ NB_MODULE(runner, module) {
         .def("set_recorder", &Runner::set_recorder, nb::arg().none())
         .def("get", &Runner::get)
         .def("put", &Runner::put)
+        .def("cut", &Runner::cut)
         .def("render", &Runner::render)
         .def("save", &Runner::save)
         .def("load", &Runner::load)

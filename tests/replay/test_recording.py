@@ -135,6 +135,31 @@ def test_no_row_spans_a_reset_a_put_a_restore_or_a_pause(client, make_replay):
     assert journal.play(6).close() == stored(replay)
 
 
+def test_no_row_spans_a_change_to_a_python_env(client, make_replay):
+    class Paying(Scripted):
+        wage = 1.0
+
+        def step(self, action):
+            return self.observation_space.sample(), self.wage, False, False, {}
+
+        def promote(self):
+            self.wage *= 2
+
+        def action_masks(self):
+            return np.ones(4, bool)
+
+    replay = make_replay(n_step=4)
+    pool = client.open(Paying, 70, workers=1, buffers=1, replay=replay)
+    journal = Journal(pool, 4, 0.99).play(5).cut([1, 66])
+    pool.set_attr("wage", 7.0, [1, 66])
+    journal.play(2).cut([0, 1])
+    pool.call_on([0, 1], "promote")
+    journal.play(2)
+    assert pool.get_attr("wage")[:3] == (2, 14, 1)
+    pool.call("action_masks")
+    assert journal.play(5).close() == stored(replay)
+
+
 def test_a_crash_loses_only_the_open_windows(client, make_replay):
     replay = make_replay(n_step=3)
     settings = {"workers": 2, "buffers": 1, "on_crash": "restart", "label": replay.name}

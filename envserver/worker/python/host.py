@@ -17,6 +17,8 @@ from envserver.worker.python.envs import PythonEnvs
 from envserver.worker.python.making import Env, Maker
 
 _THE_POOL_CALLS = ("step", "reset", "close")
+# Any other method may change its env, so no row of a replay may span a call to it.
+_READERS = ("render", "action_masks", "get_wrapper_attr", "has_wrapper_attr", "__str__")
 
 
 class PythonHost:
@@ -58,7 +60,7 @@ class PythonHost:
         envs, ids = self._envs, memoryview(order.ids or b"").cast("q").tolist()
         match order.verb:
             case "call" | "set_attr":
-                return self._reach(order, ids)
+                return self._reach(order, ids, runner)
             case "notes":
                 return Answer(items=tuple(envs.spilled.pop(env_id, b"") for env_id in ids))
             case "reset_options":
@@ -77,7 +79,7 @@ class PythonHost:
                 return Answer()
         raise InvalidRequest(f"{order.verb!r} is not something that a Python env does here")
 
-    def _reach(self, order: Order, ids: list[int]) -> Answer:
+    def _reach(self, order: Order, ids: list[int], runner: Runner) -> Answer:
         """Each item of the answer is a packed result, or empty if the env has no such name."""
         name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
         if name in _THE_POOL_CALLS:
@@ -96,12 +98,15 @@ class PythonHost:
         for env_id, env, each in zip(ids, envs, sent, strict=True):
             with _blaming(f"{name!r} of env {env_id}"):
                 if setting:
+                    runner.cut(env_id)
                     env.set_wrapper_attr(name, each)
                     result = None
                 elif (result := _find(env, name)) is _MISSING:
                     results.append(b"")
                     continue
                 elif callable(result):
+                    if name not in _READERS:
+                        runner.cut(env_id)
                     result = result(*each[0], **each[1])
             results.append(values.pack(result, f"{name!r} of env {env_id}", trusted=trusted))
         return Answer(items=tuple(results))
