@@ -68,8 +68,8 @@ class Connection:
             self._read_lifeline()
             while True:
                 if self._dealer in dict(self._poller.poll(SLICE_NS // 1_000_000)):
-                    answered, body = self._dealer.recv_multipart()
-                    if answered == number:
+                    *answered, body = self._dealer.recv_multipart()  # Ctrl-C may have halved it.
+                    if answered == [number]:
                         return m.decode_reply(body)
                 self._read_lifeline()
                 if patience.is_spent():

@@ -88,9 +88,13 @@ class SteppingPool:
             self._resend(None, actions, refusal)
         if self._flush:
             self._guarded(self._flush)
-        batch = board.receive(None, self._copy, self._patience_ns) or self._await(None)
-        for finish in self._finishers:
-            finish(batch)
+        try:
+            batch = board.receive(None, self._copy, self._patience_ns) or self._await(None)
+            for finish in self._finishers:
+                finish(batch)
+        except KeyboardInterrupt:  # It is often raised just after the board has let go.
+            board.put_back(None)
+            raise
         return batch
 
     def send(self, buffer: int | None, actions: Any, *, stream: Any = None) -> None:
@@ -107,18 +111,28 @@ class SteppingPool:
         """
         board = self._board
         chosen = board.oldest() if buffer is None else buffer
-        batch = board.receive(chosen, self._copy, self._patience_ns)
-        if batch is None:
-            batch = self._await(self._in_flight(buffer))
-        for finish in self._finishers:
-            finish(batch)
+        try:
+            batch = board.receive(chosen, self._copy, self._patience_ns)
+            if batch is None:
+                batch = self._await(self._in_flight(buffer))
+            for finish in self._finishers:
+                finish(batch)
+        except KeyboardInterrupt:
+            board.put_back(chosen)
+            raise
         return batch
 
     def drain(self) -> list[Batch]:
         """Receive every buffer that is in flight, oldest first."""
-        if self._board.oldest() >= 0:
-            self._wait(self._board.ticket)  # So that an interruption loses none of them.
-        return [self.recv() for _ in self.in_flight]
+        board, buffers = self._board, self.in_flight
+        if buffers:
+            self._wait(board.ticket)  # So that a failure comes before any is taken.
+        try:
+            return [self.recv() for _ in buffers]
+        except KeyboardInterrupt:
+            for buffer in buffers:
+                board.put_back(buffer)
+            raise
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -168,9 +182,14 @@ class SteppingPool:
         self._columns, self._flush, self._keeper = {}, None, None
 
     def _receive(self, buffer: int | None) -> Batch:
-        batch = self._board.receive(buffer, self._copy, self._patience_ns) or self._await(buffer)
-        for finish in self._finishers:
-            finish(batch)
+        board = self._board
+        try:
+            batch = board.receive(buffer, self._copy, self._patience_ns) or self._await(buffer)
+            for finish in self._finishers:
+                finish(batch)
+        except KeyboardInterrupt:
+            board.put_back(buffer)
+            raise
         return batch
 
     def _await(self, buffer: int | None) -> Batch:

@@ -46,8 +46,9 @@ class Exchange:
         """Runs until cancelled."""
         while True:
             token, *frames = await self._router.recv_multipart()
-            if len(frames) == 2 and token in self._handlers:
-                self._handlers[token](*frames)
+            # Any earlier frames began a request that Ctrl-C cut short.
+            if len(frames) >= 2 and token in self._handlers:
+                self._handlers[token](*frames[-2:])
 
 
 @contextlib.contextmanager

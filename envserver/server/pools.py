@@ -63,6 +63,7 @@ class ServedPool:
         self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
         self._restart_count = self._past_steps = self._past_episodes = 0
         self._closing = False
+        self._reviving = asyncio.Lock()
 
     def __str__(self) -> str:
         label = f" {self.request.label!r}" if self.request.label else ""
@@ -133,7 +134,14 @@ class ServedPool:
 
     async def revive(self) -> None:
         """Replace each dead worker with one that skips the commands left on the ring."""
-        await asyncio.gather(*self._restarts.values())
+        # After Ctrl-C the trainer asks again, and must ring nothing that a new worker would skip.
+        async with self._reviving:
+            while self._restarts and not self._closing:
+                await asyncio.wait(self._restarts.values())
+            if not self._closing:
+                await self._replace_the_dead()
+
+    async def _replace_the_dead(self) -> None:
         dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
         self.failure = None
         self._quick_crashes.clear()
@@ -241,7 +249,7 @@ class ServedPool:
         try:
             return await worker.ask(work)
         except WorkerCrashed:
-            raise WorkerCrashed(self._obituary(slot, worker)) from None
+            raise WorkerCrashed(f"{self._obituary(slot, worker)}\n{_REVIVE}") from None
 
     def _obituary(self, slot: int, worker: Worker) -> str:
         envs = self.layout.describe_slot(slot)
@@ -279,7 +287,9 @@ class ServedPool:
             self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
             await self._workers[slot].stop()
         finally:
-            del self._restarts[slot]
+            # A replacement that died at once may have been mourned, and its restart begun.
+            if self._restarts.get(slot) is asyncio.current_task():
+                del self._restarts[slot]
 
     def _fail(self, error: EnvServerError) -> None:
         if not self.failure:
