@@ -6,25 +6,30 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from numpy.typing import NDArray
 
 import envserver
 
-Policy = Callable[[envserver.Batch], NDArray[Any]]
+Policy = Callable[[envserver.Batch], Any]
 
 _TAPE_SLACK = 1024
 
 
-def action_windows(space: gymnasium.Space[Any], rows: int) -> Iterator[NDArray[Any]]:
+def action_windows(space: gymnasium.Space[Any], rows: int) -> Iterator[Any]:
     """Yield `rows` random actions at a time, as windows at random offsets on one drawn tape.
 
     Drawing every action anew would take longer than stepping the faster envs.
     """
     tape = gymnasium.vector.utils.batch_space(space, rows + _TAPE_SLACK).sample()
+    windows = [_window(tape, slice(offset, offset + rows)) for offset in range(_TAPE_SLACK)]
     rng = np.random.default_rng()
     while True:
-        for offset in rng.integers(_TAPE_SLACK, size=_TAPE_SLACK).tolist():
-            yield tape[offset : offset + rows]
+        yield from map(windows.__getitem__, rng.integers(_TAPE_SLACK, size=_TAPE_SLACK).tolist())
+
+
+def _window(tape: Any, rows: slice) -> Any:
+    if isinstance(tape, dict):
+        return {name: _window(part, rows) for name, part in tape.items()}
+    return tuple(_window(part, rows) for part in tape) if isinstance(tape, tuple) else tape[rows]
 
 
 def random_policy(pool: envserver.Pool) -> Policy:
@@ -32,7 +37,7 @@ def random_policy(pool: envserver.Pool) -> Policy:
     rng = np.random.default_rng()
     windows = [action_windows(pool.action_space, x.stop - x.start) for x in pool.buffer_slices]
 
-    def choose(batch: envserver.Batch) -> NDArray[Any]:
+    def choose(batch: envserver.Batch) -> Any:
         if batch.mask is None:
             return next(windows[batch.buffer or 0])
         return envserver.sample_legal(batch.mask, rng=rng, space=pool.action_space)[0]

@@ -49,8 +49,17 @@ def record(
 
 
 def open_for_pictures(client: "envserver.Client", env: str) -> "envserver.Pool":
+    """A Python env is told the render mode, unless its function has chosen that one itself."""
+    if not env.startswith("gym:"):
+        pool = _open(client, env, None)
+        if not pool.plan.spec.python or pool.get_attr("render_mode") == ("rgb_array",):
+            return pool
+        pool.close()
+    return _open(client, env, {"render_mode": "rgb_array"})
+
+
+def _open(client: "envserver.Client", env: str, options: dict[str, str] | None) -> "envserver.Pool":
     """Next-step autoreset shows each episode's last position; not every env can do it."""
-    options = {"render_mode": "rgb_array"} if env.startswith("gym:") else None
     try:
         return client.open(env, 1, workers=1, options=options, autoreset="next_step")
     except InvalidRequest:

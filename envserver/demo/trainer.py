@@ -68,7 +68,9 @@ def train(client: envserver.Client, label: str, seed: int, max_updates: int) -> 
 
 def _score(client: envserver.Client, label: str, learner: Learner, seed: int) -> float:
     with contextlib.closing(client.open(ENV, num_envs=TEST_EPISODES, label=label)) as pool:
-        scores = envserver.evaluate(pool, lambda batch: learner.best(batch.obs), 1, seed=seed)
+        scores = envserver.evaluate(
+            pool, lambda batch: learner.best(batch.obs), 1, seed=seed, progress=False
+        )
     return float(scores.returns.mean())
 
 

@@ -87,6 +87,11 @@ def test_actions_lie_in_the_space_and_change_between_steps(space):
     assert len({batch.tobytes() for batch in batches}) > 10
 
 
+def test_actions_may_be_dicts_and_tuples():
+    space = spaces.Dict(aim=spaces.Box(-1, 1, (2,)), keys=spaces.Tuple([spaces.Discrete(4)] * 2))
+    assert next(action_windows(space, 50)) in gymnasium.vector.utils.batch_space(space, 50)
+
+
 def test_counted_steps_are_the_steps_that_the_envs_took(client):
     pool = client.open("Pendulum-v1", num_envs=7, buffers=3, max_episode_steps=1)
     ended = []

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from envserver import InvalidRequest
 from envserver.cli import record
 from envserver.cli.main import app
-from tests.support import fixture_env
+from tests.support import fixture_env, running_server
 
 
 def run(*arguments):
@@ -48,6 +48,12 @@ def test_a_seed_fixes_the_film(tmp_path):
 
 def test_a_gymnasium_env_is_recorded(tmp_path):
     run("gym:CartPole-v1", tmp_path / "out.gif", "--steps", 5)
+    assert frames_of(tmp_path / "out.gif")[-1].shape == (400, 600, 3)
+
+
+def test_a_factory_that_the_operator_added_is_recorded(tmp_path):
+    with running_server("--env=pole=gymnasium.envs.classic_control:CartPoleEnv") as server:
+        run("pole", tmp_path / "out.gif", "--steps", 2, "--address", server.address)
     assert frames_of(tmp_path / "out.gif")[-1].shape == (400, 600, 3)
 
 
