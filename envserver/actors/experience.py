@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from envserver.actors import rows
 from envserver.client.batch import Batch, Ended
 
+_VIEW = ("obs", "mask", "mask_bits", "player")  # What a policy is shown of a state.
+
 
 class Experience(Struct, eq=False, kw_only=True):
     """One transition per row, in arrays that are the receiver's to keep.
@@ -32,7 +34,7 @@ class Experience(Struct, eq=False, kw_only=True):
     next_mask: Any
     next_mask_bits: Any
     next_player: Any
-    """The seat whose view `next_obs` is; -1 where a same-step reset has overwritten it."""
+    """The seat whose view `next_obs` is."""
     info: Any
     """A Python env's, as in the batch that followed. For a final step's, see `ended.info`."""
     ended: Ended
@@ -43,23 +45,16 @@ class Decision:
     """What a policy was shown, copied before the policy or the next step can change it."""
 
     def __init__(self, batch: Batch) -> None:
-        self.shown = rows.take(
-            {name: getattr(batch, name) for name in ("obs", "mask", "mask_bits", "player")}
-        )
+        self.shown = rows.take({name: getattr(batch, name) for name in _VIEW})
         self.action: Any = None
 
-    def outcome(self, batch: Batch, real: NDArray[np.bool_] | None, same_step: bool) -> Experience:
+    def outcome(self, batch: Batch, real: NDArray[np.bool_] | None) -> Experience:
         """The rows that are `real`, or all of them."""
         ended = batch.ended
-        after = {
-            f"next_{name}": rows.take(getattr(batch, name))
-            for name in ("obs", "mask", "mask_bits", "player")
-        }
+        after = {f"next_{name}": rows.take(getattr(batch, name)) for name in _VIEW}
         if len(ended.rows):
-            for name in ("obs", "mask", "mask_bits"):
+            for name in _VIEW:
                 rows.assign(after[f"next_{name}"], ended.rows, getattr(ended, name))
-        if same_step and len(ended.rows):
-            rows.assign(after["next_player"], ended.rows, -1)
             if ended.obs is None and not ended.terminated.all():
                 # These would be bootstrapped from a state that nobody saw.
                 real = np.ones(len(batch.env_ids), bool) if real is None else real.copy()

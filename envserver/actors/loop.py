@@ -122,7 +122,7 @@ class Loop:
             decision, live = sent
             real = counted if live is None else _both(counted, live)
             self.steps += len(batch.env_ids) if real is None else int(np.count_nonzero(real))
-            experience = decision and decision.outcome(batch, real, self._mode == "same_step")
+            experience = decision and decision.outcome(batch, real)
         if endings := len(batch.ended.rows):
             self.episodes += quota.add(batch.ended) if quota else endings
             self._trace("buffer %s: finished episodes, %d so far", batch.buffer, self.episodes)

@@ -87,7 +87,13 @@ class Pool(PythonPool):
         self._require_snapshots()
         entries = tuple(snapshots.unpack(self.plan, blob))
         self._start_over()
-        self._perform(Order("restore", ids=self._ids(None), items=entries))
+        try:
+            self._perform(Order("restore", ids=self._ids(None), items=entries))
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"{error}\nOther envs may have been restored: call reset(), or restore() another "
+                "snapshot."
+            ) from None
         self._ring_reset(seeds.KEEP, 0)
         return self._receive(None)
 

@@ -110,6 +110,8 @@ class Layout:
         yield "ended.terminated", "bool", ()
         yield "ended.returns", "float64", per_seat
         yield "ended.lengths", "int64", ()
+        if spec.seats > 1:
+            yield "ended.player", "int32", ()
         if spec.resets_itself:
             return
         for number, leaf in enumerate(spec.observation.leaves()):

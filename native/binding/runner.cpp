@@ -86,15 +86,21 @@ public:
         return out;
     }
 
+    // An env's refusal stops no other, so that the outcome is the same for any workers.
     void put(nb::bytes ids, int32_t value, nb::bytes data) {
+        check(es_runner_initialise(&runner)); // The pool is idle, so nobody awaits these rows.
+        std::string refusal;
         each(ids, runner.driver.put, [&](size_t i, es_run &run, es_group *group, int lane) {
             es_runner_cut(&runner, group, uint64_t(run.playing) << lane);
-            check(runner.driver.put(runner.driver.self, group, lane, value,
-                                    inside(data) + i * (data.size() / count(ids))));
-            if (run.playing)
-                check(es_runner_refresh_mask(&runner, group, lane));
+            const char *error = runner.driver.put(runner.driver.self, group, lane, value,
+                                                  inside(data) + i * (data.size() / count(ids)));
+            if (!error && run.playing)
+                error = es_runner_refresh_mask(&runner, group, lane);
+            if (error && refusal.empty())
+                refusal = std::string(error) + ". The envs that did not refuse have the new value.";
         });
         flush();
+        check(refusal.empty() ? nullptr : refusal.c_str());
     }
 
     // For a driver that is about to change this env by some means of its own.

@@ -90,11 +90,13 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
     size_t row = (size_t)(group->row + lane), entry = (size_t)run->row + run->ended++;
     rows->ended_rows[entry] = (int32_t)row;
     rows->ended_terminated[entry] = runner->turn.terminated[lane];
-    rows->ended_lengths[entry] = rows->last_lengths[row] = group->clock - group->started[lane];
+    rows->ended_lengths[entry] = group->clock - group->started[lane];
     for (size_t seat = 0; seat < (size_t)seats; seat++)
         rows->ended_returns[entry * (size_t)seats + seat] =
-            rows->last_returns[row * (size_t)seats + seat] =
-                group->returns[(size_t)(lane * seats) + seat];
+            group->returns[(size_t)(lane * seats) + seat];
+    if (seats > 1) /* An env need not name a seat to move once its episode is over. */
+        rows->ended_player[entry] =
+            (uint32_t)rows->player[row] < (uint32_t)seats ? rows->player[row] : 0;
     runner->counters.returns += group->returns[lane * seats];
     for (int leaf = 0; leaf < rows->leaves && rows->ended_obs[leaf]; leaf++)
         copy_row(rows->ended_obs[leaf], entry, rows->obs[leaf], row, rows->obs_bytes[leaf]);
@@ -283,13 +285,29 @@ ES_INLINE const char *step_groups(es_runner *runner, es_run *run) {
 ES_AT_EACH_WIDTH(const char *, step_at, step_groups, (es_runner * runner, es_run *run),
                  (runner, run))
 
+/* Only once the whole run has stepped: an ending that a crash keeps from the trainer is lost. */
+ES_INLINE void keep_latest(const es_rows *rows, const es_run *run, size_t seats) {
+    for (size_t entry = (size_t)run->row, end = entry + run->ended; entry < end; entry++) {
+        const size_t row = (size_t)rows->ended_rows[entry];
+        rows->last_lengths[row] = rows->ended_lengths[entry];
+        for (size_t seat = 0; seat < seats; seat++)
+            rows->last_returns[row * seats + seat] = rows->ended_returns[entry * seats + seat];
+    }
+}
+
 const char *es_step_run(es_runner *runner, es_run *run) {
     if (run->shows_restart)
         memset(runner->rows.restarted + run->row, 0, (size_t)run->count);
     run->shows_restart = false;
     const char *error = step_at(runner->width, runner, run);
+    if (error)
+        return error;
+    if (runner->rows.seats == 1)
+        keep_latest(&runner->rows, run, 1);
+    else
+        keep_latest(&runner->rows, run, (size_t)runner->rows.seats);
     runner->counters.episodes += run->ended;
-    return error;
+    return NULL;
 }
 
 /* ---- Resets. ---- */

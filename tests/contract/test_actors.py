@@ -72,8 +72,7 @@ def test_experience_with_seats_and_dict_observations(client, mode):
     assert_array_equal(field("action"), actions)
     assert_array_equal(field("reward"), rewards)
     assert_array_equal(field("next_obs", "seat"), following)
-    unknown = field("terminated") & (mode == "same_step")
-    assert_array_equal(field("next_player"), np.where(unknown, -1, following))
+    assert_array_equal(field("next_player"), following)
 
 
 def crashing_policy(at_calls):

@@ -166,3 +166,11 @@ def test_get_and_put_reach_the_envs_named_in_the_order_named(client):
         with pytest.raises(InvalidRequest, match=message):
             pool.put(*arguments)
     assert pool.get("bonus").tolist() == [0.5, 1, 20, 1, 1, 50]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_an_env_that_refuses_a_put_stops_no_other(client, workers):
+    pool = client.open("countdown", 6, workers=workers)
+    with pytest.raises(InvalidRequest, match=r"env 1: that bonus is unlucky.*did not refuse"):
+        pool.put("bonus", [1, -13, 3, 4, 5, 6])
+    assert pool.get("bonus").tolist() == [1, 0, 3, 4, 5, 6]

@@ -9,12 +9,23 @@ import numpy as np
 import pytest
 
 from envserver import CallOrderError, InvalidRequest, StepTimeout, WorkerCrashed
-from tests.support import ERROR, FINE, FINISH, HANG, SEGFAULT, SLOW, is_gone, plain, worker_pids
+from tests.support import (
+    ERROR,
+    FINE,
+    FINISH,
+    HANG,
+    SEGFAULT,
+    SLOW,
+    eventually,
+    is_gone,
+    plain,
+    worker_pids,
+)
 
 
 def open_faulty(client, **settings):
     """Two workers: one has envs 0 and 1, the other 2 and 3."""
-    pool = client.open("faulty", 4, **{"buffers": 1, "workers": 2} | settings)
+    pool = client.open("faulty", **{"num_envs": 4, "buffers": 1, "workers": 2} | settings)
     pool.reset(seed=0)
     return pool
 
@@ -114,6 +125,36 @@ def test_restart_reports_the_loss_in_each_buffer(client):
     assert held.obs[:, 0].tolist() == [1, 1]
     pool.send(1, [FINE, FINE])
     assert pool.recv().restarted.all()
+
+
+def test_an_episode_that_ends_in_the_step_of_a_crash_is_lost_from_the_statistics_too(client):
+    pool = open_faulty(client, num_envs=260, workers=1, on_crash="restart")
+    batch = pool.step([FINISH] + [FINE] * 99 + [SEGFAULT] + [FINE] * 159)
+    assert batch.restarted[0] and not len(batch.ended.env_ids)
+    assert not pool.last_episodes().finished.any()
+
+
+def test_a_batch_outlives_a_worker_killed_while_idle_and_put_reaches_the_next(client):
+    pool = client.open("countdown", 4, workers=1, on_crash="restart", label="outlived")
+    pool.reset()
+    pool.send(None, [1] * 4)
+    assert pool.get("step", [3]).tolist() == [1]
+    os.kill(pid := worker_pids(client, "outlived")[0], signal.SIGKILL)
+    eventually(lambda: worker_pids(client, "outlived") != [pid])
+    pool.log()
+    first, second = pool.drain()
+    assert (first.ended.returns.tolist(), second.obs.tolist()) == ([11], [[2, 0, 1], [3, 0, 1]])
+    assert not first.restarted.any() and not second.restarted.any()
+    pool.put("bonus", 5)
+    assert pool.step([0] * 4).restarted.all()
+    assert pool.step([0] * 4).reward.tolist() == [15] * 4
+
+
+def test_a_crash_within_an_order_is_an_error_even_with_restarts(client):
+    pool = open_faulty(client, on_crash="restart")
+    with pytest.raises(WorkerCrashed, match=r"(?s)envs 2-3 .*SIGSEGV.*reset\(\)"):
+        pool.put("fault", SEGFAULT, [3])
+    assert not pool.reset().restarted.any()
 
 
 def test_repeated_crashes_raise_but_rare_ones_do_not(client):

@@ -41,6 +41,7 @@ def test_four_seats_are_each_credited_with_their_own(client, mode):
         ended = batch.ended
         columns = ended.env_ids, ended.returns, ended.lengths, ended.obs["seat"]
         assert list(zip(*(each.tolist() for each in columns), strict=True)) == endings
+        assert ended.player.tolist() == ended.obs["seat"].tolist()
         if mode == "disabled":
             batch = pool.reset(where=batch.terminated | batch.truncated)
     assert pool.last_episodes().returns.tolist() == [latest[env] for env in range(70)]

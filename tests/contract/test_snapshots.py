@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from envserver import InvalidRequest
+from envserver import CallOrderError, InvalidRequest
 from envserver.client import snapshots
 from tests.support import plain, trajectory
 
@@ -56,3 +56,17 @@ def test_foreign_and_damaged_blobs_are_refused_and_change_nothing(client):
     assert pool.restore(bytearray(good)).obs[2].tolist() == [2, 0, 0]
     with pytest.raises(InvalidRequest, match="plain_state"):
         client.open("faulty", 1).snapshot()
+
+
+def test_a_restore_that_an_env_refuses_leaves_no_mixture_to_step(client):
+    settings = {"num_envs": 4, "workers": 2, "options": {"stuck_env": 3, "stuck_step": 1}}
+    unmasked = client.open("sieve", masks="off", **settings)
+    unmasked.reset()
+    unmasked.step([0] * 4)
+    pool = client.open("sieve", **settings)
+    start, own = pool.reset(), pool.snapshot()
+    with pytest.raises(InvalidRequest, match=r"(?s)env 3 has no legal action.*reset\(\)"):
+        pool.restore(unmasked.snapshot())
+    with pytest.raises(CallOrderError, match="reset"):
+        pool.step(start.mask.argmax(axis=1))
+    assert plain(pool.restore(own)) == plain(start)
