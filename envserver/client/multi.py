@@ -1,7 +1,6 @@
 """Several servers that act as one: each takes a run of every buffer, in proportion to its cores."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -41,7 +40,8 @@ class MultiBackend:
         try:
             return self._open(request, cores, 1)
         except InvalidRequest as error:
-            if (unit := rows_per_env(error)) == 1 or request.num_envs % unit:
+            # An env of several agents has a row for each. Only a server that loaded it can tell.
+            if (unit := error.row_multiple) == 1 or request.num_envs % unit:
                 raise
             return self._open(request, cores, unit)
 
@@ -94,12 +94,6 @@ class MultiBackend:
             raise
 
 
-def rows_per_env(refusal: InvalidRequest) -> int:
-    """An env of several agents has a row for each. Only a server that has loaded it can tell."""
-    found = re.search(r"num_envs must be a multiple of (\d+)", str(refusal))
-    return int(found[1]) if found else 1
-
-
 def side_by_side(works: Sequence[Callable[[], _Result]]) -> list[Future[_Result]]:
     """Start each on a thread of its own."""
     threads = ThreadPoolExecutor(len(works))
@@ -127,6 +121,7 @@ def split(request: m.Open, cores: Sequence[int], unit: int) -> Iterator[m.Open |
         shard = m.Shard(
             tuple(row[server] * unit for row in counts),
             tuple((sum(sizes[:b]) + sum(row[:server])) * unit for b, row in enumerate(counts)),
+            request.num_envs,
         )
         share = replace(
             request,
@@ -154,6 +149,6 @@ def _lease(server: Server, request: m.Open) -> tuple[Line, Plan]:
         link = server.open(request)
         return LocalLine(link, server.address), link.layout.plan
     except EnvServerError as error:
-        if server.address in str(error):
-            raise
-        raise type(error)(f"on {server.address}: {error}") from None
+        if server.address not in str(error):
+            error.args = (f"on {server.address}: {error}",)
+        raise

@@ -8,6 +8,8 @@ class EnvServerError(Exception):
 class InvalidRequest(EnvServerError, ValueError):
     """An argument was wrong. Nothing has changed."""
 
+    row_multiple = 1  # The rows of one env, where a request would have parted them.
+
 
 class CallOrderError(EnvServerError):
     """The call does not fit the pool's state, such as a step before the first reset."""

@@ -9,7 +9,7 @@ from typing import Annotated, Self, TypeVar
 import msgspec
 from msgspec import Meta
 
-from envserver.protocol.errors import BY_NAME, EnvServerError
+from envserver.protocol.errors import BY_NAME, EnvServerError, InvalidRequest
 from envserver.protocol.replay_spec import Contents
 from envserver.protocol.spec import MAX_BUFFERS, Autoreset, EnvSpec, Masks, OnCrash, Plan, Source
 from envserver.protocol.status import Status
@@ -45,18 +45,23 @@ class Later(Message):
     lost: bool = False
 
 
-class Failure(Message):
+class Failure(Message, omit_defaults=True):
     """An error, on its way to be raised in another process."""
 
     kind: str
     message: str
+    row_multiple: _Count = 1  # As an InvalidRequest has it.
 
     @classmethod
     def of(cls, error: EnvServerError) -> Self:
-        return cls(type(error).__name__, str(error).encode(errors="replace").decode())
+        rows = error.row_multiple if isinstance(error, InvalidRequest) else 1
+        return cls(type(error).__name__, str(error).encode(errors="replace").decode(), rows)
 
     def error(self) -> EnvServerError:
-        return BY_NAME.get(self.kind, EnvServerError)(self.message)
+        error = BY_NAME.get(self.kind, EnvServerError)(self.message)
+        if isinstance(error, InvalidRequest):
+            error.row_multiple = self.row_multiple
+        return error
 
 
 # ---- Orders: all that a worker does besides steps and resets. ----
@@ -89,6 +94,7 @@ class Shard(msgspec.Struct, frozen=True):
 
     sizes: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
     first_ids: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+    total: _Count | None = None  # The num_envs of the whole pool.
 
 
 class Open(Message, kw_only=True):

@@ -126,6 +126,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     spec: EnvSpec
     runs: tuple[tuple[int, ...], ...]  # How many envs each slot has in each buffer.
     first_ids: tuple[int, ...]  # The id of each buffer's first env in the trainer's pool.
+    total: int | None = None  # The envs of that pool, if it spans servers.
     autoreset: Autoreset = "same_step"
     max_episode_steps: int = 0
     masks: Masks = "off"

@@ -31,10 +31,12 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
     unit = spec.row_multiple
     shard = request.shard or split_buffers(request.num_envs, request.buffers, unit)
     if any(size % unit for size in (request.num_envs, *shard.sizes, *shard.first_ids)):
-        raise InvalidRequest(
+        refusal = InvalidRequest(
             f"{request.env} has {unit} agents to an env, each with a row of its own, so num_envs "
             f"must be a multiple of {unit}"
         )
+        refusal.row_multiple = unit
+        raise refusal
     if len(shard.sizes) != len(shard.first_ids) or sum(shard.sizes) != request.num_envs:
         raise InvalidRequest("a shard needs a first id for each size, and num_envs in all")
     if spec.resets_itself and (request.autoreset != "same_step" or request.replay):
@@ -53,6 +55,7 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
         spec=spec,
         runs=_split_workers(shard.sizes, min(workers, request.num_envs // unit), unit),
         first_ids=shard.first_ids,
+        total=shard.total,
         autoreset=request.autoreset,
         max_episode_steps=spec.max_episode_steps if limit is None else limit,
         masks=_choose_masks(request, spec),

@@ -14,15 +14,21 @@ import envserver
 from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable, WorkerCrashed
 from envserver.client import multi
 from envserver.protocol import messages as m
-from envserver.protocol.spec import EnvSpec, Space
 from envserver.server import planning
 from tests.remote_support import labels, listening_server
 from tests.support import FINE, SEGFAULT, eventually, plain, trajectory
 
+PUFFERLIB = Path(__file__).parents[1] / "pufferlib" / "envs"
+HOSTED = {name: PUFFERLIB / name / "binding.c" for name in ("relay", "tally")}
+
 
 @pytest.fixture(scope="module")
 def servers():
-    with listening_server("--cores=1") as small, listening_server("--cores=3") as large:
+    envs = [f"--env={name}={path}" for name, path in HOSTED.items()]
+    with (
+        listening_server("--cores=1", *envs) as small,
+        listening_server("--cores=3", *envs) as large,
+    ):
         yield small, large
 
 
@@ -47,6 +53,39 @@ def test_a_trajectory_is_that_of_one_server(client, embedded, env, num_envs, mor
         assert pool.buffer_slices == one.buffer_slices
         assert trajectory(pool, 40) == trajectory(one, 40)
         assert plain(pool.last_episodes().lengths) == plain(one.last_episodes().lengths)
+
+
+def test_a_pufferlib_envs_agents_stay_together(client, embedded):
+    more = {"options": {"players": 3, "horizon": 7}, "workers": 2}
+    with (
+        client.open("relay", 15, **more) as pool,
+        embedded.open(HOSTED["relay"], 15, **more) as one,
+    ):
+        assert pool.transport == "shm+tcp" and pool.buffer_slices == one.buffer_slices
+        assert plain(pool.reset(seed=1)) == plain(one.reset(seed=1))
+        for actions in np.random.default_rng(0).integers((3, 2), size=(20, 15, 2)):
+            assert plain(pool.step(actions)) == plain(one.step(actions))
+        assert pool.log() == pytest.approx(one.log())
+    with pytest.raises(InvalidRequest, match="must be a multiple of 3"):
+        client.open("relay", 16, **more)
+
+
+def test_a_pufferlib_env_is_made_with_the_seed_of_its_place_in_the_whole_pool(client):
+    options = {"observation_shape": 5, "actions": 3, "length": 4, "seed": 2}
+    with client.open("tally", 8, options=options, workers=2) as pool:
+        assert pool.reset().obs[:, 3].tolist() == list(range(2 * 8, 3 * 8))
+
+
+def test_buffers_go_in_turn_though_a_server_has_no_env_in_some(client, embedded):
+    def play(pool):
+        pool.async_reset(seed=0)
+        for _ in range(20):
+            yield plain(batch := pool.recv())
+            pool.send(batch.buffer, batch.mask.argmax(axis=1))
+
+    arguments = {"env": "ConnectFour-v0", "num_envs": 5, "buffers": 4, "workers": 2}
+    with client.open(**arguments) as pool, embedded.open(**arguments) as one:
+        assert list(play(pool)) == list(play(one))
 
 
 def test_envs_are_split_by_cores_and_orders_reach_their_owners(client):
@@ -134,12 +173,3 @@ def test_every_env_has_one_server_and_each_server_its_share(envs, buffers, unit,
             assert share.shard.first_ids[buffer] == at and share.shard.sizes[buffer] % unit == 0
             at += share.shard.sizes[buffer]
         assert at == whole.first_ids[buffer] + size
-
-
-def test_a_servers_refusal_tells_the_client_how_many_rows_an_env_has():
-    space = Space("box", "float32", (1,), (0,), (1,))
-    spec = EnvSpec(name="x", observation=space, action=space, row_multiple=3)
-    share = next(multi.split(m.Open(env="x", num_envs=6), [1, 1], 1))
-    with pytest.raises(InvalidRequest) as caught:
-        planning.make_plan(share, spec, 1)
-    assert multi.rows_per_env(caught.value) == 3

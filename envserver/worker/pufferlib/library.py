@@ -56,8 +56,9 @@ class PufferLibrary:
         )
 
     def driver(self, layout: Layout) -> object:
-        agents, alone = self.spec.row_multiple, layout.plan.slots == 1
-        return self._library.driver(agents, layout.num_envs // agents, alone, [*self.spec.values])
+        agents, rows = self.spec.row_multiple, layout.plan.total or layout.num_envs
+        alone = layout.plan.slots == 1 and rows == layout.num_envs
+        return self._library.driver(agents, rows // agents, alone, [*self.spec.values])
 
     def take_log(self) -> dict[str, tuple[float, float]]:
         """Each field's sum and count since the last call."""
