@@ -22,7 +22,8 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
     "-fvisibility=hidden",  # Else a function named like one of libc's would lose to that.
 )
-_OWN_FLAGS = ("-Wall", "-Werror=implicit-function-declaration")
+_OWN_FLAGS: Sequence[str] = ("-Wall", "-Werror=implicit-function-declaration")
+_OWN_INCLUDE = f"-I{NATIVE_DIRECTORY / 'include'}"
 # With the time of day in its text, a source would never have the same key twice.
 _NO_CLOCK = ("-Wno-builtin-macro-redefined", '-D__TIME__="00:00:00"')
 _LINK_FLAGS = ("-shared", "-Wl,--no-undefined", "-Wl,-Bsymbolic")
@@ -42,13 +43,16 @@ def build(
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".build-") as directory:
-            built, main, hint = Path(directory, "env.so").absolute(), source, ""
-            kind: Sequence[str] = _OWN_FLAGS
+            built = Path(directory, "env.so").absolute()
             if pufferlib.is_binding(_read(source)):
                 main, kind, hint = built.with_suffix(".i"), pufferlib.FLAGS, pufferlib.LINK_HINT
-                main.write_bytes(_preprocess(source, flags))
+                flags = pufferlib.search_flags(NATIVE_DIRECTORY, flags, inputs)
+                main.write_bytes(expanded := _preprocess(source, flags))
+                pufferlib.require_real_headers(expanded, [*inputs, *flags])
+            else:
+                main, kind, hint, flags = source, _OWN_FLAGS, "", [_OWN_INCLUDE, *flags]
             arguments = [*kind, *_LINK_FLAGS, "-o", str(built), str(main), *inputs, *flags, "-lm"]
-            warnings = _run(source, [*arguments, *_include_flags(bool(hint))], hint).stderr
+            warnings = _run(source, arguments, hint).stderr
             with built.open("rb") as file:
                 os.fsync(file.fileno())
             built.replace(output)
@@ -90,28 +94,25 @@ def imported_names(path: Path) -> set[str]:
 def _key(source: Path) -> str:
     version = _run(source, ["--version"]).stdout, platform.machine(), platform.libc_ver()
     settings = _compiler(), _FLAGS, _OWN_FLAGS, _LINK_FLAGS, pufferlib.FLAGS
-    return hashlib.sha256(repr((version, settings)).encode() + _preprocess(source)).hexdigest()[:32]
+    hosted = pufferlib.is_binding(_read(source))
+    flags = pufferlib.search_flags(NATIVE_DIRECTORY) if hosted else [_OWN_INCLUDE]
+    contents = repr((version, settings)).encode() + _preprocess(source, flags)
+    return hashlib.sha256(contents).hexdigest()[:32]
 
 
-def _preprocess(source: Path, flags: Sequence[str] = ()) -> bytes:
+def _preprocess(source: Path, flags: Sequence[str]) -> bytes:
     text = _read(source)
     arguments = ["-E", "-fno-working-directory", *_NO_CLOCK, *flags]
     if not pufferlib.is_binding(text):
-        return _run(source, [*arguments, *_include_flags(False), str(source)]).stdout
+        return _run(source, [*arguments, str(source)]).stdout
     with tempfile.TemporaryDirectory() as directory:
         # Deep enough that a relative include finds nothing beside the copy.
         copy = Path(directory, "a", "b", "c", "binding.c")
         copy.parent.mkdir(parents=True)
         copy.write_bytes(pufferlib.redirect(text, source, default_name(source)))
-        arguments += [*pufferlib.FLAGS, "-iquote", str(source.parent), *_include_flags(True)]
+        arguments += [*pufferlib.FLAGS, "-iquote", str(source.parent)]
         expanded = _run(source, [*arguments, str(copy)]).stdout
     return pufferlib.mark_restarts(expanded.replace(os.fsencode(copy), b"binding.c"), source)
-
-
-def _include_flags(hosted: bool) -> list[str]:
-    """They follow the user's, so that a real raylib comes before the stand-in."""
-    names = ("pufferlib", "pufferlib/stand_ins") if hosted else ("include",)
-    return [f"-I{NATIVE_DIRECTORY / name}" for name in names]
 
 
 def _read(source: Path) -> bytes:

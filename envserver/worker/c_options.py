@@ -67,8 +67,12 @@ def _arrays(option: dict[str, Any], value: object) -> list[Array]:
 
     parts = [value]
     if isinstance(value, list | tuple):
-        ragged = any(isinstance(item, list | tuple) for item in np.array(value, object).flat)
-        if ragged or any(isinstance(item, np.ndarray) for item in value):
+        try:
+            if any(isinstance(item, np.ndarray) for item in value):
+                parts = list(value)
+            else:
+                np.asarray(value)
+        except ValueError:  # It is ragged.
             parts = list(value)
     return [_array(option, part) for part in parts]
 

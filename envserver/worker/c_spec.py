@@ -69,7 +69,8 @@ def _action_space(actions: _Declared) -> Space:
     return _box(actions | {"name": "the actions", "dtype": "float32", "shape": [size]})
 
 
-def _whole_range(dtype: str) -> tuple[float, float]:
+def whole_range(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value of a dtype."""
     if dtype.startswith("float"):
         return -math.inf, math.inf
     count = 2 if dtype == "bool" else 256 ** ITEM_BYTES[dtype]
@@ -78,7 +79,7 @@ def _whole_range(dtype: str) -> tuple[float, float]:
 
 def _box(field: _Declared) -> Space:
     dtype = field["dtype"]
-    least, most = _whole_range(dtype)
+    least, most = whole_range(dtype)
     low, high = (field["low"], field["high"]) if field["low"] or field["high"] else (least, most)
     lows, highs = field["lows"] or [low], field["highs"] or [high]
     count = max(len(lows), len(highs))

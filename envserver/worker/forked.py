@@ -1,6 +1,7 @@
 """Runs env code in a fork, which may crash or hang while this process carries on."""
 
 import ctypes
+import faulthandler
 import os
 import select
 import signal
@@ -53,6 +54,7 @@ def _work(work: Callable[[int], object], results: int, output: int) -> None:
     try:
         die_with_parent()
         signal.set_wakeup_fd(-1)
+        faulthandler.disable()  # It would report the crash as the parent's own.
         for stream in (1, 2):
             os.dup2(output, stream)
         libc = ctypes.CDLL(None)

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "envserver.h"
@@ -64,6 +65,8 @@ static void step(es_env *env) {
     env->reward[PLANTED("past_reward")] = PLANTED("nan_reward") ? NAN : 1;
     while (PLANTED("hang"))
         pause();
+    if (PLANTED("slow"))
+        nanosleep(&(struct timespec){0, 2000000}, NULL);
     observe(env);
 }
 

@@ -13,6 +13,7 @@ from envserver.cli.main import app
 from envserver.toolchain import compiler
 from tests.support import trajectory
 
+TALLY = Path(__file__).parents[1] / "pufferlib" / "envs" / "tally" / "binding.c"
 PAYING = """
 #include "envserver.h"
 #include "pay.h"
@@ -126,3 +127,26 @@ def test_an_edit_during_a_build_poisons_no_entry(embedded, monkeypatch):
     assert pay_of(embedded, "paying.c") == 2
     Path("pay.h").write_text("#define PAY 1\n")
     assert pay_of(embedded, "paying.c") == 1
+
+
+def test_a_binding_gets_our_host_header_and_raylibs_colours(embedded):
+    Path("theirs").mkdir()
+    Path("theirs/env_binding.h").write_text("#error PufferLib's own\n")
+    painted = TALLY.read_text().replace("= env->tick = 0;", "= RED.g; env->tick = 0;")
+    Path("binding.c").write_text(f'#include "raylib.h"\n{painted}')
+    run("build", "binding.c", "-I", "theirs", "-o", "env.so")
+    options = {"observation_shape": 5, "actions": 3, "length": 4}
+    with embedded.open("env.so", 1, options=options) as pool:
+        assert pool.reset().obs[0, 0] == 41
+
+
+@pytest.mark.parametrize("library", [["libraylib.a"], ["-L.", "-lraylib"]])
+def test_the_real_raylib_is_never_called_through_the_stand_ins(library):
+    Path("libraylib.a").write_text("!<arch>\n")
+    Path("binding.c").write_text(f"#include <raylib.h>\n{TALLY.read_text()}")
+    installed = subprocess.run(["cc", "-E", "-"], input=b"#include <raylib.h>", capture_output=True)
+    if installed.returncode:
+        with pytest.raises(InvalidRequest, match=r"its own raylib\.h is needed"):
+            run("build", "binding.c", *library)
+    Path("raylib.h").write_text("#include <stdlib.h>\n")
+    run("build", "binding.c", *library, "-I.")

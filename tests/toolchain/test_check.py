@@ -63,6 +63,10 @@ def test_a_planted_fault_is_the_one_reported(planted, fault, words):
     assert report.endswith("1 fault found.\n")
 
 
+def test_a_slow_env_is_not_taken_for_a_hung_one(planted):
+    assert check(planted, "--option=fault=slow", "--timeout=5").endswith("No faults found.\n")
+
+
 def test_a_hang_is_cut_short(planted):
     assert "did not finish within 0.5 s" in check(planted, "--option=fault=hang", "--timeout=0.5")
 

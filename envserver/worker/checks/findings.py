@@ -20,6 +20,7 @@ _ROWS = 67  # One whole block and a part of another.
 _ROW_BYTES = 1 << 18  # Of observations, in a run of several envs.
 _SPEED_ROWS, _SPEED_BYTES, _SPEED_SECONDS = 1024, 1 << 22, 0.25
 _SPARE_BYTES = 1 << 16
+_TIMEOUT_SHARE = 0.1
 _GLOBAL_STREAMS = {"rand", "srand", "random", "srandom", "drand48", "lrand48", "mrand48", "srand48"}
 
 _Doing = Callable[[str], None]
@@ -29,6 +30,14 @@ _Trace = list[list[bytes]]  # A digest for each step and row.
 class Finding(Struct):
     verdict: Literal["ok", "note", "FAULT"]
     words: str
+
+
+class _Solo(Struct):
+    """What a run of one env showed."""
+
+    fault: str = ""
+    first_seconds: float = 0.0  # Of its init, its reset and one step.
+    seconds: float = 0.0
 
 
 class _Survey(Struct):
@@ -52,12 +61,13 @@ def examine(subject: Subject) -> Iterator[Finding]:
         yield _global_stream(streams, spec)
 
     fenced = attempt(subject, lambda host, doing: _fenced(host, doing, subject.steps))
-    if fault := fenced.fault or fenced.result:
-        yield Finding("FAULT", fault)
+    solo = fenced.result or _Solo(fenced.fault)
+    if solo.fault:
+        yield Finding("FAULT", solo.fault)
         return
     yield Finding("ok", "it stays within its own rows and state")
 
-    count = _envs_within(spec, _ROWS, _ROW_BYTES, least=2)
+    count = max(2, min(_envs_within(spec, _ROWS, _ROW_BYTES), _affordable(subject, solo.seconds)))
     first = attempt(subject, lambda host, doing: _survey(host, doing, count, subject.steps))
     if not (survey := first.result):
         yield Finding("FAULT", first.fault)
@@ -73,7 +83,7 @@ def examine(subject: Subject) -> Iterator[Finding]:
     if "time" in imports:
         time.sleep(1)  # So that a seed taken from the clock differs.
     yield _determinism(subject, survey, count, alone=not (streams and spec.resets_itself))
-    yield _speed(subject, spec)
+    yield _speed(subject, spec, _affordable(subject, solo.first_seconds))
 
 
 def _describe(spec: EnvSpec) -> str:
@@ -98,22 +108,30 @@ def _global_stream(streams: str, spec: EnvSpec) -> Finding:
     return Finding("FAULT", f"{words} and no seed reaches; use es_uniform or es_below on env->rng")
 
 
-def _envs_within(spec: EnvSpec, rows: int, size: int, least: int = 1) -> int:
-    return max(least, min(rows, size // spec.observation.nbytes) // spec.row_multiple)
+def _envs_within(spec: EnvSpec, rows: int, size: int) -> int:
+    return max(1, min(rows, size // spec.observation.nbytes) // spec.row_multiple)
+
+
+def _affordable(subject: Subject, seconds_each: float) -> int:
+    """A slow env gets fewer copies, so that it is not taken for one that hangs."""
+    return max(1, int(subject.timeout * _TIMEOUT_SHARE / max(seconds_each, 1e-9)))
 
 
 # ---- Writes out of bounds. ----
 
 
-def _fenced(host: CHost, doing: _Doing, steps: int) -> str:
+def _fenced(host: CHost, doing: _Doing, steps: int) -> _Solo:
     """One env, with no neighbour to hide what it writes."""
-    bench = Bench(host, 0, 1, doing, guarded=True)
+    bench, first_seconds = Bench(host, 0, 1, doing, guarded=True), 0.0
     for step in bench.play(steps):
+        if step == 1:
+            first_seconds = bench.seconds
         for place in bench.strayed():
-            return f"{_when(step)}, it writes {place}, into another env's; is .shape too small?"
+            words = f"it writes {place}, into another env's; is .shape too small?"
+            return _Solo(f"{_when(step)}, {words}")
     doing("close")
     bench.runner.close()
-    return ""
+    return _Solo("", first_seconds, bench.seconds)
 
 
 def _overfilled(bench: Bench) -> Iterator[str]:
@@ -214,8 +232,8 @@ def _parting(subjects: str, expected: _Trace, other: Attempt[_Trace], cause: str
 # ---- Speed. ----
 
 
-def _speed(subject: Subject, spec: EnvSpec) -> Finding:
-    rows = _envs_within(spec, _SPEED_ROWS, _SPEED_BYTES) * spec.row_multiple
+def _speed(subject: Subject, spec: EnvSpec, most: int) -> Finding:
+    rows = min(most, _envs_within(spec, _SPEED_ROWS, _SPEED_BYTES)) * spec.row_multiple
 
     def work(host: CHost, doing: _Doing) -> float:
         doing('a run with masks="off"' if spec.has_mask else f"a run of {rows:,} envs")

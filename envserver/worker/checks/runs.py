@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -82,19 +83,20 @@ class Bench:
         if guarded and isinstance(host.env, OwnLibrary):
             driver = host.env.library.guarded_driver()
         self.runner = Runner(memory, layout, 1, driver, int.from_bytes(os.urandom(8)))
+        self.seconds = 0.0  # Spent in the envs.
         doing("init")
-        self.runner.initialise()
+        self._timed(self.runner.initialise)
 
     def play(self, steps: int) -> Iterator[int]:
         """Reset, then step; yield after each. An env's seed and actions follow from its id."""
         self.rows["reset"][:], self.rows["seed"][:] = RESEED, self.ids + 1
         self.doing("reset")
-        self.runner.execute("reset", 0)
+        self._timed(self.runner.execute, "reset", 0)
         yield 0
         self.doing("a step, or the reset after one")
         for step in range(1, steps + 1):
             self._act(step)
-            self.runner.execute("step", 0)
+            self._timed(self.runner.execute, "step", 0)
             yield step
 
     def digests(self) -> list[bytes]:
@@ -111,6 +113,11 @@ class Bench:
         for number, side, margin_bytes in self._margins:
             if (margin_bytes != _PATTERN).any():
                 yield f"{side} of {leaf_name(self.spec, number)}"
+
+    def _timed(self, work: Callable[..., object], *arguments: object) -> None:
+        start = time.perf_counter()
+        work(*arguments)
+        self.seconds += time.perf_counter() - start
 
     def _act(self, step: int) -> None:
         space, actions = self.spec.action, self.rows["action"]
@@ -144,6 +151,8 @@ def attempt(
 
     outcome = run_forked(run, subject.timeout)
     if outcome.death:
+        if outcome.death.startswith("did not finish"):
+            outcome.death += " (if it is only slow, raise --timeout or lower --steps)"
         return Attempt(fault=f"in {outcome.written[:64].decode().strip()}, it {outcome.obituary()}")
     made: Attempt[_Result] = pickle.loads(outcome.written[64:])
     return made

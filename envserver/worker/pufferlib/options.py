@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Space
+from envserver.worker.c_spec import whole_range
 
 NAMES = {
     3: ("observation_shape", "actions", "box_actions", "action_bounds", "agents", "seed"),
@@ -83,11 +84,8 @@ def _box(size: int, low: float, high: float) -> Space:
 
 def _observations(dtype: str, shape: tuple[int, ...]) -> Space:
     """Many envs stray from the bounds in their Python class, so the space claims none."""
-    if dtype.startswith("float"):
-        return Space("box", dtype, shape, (-math.inf,), (math.inf,))
-    count = 2 if dtype == "bool" else 2 ** int(dtype.removeprefix("u").removeprefix("int"))
-    low = -count // 2 if dtype.startswith("int") else 0
-    return Space("box", dtype, shape, (low,), (low + count - 1,))
+    low, high = whole_range(dtype)
+    return Space("box", dtype, shape, (low,), (high,))
 
 
 def _plain(value: Any) -> Any:

@@ -80,33 +80,34 @@ enum {
 };
 /* clang-format on */
 
-/* Nothing is drawn, so one colour serves for all. */
+/* The values are raylib's, since an env may paint its observations with them. */
+#define ES_OPAQUE(rgb) ((Color){(rgb) / 65536, (rgb) / 256 % 256, (rgb) % 256, 255})
 #define BLANK ((Color){0, 0, 0, 0})
-#define BEIGE BLANK
-#define BLACK BLANK
-#define BLUE BLANK
-#define BROWN BLANK
-#define DARKBLUE BLANK
-#define DARKBROWN BLANK
-#define DARKGRAY BLANK
-#define DARKGREEN BLANK
-#define DARKPURPLE BLANK
-#define GOLD BLANK
-#define GRAY BLANK
-#define GREEN BLANK
-#define LIGHTGRAY BLANK
-#define LIME BLANK
-#define MAGENTA BLANK
-#define MAROON BLANK
-#define ORANGE BLANK
-#define PINK BLANK
-#define PURPLE BLANK
-#define RAYWHITE BLANK
-#define RED BLANK
-#define SKYBLUE BLANK
-#define VIOLET BLANK
-#define WHITE BLANK
-#define YELLOW BLANK
+#define BEIGE ES_OPAQUE(0xd3b083)
+#define BLACK ES_OPAQUE(0x000000)
+#define BLUE ES_OPAQUE(0x0079f1)
+#define BROWN ES_OPAQUE(0x7f6a4f)
+#define DARKBLUE ES_OPAQUE(0x0052ac)
+#define DARKBROWN ES_OPAQUE(0x4c3f2f)
+#define DARKGRAY ES_OPAQUE(0x505050)
+#define DARKGREEN ES_OPAQUE(0x00752c)
+#define DARKPURPLE ES_OPAQUE(0x701f7e)
+#define GOLD ES_OPAQUE(0xffcb00)
+#define GRAY ES_OPAQUE(0x828282)
+#define GREEN ES_OPAQUE(0x00e430)
+#define LIGHTGRAY ES_OPAQUE(0xc8c8c8)
+#define LIME ES_OPAQUE(0x009e2f)
+#define MAGENTA ES_OPAQUE(0xff00ff)
+#define MAROON ES_OPAQUE(0xbe2137)
+#define ORANGE ES_OPAQUE(0xffa100)
+#define PINK ES_OPAQUE(0xff6dc2)
+#define PURPLE ES_OPAQUE(0xc87aff)
+#define RAYWHITE ES_OPAQUE(0xf5f5f5)
+#define RED ES_OPAQUE(0xe62937)
+#define SKYBLUE ES_OPAQUE(0x66bfff)
+#define VIOLET ES_OPAQUE(0x873cbe)
+#define WHITE ES_OPAQUE(0xffffff)
+#define YELLOW ES_OPAQUE(0xfdf900)
 
 /* These take any arguments. */
 Color ColorAlpha(), ColorBrightness(), ColorFromHSV(), ColorLerp(), ColorTint(), Fade(), GetColor();
