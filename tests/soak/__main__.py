@@ -37,6 +37,7 @@ def soak(seconds, pause, seed):
             _rage(team, killer, seconds * share, kills, lambda: rng.uniform(0, 2 * pause))
             team.await_progress()
             with team.resting():
+                _bury_orphans(team)
                 censuses.append(steady_census(psutil.Process()))
                 print(f"At rest: {censuses[-1]}", flush=True)
         if growth := censuses[1].growth_since(censuses[0]):
@@ -60,6 +61,14 @@ def _rage(team, killer, seconds, least_kills, draw_pause):
         if (now := time.monotonic()) > told_at + _NEWS_SECONDS:
             told_at = now
             print(_news(team, killer), flush=True)
+
+
+def _bury_orphans(team):
+    """As init would: a killed trainer's sitter ends by itself. One that lives on is counted."""
+    started = {each.process.pid for each in (team.server, *team.members)}
+    for child in psutil.Process().children():
+        if child.pid not in started and child.status() == psutil.STATUS_ZOMBIE:
+            child.wait()
 
 
 def _news(team, killer):
