@@ -5,7 +5,6 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
 
 from envserver._native.board import Board
 from envserver.client.batch import Batch, Ended
@@ -89,6 +88,7 @@ class LocalLink:
                 watch()
             if patience.is_spent() and self.board.late(ticket):
                 self._abort(ticket)
+                patience = Patience(self._step_timeout)
 
     def order(self, orders: Sequence[m.Order]) -> Sequence[m.Answer]:
         self.wait(self.board.ticket)
@@ -96,8 +96,8 @@ class LocalLink:
         number = next(self._order_numbers)
         posted = self._connection.post(m.Orders(number, tuple(orders)))
         ticket = self.board.order(number)
-        reply = self._connection.reply_to(posted, self._step_timeout)
-        if reply is None and self.board.late(ticket):
+        timeout = self._step_timeout
+        while not (reply := self._connection.reply_to(posted, timeout)) and self.board.late(ticket):
             self._abort(ticket)
         return m.expect(reply or self._connection.await_reply(posted), m.Answers).answers
 
@@ -107,7 +107,6 @@ class LocalLink:
     def close(self) -> None:
         self._connection.close(m.Close())
 
-    def _abort(self, ticket: int) -> NoReturn:
-        reply = self._connection.ask(m.Abort(tuple(self.board.late(ticket))))
-        assert isinstance(reply, m.Failure)
-        raise reply.error()
+    def _abort(self, ticket: int) -> None:
+        """Raises StepTimeout, unless the late workers are replacements that are still starting."""
+        m.expect(self._connection.ask(m.Abort(tuple(self.board.late(ticket)))), m.Done)

@@ -29,6 +29,7 @@ _Result = TypeVar("_Result")
 _LEAST_START_SECONDS = 60.0  # A short step_timeout is no reason to cut imports short.
 _MAX_QUICK_CRASHES = 5
 _STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
+_FIRST_STEPS = 4  # More than one, since orders are counted among them.
 _REVIVE = "Call reset() to start the pool again."
 _TOO_OFTEN = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
 
@@ -61,6 +62,9 @@ class ServedPool:
         self._restarts: dict[int, asyncio.Task[None]] = {}
         self._quick_crashes: dict[int, int] = {}
         self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
+        self._grace: dict[
+            int, float
+        ] = {}  # Seconds that a replacement may yet keep a step waiting.
         self._restart_count = self._past_steps = self._past_episodes = 0
         self._closing = False
         self._reviving = asyncio.Lock()
@@ -116,9 +120,11 @@ class ServedPool:
                 raise answer
         return m.Answers(tuple(m.expect(answer, m.Answer) for answer in answers))
 
-    async def abort(self, slots: tuple[int, ...]) -> m.Failure:
-        """Kill the workers that the trainer has given up on."""
-        stuck = [slot for slot in range(len(self._workers)) if slot in slots]
+    async def abort(self, slots: tuple[int, ...]) -> m.Failure | m.Done:
+        """Kill the workers that the trainer has given up on. Done says to wait some more."""
+        late = [slot for slot in range(len(self._workers)) if slot in slots]
+        if not (stuck := [slot for slot in late if not self._spend_grace(slot)]):
+            return self.failure or m.Done()
         envs = ", ".join(self.layout.describe_slot(slot) for slot in stuck)
         self._fail(
             StepTimeout(
@@ -145,6 +151,7 @@ class ServedPool:
         dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
         self.failure = None
         self._quick_crashes.clear()
+        self._grace = {slot: left for slot, left in self._grace.items() if slot not in dead}
         try:
             await self._starting(_all([self._replace(slot, resume=False) for slot in dead]))
         except EnvServerError as error:
@@ -262,16 +269,26 @@ class ServedPool:
         if self.request.on_crash == "raise":
             self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
             return
-        ticket = completed_ticket(self.segment, slot)
-        commands = (ticket - self._crashed_at.get(slot, 0)) % TICKETS
-        steady = commands >= _STEADY_STEPS * len(self.layout.runs)
-        self._crashed_at[slot] = ticket
+        steady = self._steps_since_crash(slot) >= _STEADY_STEPS
+        self._crashed_at[slot] = completed_ticket(self.segment, slot)
+        self._grace[slot] = _LEAST_START_SECONDS
         self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
         if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
             self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
             return
         _log.error("%s: restarting, as %s", self, text.plain(story))
         self._restarts[slot] = asyncio.create_task(self._restart(slot))
+
+    def _steps_since_crash(self, slot: int) -> float:
+        commands = (completed_ticket(self.segment, slot) - self._crashed_at.get(slot, 0)) % TICKETS
+        return commands / len(self.layout.runs)
+
+    def _spend_grace(self, slot: int) -> bool:
+        """A replacement makes its envs within its first steps, and gets as long as any start."""
+        if slot not in self._grace or self._steps_since_crash(slot) >= _FIRST_STEPS:
+            return False
+        self._grace[slot] -= self.request.step_timeout
+        return self._grace[slot] > 0
 
     async def _restart(self, slot: int) -> None:
         try:

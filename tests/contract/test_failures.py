@@ -157,6 +157,16 @@ def test_a_crash_within_an_order_is_an_error_even_with_restarts(client):
     assert not pool.reset().restarted.any()
 
 
+def test_a_replacement_may_take_longer_than_step_timeout_to_start(client):
+    settings = {"options": {"in_init": SLOW}, "step_timeout": 1, "on_crash": "restart"}
+    pool = open_faulty(client, workers=1, **settings)
+    assert pool.step([SEGFAULT, FINE, FINE, FINE]).restarted.all()
+    for _ in range(4):
+        pool.step([FINE] * 4)
+    with pytest.raises(StepTimeout):
+        pool.step([HANG, FINE, FINE, FINE])
+
+
 def test_repeated_crashes_raise_but_rare_ones_do_not(client):
     pool = open_faulty(client, on_crash="restart")
     for _ in range(6):
