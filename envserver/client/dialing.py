@@ -52,9 +52,9 @@ def knock(endpoint: Endpoint, seconds: float) -> tuple[Endpoint, str]:
 class Dialer:
     """One thread at a time. Its own context gives each connection a thread to decrypt on."""
 
-    def __init__(self, endpoint: Endpoint, key: AccessKey | None) -> None:
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, token: bytes = b"") -> None:
         self._endpoint, self._key = endpoint, key
-        self._token = secrets.token_hex(wire.TOKEN_BYTES // 2).encode()
+        self.token = token or secrets.token_hex(wire.TOKEN_BYTES // 2).encode()
         self._sockets = contextlib.ExitStack()
         self._torn = True  # An interruption may have left half a message in the socket.
         try:
@@ -71,7 +71,7 @@ class Dialer:
         self._dealer = dealer = self._sockets.enter_context(self._context.socket(zmq.DEALER))
         for option, value in _OPTIONS.items():
             dealer.set(option, value)
-        dealer.set(zmq.ROUTING_ID, self._token)
+        dealer.set(zmq.ROUTING_ID, self.token)
         if self._key:
             dealer.curve_serverkey = self._key.server_public
             dealer.curve_secretkey = self._key.client_secret

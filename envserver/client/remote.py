@@ -33,6 +33,7 @@ class RemoteBackend:
         """A pool, or one server's part of it."""
         line = RemoteLine(*self._way)
         try:
+            line.hold()
             plan = m.expect(complete(line, Call(request))[0], m.Opened).plan
             columns = Layout(plan).columns
             row_bytes = max(columns["action"].row_bytes, columns["seed"].row_bytes)
@@ -59,6 +60,7 @@ class RemoteChannel:
 
     def __init__(self, line: RemoteLine) -> None:
         self._line = line
+        line.hold()
 
     def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
         reply, returned = complete(self._line, Call(wire.Tunnel(), (header, *map(bytes, frames))))

@@ -13,6 +13,7 @@ from envserver.client.forks import disown_on_fork
 from envserver.client.lines import Call, Watch
 from envserver.client.link import Patience
 from envserver.client.proxy import Outcome
+from envserver.client.sitting import sitter
 from envserver.protocol import messages as m
 from envserver.protocol import text, wire
 from envserver.protocol.access import AccessKey, Endpoint
@@ -36,7 +37,7 @@ class RemoteLine:
     ) -> None:
         self.address = str(endpoint)
         self.pending: deque[Call] = deque()
-        self._timeout = timeout
+        self._key, self._timeout = key, timeout
         self._talking = threading.RLock()
         self._numbered = self._sent = self._heard = 0
         self._busy = self._closing = False
@@ -53,6 +54,10 @@ class RemoteLine:
             self._dialer.close()
             raise
 
+    def hold(self) -> None:
+        """Keep the session even while this process is stopped."""
+        sitter.add(self._dialer.token, self._endpoint, self._key, self._terms.grace_seconds)
+
     def transmit(self) -> None:
         self._talk(self._transmit)
 
@@ -68,6 +73,7 @@ class RemoteLine:
         with self._talking:  # A thread that is waiting gives it up within a slice.
             if not self._busy and self._finalizer.detach():
                 with contextlib.closing(self._dialer):
+                    sitter.remove(self._dialer.token)
                     self._say_bye()
 
     def disown(self) -> None:
@@ -258,6 +264,7 @@ class RemoteLine:
 
 def _abandon(dialer: Dialer, talking: "threading.RLock") -> None:
     """For a line that was never closed: free its pool now, not after the grace time."""
+    sitter.remove(dialer.token)
     if talking.acquire(blocking=False):
         try:
             dialer.send(_BYE)

@@ -16,7 +16,7 @@ import pytest
 import envserver
 from envserver import ServerUnavailable
 from tests.remote_support import labels, listening_server
-from tests.support import FINE, HANG, eventually, is_gone, worker_pids
+from tests.support import FINE, HANG, SLOW, eventually, is_gone, worker_pids
 
 GRACE = 2
 
@@ -91,6 +91,36 @@ def test_a_trainer_that_ends_without_closing_is_freed(server, local, ending):
     eventually(lambda: is_gone(worker) and ending not in labels(local))
     assert server.log().count("did not come back") == expired + (ending == "killed")
     assert ending == "exits" or time.monotonic() - start >= GRACE
+
+
+@pytest.mark.parametrize("ending", ["continued", "killed"])
+def test_a_stopped_trainer_keeps_its_pool_and_its_replay_while_it_lives(server, local, ending):
+    script = f"""if True:
+        import signal, os, envserver, psutil
+        with envserver.connect() as client:
+            replay = client.create_replay("{ending}", 10)
+            pool = client.open("faulty", 1, label="{ending}")
+            pool.reset()
+            pool.send(0, [{SLOW}])  # Its reply comes during the stop.
+            os.killpg(0, signal.SIGSTOP)
+            print(pool.recv().obs[0, 0], pool.step([{FINE}]).obs[0, 0], len(replay))
+        print(psutil.Process().children())
+    """
+    variables = {"ENVSERVER_ADDRESS": server.tcp, "ENVSERVER_KEY": server.key}
+    pipes = {"stdout": subprocess.PIPE, "env": os.environ | variables, "process_group": 0}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as trainer:
+        try:
+            os.waitpid(trainer.pid, os.WUNTRACED)
+            [sitter] = psutil.Process(trainer.pid).children()
+            assert server.key not in " ".join(sitter.cmdline())
+            eventually(lambda: len(sitter.net_connections()) == 2)
+            if ending == "continued":
+                time.sleep(1.5 * GRACE)
+                trainer.send_signal(signal.SIGCONT)
+                assert trainer.communicate()[0] == b"1 2 0\n[]\n"
+        finally:
+            trainer.kill()
+    eventually(lambda: is_gone(sitter.pid) and ending not in labels(local))
 
 
 def test_dropped_and_closed_pools_leave_nothing_in_the_gateway_or_the_trainer(server, client):
