@@ -115,14 +115,7 @@ class Journal:
 
     def _view(self, batch, row):
         mask = None if batch.mask is None else tuple(batch.mask[row].tolist())
-        if self.pool.seats == 1:
-            player = 0
-        elif hasattr(batch, "player"):
-            player = batch.player[row]
-        elif isinstance(batch.obs, dict):
-            player = batch.obs["mover"][row]
-        else:  # ConnectFour's seats take turns.
-            player = batch.lengths[row] % 2
+        player = batch.player[row] if self.pool.seats > 1 else 0
         return View(pick(batch.obs, row), mask, int(player))
 
     def _end(self, env, last, terminated):

@@ -15,7 +15,13 @@ from envserver.client.link import Frame
 from envserver.client.replay_calls import Caller
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
-from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.protocol.errors import (
+    CallOrderError,
+    EnvServerError,
+    InvalidRequest,
+    ServerUnavailable,
+    WorkerCrashed,
+)
 from envserver.protocol.replay_spec import MAX_ALPHA, MAX_CAPACITY, MAX_N_STEP, Parameters
 from envserver.replay.rows import RowLayout
 
@@ -177,7 +183,17 @@ class Replay:
         for first in range(0, len(rows), part):
             these, theirs = rows[first : first + part], errors[first : first + part]
             request = r.Add(self.name, self.uid, len(theirs), bounded=bool(low or first))
-            if isinstance(self._caller.call(request, _frame(these), _frame(theirs))[0], r.Outdated):
+            try:
+                reply = self._caller.call(request, _frame(these), _frame(theirs))[0]
+            except EnvServerError as error:
+                doubtful = len(these) if isinstance(error, WorkerCrashed | ServerUnavailable) else 0
+                account = (
+                    f"Of the {len(rows):,} rows given to add(), the first {first:,} are stored"
+                )
+                if doubtful:
+                    account += f", and the next {doubtful:,} may or may not be"
+                raise type(error)(f"{error}\n{account}.") from None
+            if isinstance(reply, r.Outdated):
                 return False
         return True
 

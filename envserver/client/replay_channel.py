@@ -90,8 +90,7 @@ class LocalChannel:
             if not (sent and isinstance(request, r.Add)) or isinstance(error, ConnectionResetError):
                 return m.encode(m.Later(lost=True)), []
             doubt = WorkerCrashed(
-                f"the process of replay {request.name!r} ended during add(), so these rows may or "
-                "may not have been stored. Rows that were stored before are not affected."
+                f"the process of replay {request.name!r} ended during add(); its rows are kept"
             )
             return m.encode(m.Failure.of(doubt)), []
         finally:

@@ -63,7 +63,7 @@ class Desk:
         except TimeoutError:
             failure = StepTimeout(
                 f"a worker has kept replay {self._name!r} locked for {LOCK_SECONDS:g} s; is it "
-                "suspended? Nothing has changed."
+                "suspended?"
             )
         return m.Failure.of(failure), []
 
@@ -94,7 +94,7 @@ class Desk:
 
     def _writable(self) -> Store:
         if self._finished:
-            raise ServerUnavailable("the server is stopping; nothing has changed")
+            raise ServerUnavailable("the server is stopping, and takes no more changes")
         if not (store := self._held[1]):
             raise InvalidRequest(f"replay {self._name!r} has had no rows yet")
         return store

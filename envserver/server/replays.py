@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
@@ -20,7 +20,7 @@ from envserver.protocol.errors import (
     InvalidRequest,
     OutOfCapacity,
 )
-from envserver.protocol.replay_spec import Contents, check_name
+from envserver.protocol.replay_spec import Contents, Schema, check_name
 from envserver.protocol.status import ReplayStatus
 from envserver.replay import files
 from envserver.server.budget import Budget
@@ -42,13 +42,13 @@ class Replays:
         self._directory = Path(state_dir, "replays") if state_dir else None
         self._replays: dict[str, ServedReplay] = {}
         self._unusable: dict[str, str] = {}  # Why each file was not restored.
-        self._bindings: set[asyncio.Task[None]] = set()
+        self._bindings: dict[tuple[ServedReplay, Schema], asyncio.Task[None]] = {}
         for path in sorted(self._directory.glob(f"*{files.SUFFIX}")) if self._directory else ():
             self._restore(path)
 
     async def close(self) -> None:
         """Call it once every pool has closed."""
-        await asyncio.gather(*self._bindings, return_exceptions=True)
+        await asyncio.gather(*self._bindings.values(), return_exceptions=True)
         await asyncio.gather(*(replay.close() for replay in self._replays.values()))
         if self._lock:
             self._lock.close()
@@ -84,6 +84,9 @@ class Replays:
         try:
             files.draft(path).unlink(missing_ok=True)
             contents = files.read_header(path).contents
+            if not contents.schema and files.running_mark(path).exists():
+                # Clients may know it by a schema that it has lost, and would misread its next.
+                contents = replace(contents, uid=secrets.token_hex(8))
             replay = ServedReplay(
                 check_name(name), contents, path, self._budget, self._exchange, saved=True
             )
@@ -120,9 +123,7 @@ class Replays:
                 replay = await self._attach(request.name, request.uid)
             case r.Bind():
                 replay = self.find(request.name, request.uid)
-                self._bindings.add(binding := asyncio.create_task(replay.bind(request.schema)))
-                binding.add_done_callback(self._end_binding)
-                await asyncio.shield(binding)  # It may take many slices.
+                await asyncio.shield(self._binding(replay, request.schema))
             case r.Delete():
                 await self._delete(request)
                 return m.Done()
@@ -133,8 +134,15 @@ class Replays:
         low, high = (origin.action_low, origin.action_high) if origin else ((), ())
         return r.Description(contents.uid, contents.parameters, contents.schema, low, high)
 
-    def _end_binding(self, binding: asyncio.Task[None]) -> None:
-        self._bindings.discard(binding)
+    def _binding(self, replay: ServedReplay, schema: Schema) -> asyncio.Task[None]:
+        """It may take many slices. A repeated request joins it, or would never hear its error."""
+        if (key := (replay, schema)) not in self._bindings:
+            self._bindings[key] = asyncio.create_task(replay.bind(schema))
+            self._bindings[key].add_done_callback(lambda _: self._end_binding(key))
+        return self._bindings[key]
+
+    def _end_binding(self, key: tuple[ServedReplay, Schema]) -> None:
+        binding = self._bindings.pop(key)
         if not binding.cancelled():
             binding.exception()  # If no one awaits it now, the repeated request will meet it.
 

@@ -1,5 +1,6 @@
 """Saved files, and the death of each process that touches a replay."""
 
+import asyncio
 import hashlib
 import os
 import random
@@ -16,8 +17,23 @@ import numpy as np
 import pytest
 
 import envserver
-from envserver import EnvServerError, InvalidRequest, ServerUnavailable, WorkerCrashed
-from envserver.replay import files
+from envserver import (
+    EnvServerError,
+    InvalidRequest,
+    OutOfCapacity,
+    ServerUnavailable,
+    WorkerCrashed,
+)
+from envserver.protocol import replay_messages
+from envserver.protocol.messages import encode
+from envserver.protocol.replay_messages import Bind, Create
+from envserver.protocol.replay_spec import Parameters, Schema
+from envserver.protocol.spec import Space
+from envserver.replay import files, wire
+from envserver.server.budget import Budget
+from envserver.server.replays import Replays
+from envserver.server.served_replay import ServedReplay
+from envserver.server.settings import Settings
 from tests.replay_oracle import Journal, add_numbered, by_id, numbers_of, status_of, stored
 from tests.support import eventually, fixture_env, is_gone, plain, worker_pids
 
@@ -157,6 +173,47 @@ def test_a_kill_during_a_save_leaves_the_last_one_whole(tmp_path):
         assert replay.update(given_out, np.ones(1000)) == 1000
 
 
+def test_a_save_amid_writers_holds_whole_rows_with_their_own_priorities(tmp_path):
+    capacity, done = 200_001, threading.Event()
+    with envserver.connect(state_dir=tmp_path) as client, ThreadPoolExecutor(1) as threads:
+        replay = client.create_replay("live", capacity, alpha=1, epsilon=1e-300, beta=1)
+
+        def write(first, count):
+            numbers = np.arange(first, first + count)
+            add_numbered(replay, first, count, errors=1 + numbers % 2)
+
+        def keep_writing():
+            for first in range(capacity, 2**24 - 5000, 5000):  # A float32 holds these exactly.
+                if not done.is_set():
+                    write(first, 5000)
+
+        write(0, capacity)
+        writing = threads.submit(keep_writing)
+        eventually(lambda: status_of(client, "live")["added"] > capacity)
+        replay.save()
+        done.set()
+        writing.result(60)
+        shutil.copy(tmp_path / "replays" / "live.replay", tmp_path / "replays" / "copy.replay")
+        sample = client.replay("copy").sample(3 * capacity)
+    numbers = numbers_of(sample)
+    assert len(np.unique(numbers)) == capacity
+    assert np.array_equal(sample.weights, 1 / (1 + numbers % 2))
+
+
+def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
+    """It was saved before its first rows, so after a crash others may give it another."""
+    state_dir, after = tmp_path / "state", tmp_path / "after a crash"
+    with envserver.connect(state_dir=state_dir) as client:
+        (old := client.create_replay("r", 10)).save()
+        add_numbered(old, 0, 5)
+        shutil.copytree(state_dir, after)
+    with envserver.connect(state_dir=after) as client:
+        client.replay("r").add(np.int32([1, 2]), 0, 0, np.int32([3, 4]), 1)
+        old._caller = client._caller  # As when a server comes back at the same address.
+        with pytest.raises(InvalidRequest, match="restart"):
+            old.sample(1)
+
+
 def test_a_save_that_fails_keeps_the_last_one(tmp_path):
     path = tmp_path / "replays" / "r.replay"
     with envserver.connect(state_dir=tmp_path) as client:
@@ -206,6 +263,51 @@ def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(client, make_r
         finally:
             os.kill(pid, signal.SIGCONT)
         assert numbers_of(replay.sample(100)).tolist() == list(range(100))
+
+
+def test_an_add_that_fails_midway_says_what_was_stored(client, make_replay, monkeypatch):
+    add_numbered(replay := make_replay(), 0, 1)
+    pid, send, sent = keeper_pid(client, replay.name), wire.send, []
+
+    def suspend_at_the_third(*message):
+        sent.append(message)
+        if len(sent) == 3:
+            os.kill(pid, signal.SIGSTOP)
+            eventually(lambda: "stopped" in Path(f"/proc/{pid}/status").read_text())
+        send(*message)
+
+    monkeypatch.setattr(replay_messages, "PART_BYTES", 399)  # Ten rows.
+    monkeypatch.setattr(wire, "send", suspend_at_the_third)
+    with envserver.connect(client.address, timeout=1) as impatient:
+        try:
+            with pytest.raises(ServerUnavailable, match="first 20 are stored, and the next 10 may"):
+                add_numbered(impatient.replay(replay.name), 1, 45)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+    eventually(lambda: len(replay) == 31)
+
+
+def test_a_first_add_hears_of_a_failure_that_takes_many_slices(monkeypatch):
+    async def fail_slowly(*_):
+        await asyncio.sleep(0.1)
+        raise OutOfCapacity("no room")
+
+    async def ready(_):
+        pass
+
+    async def ask():
+        replays = Replays(None, Budget(Settings(socket="unused")), None)
+        made = await replays.answer(encode(Create("r", Parameters(capacity=9), False)))
+        schema = Schema(Space("box", "int8"), Space("box", "int64"), 0, False)
+        for _ in range(100):
+            await replays.answer(encode(Bind("r", made.uid, schema)))
+
+    monkeypatch.setattr(replay_messages, "SLICE_SECONDS", 0.03)
+    monkeypatch.setattr(ServedReplay, "start", lambda _: None)
+    monkeypatch.setattr(ServedReplay, "ready", ready)
+    monkeypatch.setattr(ServedReplay, "_create_segment", fail_slowly)
+    with pytest.raises(OutOfCapacity, match="no room"):
+        asyncio.run(ask())
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(134, marks=pytest.mark.slow)])

@@ -195,6 +195,33 @@ def test_recording_resumes_after_a_revival(client, make_replay):
     assert len(replay) == 4 + 3 + 4
 
 
+@pytest.mark.parametrize("crash_within", [False, True])
+def test_a_pool_that_is_revived_within_a_pause_records_only_after_it(
+    client, make_replay, crash_within
+):
+    replay = make_replay()
+    pool = client.open(fixture_env("faulty"), 2, workers=2, buffers=1, replay=replay)
+    pool.reset()
+
+    def crash():
+        with pytest.raises(envserver.WorkerCrashed):
+            pool.step([SEGFAULT, FINE])
+
+    if not crash_within:
+        crash()
+    with pool.unrecorded():
+        if crash_within:
+            crash()
+        pool.reset()
+        before = len(replay)  # The worker that lived may have stored its step.
+        for _ in range(3):
+            pool.step([FINE, FINE])
+        assert len(replay) == before <= (not crash_within)
+    with pool:
+        pool.step([FINE, FINE])
+    assert len(replay) == before + 2
+
+
 def test_a_pool_with_no_replay_can_pause_too(client):
     with client.open(COUNTDOWN, 2) as pool:
         pool.reset()
