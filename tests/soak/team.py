@@ -29,7 +29,7 @@ class Fault(AssertionError):
 class Member:
     """One trainer process."""
 
-    def __init__(self, name, seed, server):
+    def __init__(self, name, seed, lease, server):
         self.name, self.role, self.excuses = name, ROLES[name], Excuses()
         self.process = subprocess.Popen(
             [
@@ -38,6 +38,7 @@ class Member:
                 "tests.soak.trainer",
                 name,
                 str(seed),
+                str(lease),
                 server.address,
                 server.tcp,
             ],
@@ -70,13 +71,13 @@ class Member:
 class Team:
     """`tally` counts what the trainers checked and met with."""
 
-    def __init__(self, server, client, rng):
+    def __init__(self, server, client, rng, lease):
         self.server, self.client = server, client
         self.members, self.tally = [], Counter()
-        self._rng = rng
+        self._rng, self._lease = rng, lease
 
     def hire(self, name):
-        self.members.append(Member(name, self._rng.getrandbits(32), self.server))
+        self.members.append(Member(name, self._rng.getrandbits(32), self._lease, self.server))
 
     def replace(self, member):
         self.watch(0)
@@ -149,7 +150,7 @@ class Team:
 
 
 @contextlib.contextmanager
-def running_team(names, rng):
+def running_team(names, rng, lease=20):
     """A server with the shared replay, and a trainer for each of these names of roles."""
     flags = "--env=python=tests.soak.envs:SeededCountdown", f"--grace={GRACE_SECONDS}"
     with (
@@ -157,7 +158,7 @@ def running_team(names, rng):
         envserver.connect(server.address, timeout=HANG_SECONDS) as client,
     ):
         client.create_replay(REPLAY, CAPACITY, N_STEP, GAMMA)
-        team = Team(server, client, rng)
+        team = Team(server, client, rng, lease)
         try:
             for name in names:
                 team.hire(name)

@@ -1,5 +1,6 @@
-"""One trainer of the soak: `python -m tests.soak.trainer ROLE SEED IPC_ADDRESS TCP_ADDRESS`.
+"""One trainer of the soak: `python -m tests.soak.trainer ROLE SEED LEASE IPC TCP`.
 
+It closes its client and opens another every LEASE seconds, on average.
 It checks all that it receives, carries on after errors as the docs say to, and reports on standard
 output, a line of JSON at a time. It does not know who was killed, so it cannot excuse an error.
 A byte on standard input makes it rest, and the next sets it going; the end of input ends it.
@@ -20,7 +21,6 @@ from tests.soak import laws
 from tests.soak.roles import REPLAY, ROLES
 
 _REPORT_SECONDS = 0.2
-_MEAN_POOL_SECONDS = 20.0
 _SAMPLE_ROWS = 128
 
 
@@ -105,7 +105,8 @@ class Learner:
 
 
 class Trainer:
-    def __init__(self, name, seed, ipc, tcp):
+    def __init__(self, name, seed, lease, ipc, tcp):
+        self._lease = float(lease)
         self._name, self._role = name, ROLES[name]
         self._rng = np.random.default_rng(int(seed))
         self._addresses = [{"shm": ipc, "tcp": tcp}[x] for x in self._role.transport.split("+")]
@@ -126,7 +127,7 @@ class Trainer:
         role, rng = self._role, self._rng
         player = role.env and Player(client, self._name, rng)
         learner = role.learns and Learner(client, self._replay_law, rng)
-        while role.spared or rng.random() > _REPORT_SECONDS / _MEAN_POOL_SECONDS:
+        while role.spared or rng.random() > _REPORT_SECONDS / self._lease:
             batches = samples = 0
             began = time.monotonic()
             while time.monotonic() < began + _REPORT_SECONDS:
