@@ -1,12 +1,16 @@
 """The rows that a replay should hold, worked out by brute force from what a trainer saw."""
 
 import contextlib
+import os
 import secrets
+import signal
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector.utils import batch_space
+
+from tests.support import eventually, is_gone
 
 
 class View(NamedTuple):
@@ -170,6 +174,15 @@ def numbers_of(sample):
 
 def status_of(client, name):
     return next((each for each in client.status()["replays"] if each["name"] == name), {})
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: is_gone(pid))
+
+
+def keeper_pid(client, name):
+    return eventually(lambda: status_of(client, name)["pid"])
 
 
 @contextlib.contextmanager
