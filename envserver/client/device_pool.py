@@ -9,7 +9,7 @@ may read it. A buffer is sent again only once the kernels queued on its views ha
 import contextlib
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ class DevicePool(Pool):
         self._require_playing("stepping")
         if is_on_device(actions):
             self._check_shape(buffer, tuple(actions.shape))
-            actions = self.to_host(actions, stream=stream, name="actions")
+        actions = self.to_host(actions, stream=stream, name="actions")
         self._release(self._buffers(buffer), stream)
         super().send(buffer, actions)
 
@@ -95,7 +95,11 @@ class DevicePool(Pool):
         return self._deliver(self._in_flight(buffer), stream)
 
     def to_host(self, value: Any, *, stream: Stream = None, name: str = "the array") -> Any:
-        """A device array as NumPy's, once `stream` has computed it. Anything else is unchanged."""
+        """Device arrays as NumPy's, in dicts and tuples too, once `stream` has computed them."""
+        if isinstance(value, Mapping):
+            return {key: self.to_host(value[key], stream=stream, name=name) for key in value}
+        if isinstance(value, tuple):
+            return tuple(self.to_host(part, stream=stream, name=name) for part in value)
         if not is_on_device(value):
             return value
         with self._cuda.active(f"reading {name}"):

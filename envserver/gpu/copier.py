@@ -56,6 +56,7 @@ def main(lifeline: Connection, descriptor: int) -> int:
 
 def _serve(setup: Setup, descriptor: int, lifeline: Connection, stop: threading.Event) -> None:
     device, layout, memory = Device(setup.device), Layout(setup.plan), segment.adopt(descriptor)
+    device.use()
     no_batches: Any = object
     board = Board(memory, layout, no_batches, no_batches)
     with device.active("opening the trainer's buffers"):

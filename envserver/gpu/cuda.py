@@ -50,12 +50,29 @@ class Device:
             )
         self.name = f"cuda:{self.ordinal}"
 
+    def use(self) -> None:
+        """Make this the thread's device for good.
+
+        Otherwise `active` ends by going back to cuda:0, where CUDA then makes a context.
+        """
+        with self._explaining("starting"):
+            self._runtime.setDevice(self.ordinal)
+
     @contextlib.contextmanager
     def active(self, doing: str) -> Iterator[None]:
         """Make this the thread's device for a while, and turn CUDA's errors into envserver's."""
-        try:
-            with self._cupy.cuda.Device(self.ordinal):
+        with self._explaining(doing):
+            before = self._runtime.getDevice()
+            self._runtime.setDevice(self.ordinal)
+            try:
                 yield
+            finally:
+                self._runtime.setDevice(before)
+
+    @contextlib.contextmanager
+    def _explaining(self, doing: str) -> Iterator[None]:
+        try:
+            yield
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.memory.OutOfMemoryError) as error:
             if getattr(error, "status", _OUT_OF_MEMORY) != _OUT_OF_MEMORY:
                 raise EnvServerError(f"{self.name} failed while {doing}: {error}") from None
@@ -124,11 +141,14 @@ class Device:
             raise InvalidRequest(f"{name} must be on {self.name} or the host, not cuda:{ordinal}")
         if isinstance(value, self._cupy.ndarray):
             return value
+        before = self._cupy.cuda.get_current_stream()  # `with` would forget one set by use().
         try:
-            with stream:
-                return self._cupy.from_dlpack(value)
+            stream.use()
+            return self._cupy.from_dlpack(value)
         except (BufferError, NotImplementedError, TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} cannot be read from {self.name}: {error}") from None
+        finally:
+            before.use()
 
     def download(self, array: Any, stream: int) -> NDArray[Any]:
         """A CuPy array in pinned memory. Strides are applied on the host, which takes no kernel."""

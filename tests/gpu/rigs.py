@@ -5,6 +5,9 @@ import functools
 import msgspec
 import numpy as np
 
+import envserver
+from tests.support import plain
+
 _WEIGHTS = np.random.default_rng(0).integers(1, 1 << 20, 1 << 21)
 _SLOW_CYCLES = 400_000  # About 0.2 ms: longer than the workers and the copier take to answer.
 
@@ -44,6 +47,40 @@ def fetched(value, writeable=True):
         value = value.get()
         value.flags.writeable = writeable
     return value
+
+
+def legal_actions(rng, batch, space):
+    if batch.mask is None and batch.mask_bits is None:
+        return rng.integers(2, size=(len(batch.env_ids), *space.shape))
+    masks = batch.mask_bits if batch.mask is None else batch.mask
+    return envserver.sample_legal(masks, rng=rng)[0]
+
+
+def assert_same_batches(pool, twin, rig):
+    """Whole steps, single buffers in any order, orders between them, and partial resets."""
+    rng = np.random.default_rng(0)
+
+    def same(batch, truth):
+        assert all(isinstance(each, rig.cupy.ndarray) for each in device_fields(batch))
+        assert isinstance(batch.ended.returns, np.ndarray)
+        assert plain(fetched(batch)) == plain(truth)
+        return truth
+
+    last, endings = same(pool.reset(seed=3), twin.reset(seed=3)), 0
+    for _ in range(25):
+        actions = legal_actions(rng, last, pool.action_space)
+        last = same(pool.step(rig.put(actions)), twin.step(actions))
+        endings += len(last.ended.rows)
+        actions = legal_actions(rng, last, pool.action_space)
+        for buffer in rng.permutation(len(pool.buffer_slices)):
+            for each in (pool, twin):
+                each.send(buffer, actions[pool.buffer_slices[buffer]])
+        assert plain(pool.last_episodes().lengths) == plain(twin.last_episodes().lengths)
+        for buffer in rng.permutation(len(pool.buffer_slices)):
+            same(pool.recv(buffer), twin.recv(buffer))
+        where = rng.random(pool.num_envs) < 0.02
+        last = same(pool.reset(where=rig.put(where)), twin.reset(where=where))
+    assert endings
 
 
 class SimulatedRig:

@@ -3,51 +3,16 @@
 import gc
 from types import SimpleNamespace
 
-import gymnasium
 import numpy as np
 import pytest
 
 import envserver
 from envserver import InvalidRequest
-from tests.gpu.rigs import device_fields, fetched
+from tests.gpu.rigs import assert_same_batches, device_fields, fetched
 from tests.remote_support import listening_server
 from tests.support import fixture_env, plain
 
 COUNTDOWN = fixture_env("countdown")
-
-
-def legal_actions(rng, batch, space):
-    if batch.mask is None and batch.mask_bits is None:
-        return rng.integers(2, size=(len(batch.env_ids), *space.shape))
-    masks = batch.mask_bits if batch.mask is None else batch.mask
-    return envserver.sample_legal(masks, rng=rng)[0]
-
-
-def assert_same_batches(pool, twin, rig):
-    """Whole steps, single buffers in any order, orders between them, and partial resets."""
-    rng = np.random.default_rng(0)
-
-    def same(batch, truth):
-        assert all(isinstance(each, rig.cupy.ndarray) for each in device_fields(batch))
-        assert isinstance(batch.ended.returns, np.ndarray)
-        assert plain(fetched(batch)) == plain(truth)
-        return truth
-
-    last, endings = same(pool.reset(seed=3), twin.reset(seed=3)), 0
-    for _ in range(25):
-        actions = legal_actions(rng, last, pool.action_space)
-        last = same(pool.step(rig.put(actions)), twin.step(actions))
-        endings += len(last.ended.rows)
-        actions = legal_actions(rng, last, pool.action_space)
-        for buffer in rng.permutation(len(pool.buffer_slices)):
-            for each in (pool, twin):
-                each.send(buffer, actions[pool.buffer_slices[buffer]])
-        assert plain(pool.last_episodes().lengths) == plain(twin.last_episodes().lengths)
-        for buffer in rng.permutation(len(pool.buffer_slices)):
-            same(pool.recv(buffer), twin.recv(buffer))
-        where = rng.random(pool.num_envs) < 0.02
-        last = same(pool.reset(where=rig.put(where)), twin.reset(where=where))
-    assert endings
 
 
 @pytest.mark.parametrize(
@@ -84,32 +49,6 @@ def test_remote_and_spread_pools_stage_in_the_trainer(embedded, rig):
                 assert_same_batches(pool, twin, rig)
 
 
-def test_a_python_envs_nested_observations_infos_and_exact_rewards_arrive(embedded, rig):
-    class Nested(gymnasium.Env):
-        spaces = gymnasium.spaces
-        action_space = spaces.Discrete(2)
-        observation_space = spaces.Tuple(
-            [spaces.Discrete(9), spaces.Dict(half=spaces.Box(0, 1, (3,), np.float16))]
-        )
-
-        def observe(self):
-            return int(self.np_random.integers(9)), {"half": np.float16(self.np_random.random(3))}
-
-        def reset(self, *, seed=None, options=None):
-            super().reset(seed=seed)
-            return self.observe(), {"fresh": True}
-
-        def step(self, action):
-            draw = self.np_random.random()
-            return self.observe(), draw + action, draw < 0.2, False, {"draw": draw}
-
-    with (
-        embedded.open(Nested, 5, workers=1, device=rig.device) as pool,
-        embedded.open(Nested, 5, workers=1) as twin,
-    ):
-        assert_same_batches(pool, twin, rig)
-
-
 def test_a_vector_env_matches_the_hosts_but_for_float32_rewards(rig):
     settings = {"autoreset_mode": "same_step", "workers": 1, "max_episode_steps": 3}
     rng, mask = np.random.default_rng(0), np.arange(6) % 2 == 0
@@ -142,7 +81,7 @@ def test_a_restored_pool_shows_the_snapshot(embedded, rig):
 @pytest.mark.parametrize("staging", ["copier", "trainer"])
 @pytest.mark.parametrize("copy", [False, True])
 def test_arrays_are_aligned_and_outlive_the_pool(embedded, rig, staging, copy):
-    pool = embedded.open(COUNTDOWN, 7, device=rig.device, staging=staging, copy=copy)
+    pool = embedded.open(COUNTDOWN, 7, workers=1, device=rig.device, staging=staging, copy=copy)
     pool.async_reset()
     batches = pool.drain()
     if copy:
@@ -195,7 +134,10 @@ def test_another_librarys_actions_are_read_on_the_stream_that_it_was_given(embed
 
     with embedded.open(COUNTDOWN, 2, device=simulated.device, staging="trainer") as pool:
         pool.reset()
-        assert pool.step(Foreign(), stream=simulated.stream()).reward.tolist() == [12, 11]
+        with simulated.cupy.cuda.Device(1):
+            (own := simulated.stream()).use()
+            assert pool.step(Foreign(), stream=simulated.stream()).reward.tolist() == [12, 11]
+            assert simulated.cupy.cuda.get_current_stream() is own
         Foreign.refusal = BufferError("use tensor.detach()")
         with pytest.raises(InvalidRequest, match=r"actions cannot be read .*detach"):
             pool.step(Foreign())
@@ -206,6 +148,13 @@ def test_actions_on_another_device_are_refused(embedded, simulated):
         pool.reset()
         with pytest.raises(InvalidRequest, match="must be on cuda:0 or the host, not cuda:1"):
             pool.step(simulated.put(np.zeros(2)))
+
+
+def test_no_context_is_made_on_another_device(embedded, simulated, monkeypatch):
+    with simulated.cupy.cuda.Device(1), monkeypatch.context() as patch:
+        patch.setenv("SIMULATED_BUSY_DEVICE", "0")
+        with embedded.open(COUNTDOWN, 2, workers=1, device="cuda:1") as pool:
+            assert pool.reset().obs.get()[:, 0].tolist() == [0, 1]
 
 
 def test_plain_cuda_is_the_current_device_and_cpu_is_a_host_pool(embedded, simulated):

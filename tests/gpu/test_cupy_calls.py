@@ -35,6 +35,7 @@ def test_the_simulation_has_cupys_names_parameters_and_constants(simulated_cupy)
     ours = simulated_cupy
     checked = [*pairs(ours.cuda, cupy.cuda), (ours.from_dlpack, cupy.from_dlpack)]
     checked.append((ours.ndarray, cupy.ndarray))
+    checked.append((ours.Stream.use.__get__(object()), cupy.cuda.Stream.use))
     for method in ("malloc", "free_all_blocks"):
         checked.append((getattr(ours.MemoryPool(), method), getattr(cupy.cuda.MemoryPool, method)))
     for simulated, real in checked:
@@ -109,6 +110,8 @@ def test_real_arrays_lie_where_they_are_told_to(driverless):
         driverless.download(array, 0)
     with pytest.raises(EnvServerError, match="cuda:0 failed while testing: cudaError"):
         driverless.active("testing").__enter__()
+    with pytest.raises(EnvServerError, match="cuda:0 failed while starting: cudaError"):
+        driverless.use()
 
 
 def test_real_arrays_split_into_the_rows_of_final_obs(driverless):

@@ -1,5 +1,7 @@
 """No batch is torn, stale or overwritten early, and each wait is needed for that."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -7,38 +9,49 @@ from envserver import InvalidRequest
 from tests.gpu.rigs import checksum, device_fields
 from tests.support import fixture_env
 
+MIRROR = fixture_env("mirror")
 STAGINGS = ["copier", "trainer"]
 
 
-def wrong_batches(client, rig, count, env="mirror", num_envs=70, named=False, **settings):
-    """How many checksums, taken by slow kernels, differ from those of a pool on the host.
+def play(pool, count, look, told=lambda index: {}):
+    """Show `look` each batch of one fixed run, and drop it.
 
     The actions come from the host, or the wait for them would hide a missing wait for the kernels.
     """
-    env = fixture_env(env) if env.islower() else env
-    rng, streams = np.random.default_rng(0), [rig.stream(), rig.stream()]
-    with (
-        client.open(env, num_envs, workers=2, device=rig.device, **settings) as pool,
-        client.open(env, num_envs, workers=1) as twin,
-    ):
-        results, expected, space = rig.results(count), [], pool.action_space
-        for each in (pool, twin):
-            each.async_reset(seed=0)
-        for index in range(count):
-            stream = streams[rng.integers(2)]
-            told = {"stream": stream} if named else {}
-            batch, truth = pool.recv(**told), twin.recv()
-            rig.checksum_late(device_fields(batch), stream, results, index)
-            expected.append(checksum(device_fields(truth)))
-            del batch
-            if index % 50 == 49:
-                for each in (pool, twin):
-                    each.async_reset(seed=index)
-                continue
-            actions = rng.integers(3, size=(len(truth.env_ids), *space.shape))
-            pool.send(truth.buffer, actions, **told)
-            twin.send(truth.buffer, actions)
-        return sum(a != b for a, b in zip(rig.collect(results), expected, strict=True))
+    rng, shape = np.random.default_rng(0), pool.action_space.shape
+    pool.async_reset(seed=0)
+    for index in range(count):
+        batch = pool.recv(**told(index))
+        look(index, device_fields(batch))
+        buffer, rows = batch.buffer, len(batch.env_ids)
+        del batch
+        if index % 50 == 49:
+            pool.async_reset(seed=index)
+        else:
+            pool.send(buffer, rng.integers(3, size=(rows, *shape)), **told(index))
+
+
+@functools.cache
+def host_checksums(client, env, num_envs, count):
+    checksums = []
+    with client.open(env, num_envs, workers=1) as pool:
+        play(pool, count, lambda _, arrays: checksums.append(checksum(arrays)))
+    return checksums
+
+
+def wrong_batches(client, rig, count, env=MIRROR, num_envs=70, named=False, **settings):
+    """How many checksums, taken by slow kernels, differ from those of a pool on the host."""
+    results, two = rig.results(count), [rig.stream(), rig.stream()]
+    streams = [two[each] for each in np.random.default_rng(1).integers(2, size=count)]
+
+    def look(index, arrays):
+        rig.checksum_late(arrays, streams[index], results, index)
+
+    with client.open(env, num_envs, workers=2, device=rig.device, **settings) as pool:
+        play(pool, count, look, lambda index: {"stream": streams[index]} if named else {})
+        found = rig.collect(results)
+    expected = host_checksums(client, env, num_envs, count)
+    return sum(a != b for a, b in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["any stream", "named stream"])

@@ -1,12 +1,12 @@
 """The PPO example and `envserver bench --device`."""
 
-import os
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from envserver.cli import _bench_device
@@ -16,19 +16,19 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo_gpu.py"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_the_example_learns(request, device):
+def test_the_example_learns(request, device, monkeypatch, capsys):
     if device != "cpu":
         request.getfixturevalue("real")
-    command = [sys.executable, EXAMPLE, f"--device={device}", "--num-envs=64", "--updates=40"]
-    output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, text=True)
-    returns = [float(line.split()[-1]) for line in output.splitlines()]
+    torch.set_num_threads(1)
+    monkeypatch.setattr(sys, "argv", ["", f"--device={device}", "--num-envs=64", "--updates=40"])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    returns = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert returns[0] < 30 and max(returns) > 150
 
 
 @pytest.fixture
 def torch_on_the_simulation(simulated, monkeypatch):
     """torch's CPU stands in for the device."""
-    import torch
 
     def tensor(array):
         return torch.from_numpy(array.as_kernels_see_it())

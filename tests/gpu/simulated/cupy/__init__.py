@@ -5,6 +5,7 @@ stream happens piecemeal, out of order with other streams, and mostly not until 
 for it. Calls that CUDA would refuse are refused. test_cupy_calls.py holds it to CuPy's signatures.
 
 $SIMULATED_FAILURE=CALL:STATUS[:N] makes a call fail, after N successes.
+$SIMULATED_BUSY_DEVICE=N refuses a context on that device, as when another process holds it alone.
 $SIMULATED_NO_WAIT_IN=FUNCTION takes the wait out of one of envserver's functions.
 """
 
@@ -119,15 +120,23 @@ def getDevice():
     return getattr(_current, "device", 0)
 
 
+def setDevice(device):
+    """Since CUDA 12 this makes a context there."""
+    if str(device) == os.environ.get("SIMULATED_BUSY_DEVICE"):
+        raise CUDARuntimeError(46)
+    _current.device = device
+
+
 class Device:
     def __init__(self, device=None):
         self.id = device
 
     def __enter__(self):
-        self._before, _current.device = getDevice(), self.id
+        self._before = getDevice()
+        setDevice(self.id)
 
     def __exit__(self, *args):
-        _current.device = self._before
+        setDevice(self._before)
 
 
 class Stream:
@@ -140,12 +149,13 @@ class Stream:
     def __cuda_stream__(self):
         return 0, self.ptr
 
-    def __enter__(self):
+    def use(self):
         assert _stream_devices[self.ptr] == getDevice(), "the stream is another device's"
-        _current.stream = self.ptr
+        vars(_current)[f"stream {getDevice()}"] = self
 
-    def __exit__(self, *args):
-        del _current.stream
+
+def get_current_stream(device_id=-1):
+    return vars(_current).get(f"stream {getDevice()}") or Stream(non_blocking=True)
 
 
 def launch(stream, work):
@@ -399,7 +409,7 @@ def asnumpy(a):
 
 def from_dlpack(array, *, device=None, copy=None):
     """Another library's array gives its ndarray in place of a capsule."""
-    return array if isinstance(array, ndarray) else array.__dlpack__(stream=_current.stream)
+    return array if isinstance(array, ndarray) else array.__dlpack__(get_current_stream().ptr)
 
 
 def _named(*things, **others):
@@ -407,10 +417,12 @@ def _named(*things, **others):
 
 
 cuda = _named(
-    *(Device, Stream, Memory, MemoryPointer, MemoryPool, alloc_pinned_memory),
+    *(Device, Stream, Memory, MemoryPointer, MemoryPool),
+    *(alloc_pinned_memory, get_current_stream),
     memory=_named(OutOfMemoryError),
     runtime=_named(
-        *(CUDARuntimeError, getDeviceCount, getDevice, deviceSynchronize, streamSynchronize),
+        *(CUDARuntimeError, getDeviceCount, getDevice, setDevice),
+        *(deviceSynchronize, streamSynchronize),
         *(hostRegister, hostUnregister, memcpyAsync),
         *(ipcGetMemHandle, ipcOpenMemHandle, ipcCloseMemHandle),
         memcpyHostToDevice=TO_DEVICE,
