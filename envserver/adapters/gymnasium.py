@@ -118,7 +118,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         if self._same_step and len(batch.ended.rows):
             info |= self._final_info(batch.ended)
         reward = batch.reward.astype(float) if batch.exact_reward is None else batch.exact_reward
-        return batch.obs, reward, batch.terminated, batch.truncated, info
+        return batch.obs, _own(reward), _own(batch.terminated), _own(batch.truncated), info
 
     def render(self) -> tuple[Any, ...]:
         """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
@@ -155,9 +155,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}
         if batch.mask is not None and batch.info is None:
-            info |= {"action_mask": batch.mask, "_action_mask": np.ones(self.num_envs, bool)}
+            info |= {"action_mask": _own(batch.mask), "_action_mask": np.ones(self.num_envs, bool)}
         if batch.restarted is not None and batch.restarted.any():
-            info |= {"restarted": batch.restarted, "_restarted": batch.restarted.copy()}
+            info |= {"restarted": batch.restarted.copy(), "_restarted": batch.restarted.copy()}
         return info
 
     def _final_info(self, ended: Ended) -> _Info:
@@ -174,6 +174,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             final_obs[ended.rows] = _each_row(ended.obs, self.pool.plan.spec.observation)
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}
         return info
+
+
+def _own(array: Any) -> Any:
+    """As in Gymnasium, copy=False lets the next step overwrite the observations alone."""
+    return array.copy() if type(array) is np.ndarray and array.base is not None else array
 
 
 def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:

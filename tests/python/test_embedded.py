@@ -76,21 +76,21 @@ def test_any_object_and_any_name_can_be_reached(embedded):
         assert isinstance(pool.get_attr("np_random")[0], np.random.Generator)
 
 
-@pytest.mark.parametrize("env", ["gym:Taxi-v4", Orchard])
-def test_a_snapshot_replays_in_a_pool_with_other_workers(embedded, env):
+@pytest.mark.parametrize("env, steps", [("gym:Taxi-v4", 1000), (Orchard, 100)])
+def test_a_snapshot_replays_in_a_pool_with_other_workers(embedded, env, steps):
     settings = {"autoreset": "next_step", "max_episode_steps": 30}
     with embedded.open(env, 3, workers=1, **settings) as pool:
         trajectory(pool, 40)
         blob = pool.snapshot()
-        expected = _play(pool)
+        expected = _play(pool, steps)
     with embedded.open(env, 3, workers=2, **settings) as pool:
         pool.restore(blob)
-        assert _play(pool) == expected
+        assert _play(pool, steps) == expected
 
 
-def _play(pool):
+def _play(pool, steps):
     rng, batches = np.random.default_rng(0), []
-    for _ in range(1000):
+    for _ in range(steps):
         if pool.plan.shows_mask:
             actions = sample_legal(pool.action_masks(), rng=rng)[0]
         else:

@@ -99,6 +99,23 @@ def test_an_env_that_its_function_seeds_keeps_that_stream(make_vec):
         assert_same(ours.reset(), gymnasium.vector.SyncVectorEnv([seeded] * 2).reset())
 
 
+def test_without_copies_only_the_observations_are_overwritten(make_vec):
+    theirs = gymnasium.vector.SyncVectorEnv([Orchard] * 3, copy=False)
+    with make_vec(Orchard, 3, workers=1, copy=False) as ours:
+        kept = []
+        for envs in (ours, theirs):
+            envs.reset(seed=0)
+            kept.append([envs.step(np.full(3, step % 3 - 1))[1:] for step in range(20)])
+        assert_same(*kept)
+
+
+def test_without_copies_a_c_envs_masks_are_kept_too(make_vec):
+    with make_vec("MinVertexCover-v0", 1, workers=1, copy=False) as envs:
+        mask = envs.reset(seed=0)[1]["action_mask"]
+        envs.step(action := mask.argmax(1))
+        assert mask[0, action]
+
+
 def test_reset_options_reach_the_envs_once(make_vec):
     theirs = gymnasium.vector.SyncVectorEnv([Orchard] * 3)
     mask = np.array([True, False, True])
