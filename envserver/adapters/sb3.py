@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +26,7 @@ from envserver.client.infos import one_env
 from envserver.client.pool import Pool
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
+from envserver.worker.python.making import make_registered
 
 _FIXED = ("autoreset", "buffers", "copy", "device", "staging")
 _MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.
@@ -61,7 +61,8 @@ def make_vec_env(
     if seed is not None:
         seed = arguments.whole("seed", seed, 0)
     if wrapper_class is not None:
-        env_id = _wrapped(env_id, wrapper_class, dict(wrapper_kwargs or {}))
+        limit = settings.get("max_episode_steps")
+        env_id = _wrapped(env_id, _wrapping(wrapper_class, dict(wrapper_kwargs or {}), limit))
     client = connect(address, key)
     try:
         pool = client.open(env_id, n_envs, buffers=1, **settings)
@@ -93,7 +94,6 @@ class PoolVecEnv(VecEnv):
         self.pool = pool
         self._client = client
         self._python = pool.plan.spec.python
-        self._embedded = pool._trusted
         self._info_masks = self._python and pool.plan.spec.has_mask
         self._current_infos: list[_Info] = []  # Those that go with `_obs`.
         self._obs: Any = None
@@ -110,11 +110,12 @@ class PoolVecEnv(VecEnv):
 
     def reset(self) -> Any:
         seed, options = self._seeds[0], self._options
-        batch = self.pool.reset(seed, options=options[0] or None)
+        shared = options[0] if all(each is options[0] for each in options) else None
+        batch = self.pool.reset(seed, options=shared or None)
         infos = self._each_info(batch)
-        for env in range(1, self.num_envs):
-            if options[env] is not options[0] and (options[env] or options[0]):
-                batch = self.pool.reset(seed, np.arange(self.num_envs) == env, options[env] or None)
+        for env, own in enumerate(options):
+            if own and not shared:
+                batch = self.pool.reset(seed, np.arange(self.num_envs) == env, own)
                 infos[env] = one_env(batch.info or {}, env)
         self._reset_seeds()
         self._reset_options()
@@ -159,13 +160,11 @@ class PoolVecEnv(VecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """A Python env's attribute, or a C env's named value."""
         ids, spec = self._ids(indices), self.pool.plan.spec
-        if self._python and self._embedded and self._env_has(attr_name):
-            return list(self.pool.call_on(ids, "get_wrapper_attr", attr_name))
         if attr_name in spec.values:
             return list(self.pool.get(attr_name, ids))
         if attr_name == "render_mode" and not self._python:
             return ["rgb_array" if spec.render_shape else None] * len(ids)
-        return list(self.pool.get_attr(attr_name, ids))
+        return list(self.pool.get_attr(attr_name, ids, call=False))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         ids = self._ids(indices)
@@ -183,12 +182,11 @@ class PoolVecEnv(VecEnv):
         return list(self.pool.call_on(self._ids(indices), method_name, *args, **kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
-        """The pool does a Monitor's work. Other wrappers are known by name, and only embedded."""
+        """The pool does a Monitor's work."""
         ids = self._ids(indices)
-        if wrapper_class is Monitor or not (self._python and self._embedded):
+        if wrapper_class is Monitor or not self._python:
             return [wrapper_class is Monitor] * len(ids)
-        names = self.pool.call_on(ids, "__str__")
-        return [wrapper_class.__name__ in re.findall(r"\w+", each) for each in names]
+        return list(self.pool.is_wrapped(wrapper_class, ids))
 
     def get_images(self) -> Sequence[NDArray[np.uint8]]:
         return [self.pool.render(env) for env in range(self.num_envs)]
@@ -209,7 +207,9 @@ class PoolVecEnv(VecEnv):
             info = one_env(ended.info, row) if ended.info else {}
             if final_obs is not None:
                 info["terminal_observation"] = rows.take(final_obs, row)
-            if not self._own_monitor:
+            # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
+            unseen = "episode" not in info and length == self.pool.plan.max_episode_steps
+            if not self._own_monitor or (unseen and not ended.terminated[row]):
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
             if self._writer and "episode" in info:
                 episode = {"r": info["episode"]["r"], "l": info["episode"]["l"], "t": seconds}
@@ -232,16 +232,7 @@ class PoolVecEnv(VecEnv):
         return [int(env) + (self.num_envs if -self.num_envs <= env < 0 else 0) for env in chosen]
 
     def _env_has(self, name: str) -> bool:
-        """A shared server lets no client look without reading, and reading a method runs it."""
-        if self._python and self._embedded:
-            return bool(self.pool.call_on([0], "has_wrapper_attr", name)[0])
-        try:
-            self.pool.get_attr(name, [0])
-        except InvalidRequest as error:
-            return (
-                self._python and not name.startswith("_") and not isinstance(error, AttributeError)
-            )
-        return True
+        return self._python and self.pool.has_attr(name, [0])[0]
 
 
 def _with_axes(space: spaces.Space[Any]) -> spaces.Space[Any]:
@@ -259,25 +250,29 @@ def _fit(space: Any, obs: Any) -> Any:
     return obs.reshape(len(obs), *space.shape) if isinstance(space, spaces.Box) else obs
 
 
-def _wrapped(env: sources.Env, wrapper: _Wrapper, keywords: _Info) -> sources.Env:
-    """As in SB3, episodes are scored beneath the wrapper."""
+def _wrapped(env: sources.Env, wrapping: _Wrapper) -> sources.Env:
     if isinstance(env, str) and env.startswith("gym:"):
-        env = functools.partial(gymnasium.make, env.removeprefix("gym:"))
+        env = functools.partial(make_registered, env.removeprefix("gym:"))
     if isinstance(env, str | os.PathLike):
         raise InvalidRequest(
             f'wrapper_class needs a Python env, as "gym:ID" or a function; for {str(env)!r:.60}, '
             "put a VecEnvWrapper around the result"
         )
     if isinstance(env, Sequence):
-        return [functools.partial(_wrapping(wrapper, keywords), each) for each in env]
-    return functools.partial(_wrapping(wrapper, keywords), env)
+        return [functools.partial(wrapping, each) for each in env]
+    return functools.partial(wrapping, env)
 
 
-def _wrapping(wrapper: _Wrapper, keywords: _Info) -> _Wrapper:
-    """A closure is pickled whole, so that a worker need not import this module, and PyTorch."""
+def _wrapping(wrapper: _Wrapper, keywords: _Info, limit: int | None) -> _Wrapper:
+    """As in SB3, episodes are cut short and scored beneath the wrapper.
+
+    A closure is pickled whole, so that a worker need not import this module, and PyTorch.
+    """
 
     def make(factory: sources.Factory, /, **options: Any) -> gymnasium.Env[Any, Any]:
         env = factory(**options)
+        if limit:
+            env = gymnasium.wrappers.TimeLimit(env, int(limit))
         if not any(map(env.has_wrapper_attr, _MONITOR_MARKS)):
             env = gymnasium.wrappers.RecordEpisodeStatistics(env)
         return wrapper(env, **keywords)

@@ -15,6 +15,7 @@ from envserver.protocol.messages import Order
 
 _MAX_NAME = 200
 _NO_OPTIONS = values.pack({})
+_NONE = values.pack(None)
 
 
 class MissingAttribute(InvalidRequest, AttributeError):
@@ -75,15 +76,19 @@ class PythonPool(SteppingPool):
     def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call`, for some envs only."""
         payload = self._pack([args, kwargs], f"the arguments of {name!r:.60}")
-        order = Order("call", self._attribute(name), self._ids(env_ids), payload=payload)
-        results = self._perform(order).items
-        if not all(results):
-            raise MissingAttribute(f"{self.plan.env} has no attribute {name!r}")
-        return tuple(values.unpack(each, trusted=self._trusted) for each in results)
+        return self._ask("call", name, env_ids, payload)
 
-    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
+    def get_attr(self, name: str, env_ids: Any = None, *, call: bool = True) -> tuple[Any, ...]:
         """Each env's attribute, through its wrappers. As in Gymnasium, a method is called."""
-        return self.call_on(env_ids, name)
+        return self.call_on(env_ids, name) if call else self._ask("get_attr", name, env_ids)
+
+    def has_attr(self, name: str, env_ids: Any = None) -> tuple[bool, ...]:
+        """Whether each env has the attribute. No method is called."""
+        return self._ask("has_attr", name, env_ids)
+
+    def is_wrapped(self, wrapper: type, env_ids: Any = None) -> tuple[bool, ...]:
+        """Whether each env lies within a wrapper of that class."""
+        return self._ask("is_wrapped", f"{wrapper.__module__}.{wrapper.__name__}", env_ids)
 
     def set_attr(self, name: str, value: Any, env_ids: Any = None) -> None:
         """Set each env's attribute: a list or tuple has one value for each env."""
@@ -98,6 +103,13 @@ class PythonPool(SteppingPool):
             )
         items = tuple(self._pack(each, repr(name)) for each in value)
         self._perform(Order("set_attr", name, ids, items=items))
+
+    def _ask(self, verb: str, name: str, env_ids: Any, payload: bytes = _NONE) -> tuple[Any, ...]:
+        order = Order(verb, self._attribute(name), self._ids(env_ids), payload=payload)
+        results = self._perform(order).items
+        if not all(results):
+            raise MissingAttribute(f"{self.plan.env} has no attribute {name!r}")
+        return tuple(values.unpack(each, trusted=self._trusted) for each in results)
 
     def _ids(self, env_ids: object) -> bytes:
         return arguments.env_ids(env_ids, self.num_envs).tobytes()
@@ -128,6 +140,6 @@ class PythonPool(SteppingPool):
     def _send_options(self, packed: bytes | None) -> bool:
         """Returns whether every worker held some before."""
         self._held_options = b""
-        answer = self._perform(Order("reset_options", payload=packed or values.pack(None)))
+        answer = self._perform(Order("reset_options", payload=packed or _NONE))
         self._held_options = packed
         return all(held == b"\1" for held in answer.payloads)

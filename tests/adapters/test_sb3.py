@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.wrappers import ClipReward, TimeLimit
+from gymnasium.wrappers import ClipReward, RecordEpisodeStatistics, TimeLimit
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3 import PPO
@@ -18,7 +18,8 @@ from envserver import InvalidRequest
 from envserver.adapters.sb3 import make_vec_env
 from tests.games import sieve_masks
 from tests.oracles import Countdown
-from tests.support import FINE, SEGFAULT, fixture_env, plain
+from tests.python_envs import Scripted
+from tests.support import FINE, SEGFAULT, fixture_env, plain, running_server
 
 torch.set_num_threads(1)
 
@@ -92,6 +93,53 @@ def test_reset_options_go_to_their_own_envs_once(make):
         envs.set_options([{"low": 0.1, "high": 0.2}, {}, {"low": -0.2, "high": -0.1}])
     assert_alike(ours, theirs)
     assert_alike(ours, theirs)
+
+
+def test_an_env_never_sees_a_neighbours_reset_options(make):
+    class Sticky(Countdown):
+        level = 0
+
+        def reset(self, *, seed=None, options=None):
+            self.level = (options or {}).get("level", self.level)
+            return super().reset(seed=seed)
+
+    envs = make(lambda: Sticky(0), 3, workers=1)
+    envs.set_options([{"level": 5}, {}, {"level": 7}])
+    envs.reset()
+    assert envs.get_attr("level") == [5, 0, 7]
+
+
+@pytest.mark.parametrize("own_monitor", [False, True])
+def test_an_episode_that_the_pool_cuts_short_is_scored(make, own_monitor):
+    def endless():
+        env = Scripted(lambda *_: (np.zeros(2), 2.0, False, False, {}))
+        return RecordEpisodeStatistics(env) if own_monitor else env
+
+    clipped = {"wrapper_class": ClipReward, "wrapper_kwargs": {"max_reward": 0.5}}
+    envs = make(endless, 1, workers=1, max_episode_steps=3, **({} if own_monitor else clipped))
+    envs.reset()
+    infos = [envs.step(np.zeros(1))[3][0] for _ in range(3)]
+    assert loose(infos[2]["episode"]) == {"r": 6, "l": 3}
+
+
+def test_a_wrapped_atari_id_needs_no_import(make, monkeypatch):
+    monkeypatch.delitem(gymnasium.registry, "ALE/Pong-v5", raising=False)
+    wrapping = {"wrapper_class": TimeLimit, "wrapper_kwargs": {"max_episode_steps": 9}}
+    assert make("gym:ALE/Pong-v5", 1, workers=1, **wrapping).reset().shape == (1, 210, 160, 3)
+
+
+def test_looking_at_a_method_on_a_shared_server_does_not_run_it(make):
+    with running_server() as server:
+        envs = make("gym:CartPole-v1", 2, workers=1, address=server.address)
+        with pytest.raises(InvalidRequest, match="cannot be sent"):
+            envs.get_attr("render")  # Before a reset, running it would raise ResetNeeded.
+        assert envs.has_attr("step") and envs.has_attr("gravity") and not envs.has_attr("nothing")
+        assert envs.get_attr("gravity") == [9.8, 9.8]
+        assert (
+            envs.env_is_wrapped(TimeLimit) == envs.env_is_wrapped(gymnasium.Wrapper) == [True] * 2
+        )
+        assert envs.env_is_wrapped(ClipReward) == [False] * 2
+        envs.close()
 
 
 def test_a_c_envs_values_are_its_attributes(make):

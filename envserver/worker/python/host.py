@@ -5,6 +5,8 @@ import mmap
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
+
 from envserver._native.python_driver import PythonDriver
 from envserver._native.runner import Runner
 from envserver.protocol import values
@@ -59,8 +61,11 @@ class PythonHost:
     def carry_out(self, order: Order, runner: Runner) -> Answer:
         envs, ids = self._envs, memoryview(order.ids or b"").cast("q").tolist()
         match order.verb:
-            case "call" | "set_attr":
+            case "call" | "get_attr" | "has_attr" | "set_attr":
                 return self._reach(order, ids, runner)
+            case "is_wrapped":
+                found = (order.name in _wrapper_classes(env) for env in self._own(ids))
+                return Answer(items=tuple(map(values.pack, found)))
             case "notes":
                 return Answer(items=tuple(envs.spilled.pop(env_id, b"") for env_id in ids))
             case "reset_options":
@@ -79,17 +84,20 @@ class PythonHost:
                 return Answer()
         raise InvalidRequest(f"{order.verb!r} is not something that a Python env does here")
 
-    def _reach(self, order: Order, ids: list[int], runner: Runner) -> Answer:
-        """Each item of the answer is a packed result, or empty if the env has no such name."""
-        name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
-        if name in _THE_POOL_CALLS:
-            raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
+    def _own(self, ids: list[int]) -> list[Env]:
         for env_id in ids:
             if not any(0 <= env_id - run.index < run.count for run in self._runs):
                 raise InvalidRequest("the env is another worker's")
             with _blaming(f"env {env_id}"):  # After a restart, its buffer may not have run yet.
                 self._envs.make(env_id, replacing=True)
-        envs = [self._envs.envs[env_id] for env_id in ids]
+        return [self._envs.envs[env_id] for env_id in ids]
+
+    def _reach(self, order: Order, ids: list[int], runner: Runner) -> Answer:
+        """Each item of the answer is a packed result, or empty if the env has no such name."""
+        name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
+        if name in _THE_POOL_CALLS and order.verb != "has_attr":
+            raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
+        envs = self._own(ids)
         sent = [self._unpack(each) for each in order.items or [order.payload] * len(ids)]
         if not trusted and name not in guards.open_names(self.spec):
             for env, each in zip(envs, sent, strict=True):
@@ -101,10 +109,12 @@ class PythonHost:
                     runner.cut(env_id)
                     env.set_wrapper_attr(name, each)
                     result = None
+                elif order.verb == "has_attr":
+                    result = _find(env, name) is not _MISSING
                 elif (result := _find(env, name)) is _MISSING:
                     results.append(b"")
                     continue
-                elif callable(result):
+                elif callable(result) and order.verb == "call":
                     if name not in _READERS:
                         runner.cut(env_id)
                     result = result(*each[0], **each[1])
@@ -128,6 +138,12 @@ def _find(env: Env, name: str) -> Any:
         return env.get_wrapper_attr(name)
     except AttributeError:
         return _MISSING
+
+
+def _wrapper_classes(env: Env) -> Iterator[str]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield from (f"{each.__module__}.{each.__name__}" for each in type(env).__mro__)
+        env = env.env
 
 
 def _read_options(packed: bytes) -> dict[str, Any]:

@@ -49,13 +49,18 @@ class Maker:
         source = self._source
         factory: Callable[..., object]
         if source.kind == "gym":
-            _register_atari(source.target)
-            factory = functools.partial(gymnasium.make, source.target, disable_env_checker=True)
+            factory = functools.partial(make_registered, source.target)
         elif source.kind == "factory":
             factory = pkgutil.resolve_name(source.target)
         else:  # Unpickled anew, so that no two envs share what their function holds.
             factory = pickle.loads(source.payload[env_id if len(source.payload) > 1 else 0])
         return factory
+
+
+def make_registered(env_id: str, /, **options: Any) -> Env:
+    """What `gym:ID` stands for."""
+    _register_atari(env_id)
+    return gymnasium.make(env_id, **{"disable_env_checker": True} | options)
 
 
 def _register_atari(env_id: str) -> None:
