@@ -166,7 +166,7 @@ def computed_table(costs: Mapping[str, Costs]) -> str:
         batch = SUBJECTS[env].batch
         for where in DEPLOYMENTS:
             rates = limits(each, batch, where)
-            cells = {name: short(rate) for name, rate in rates.items()}
+            cells = {name: _rate(rate) for name, rate in rates.items()}
             first = min(rates, key=rates.__getitem__)
             cells[first] = f"**{cells[first]}**"
             title = "" if where.hosts else f"`{env}`, {batch:,}"
@@ -181,3 +181,7 @@ def table(head: list[str], rows: Iterable[list[str]]) -> str:
 
 def _duration(seconds: float) -> str:
     return f"{short(seconds * 1e9)} ns" if seconds < 0.9995e-6 else f"{short(seconds * 1e6)} µs"
+
+
+def _rate(rate: float) -> str:
+    return short(rate) if rate < 0.9995e12 else f"{short(rate / 1e12)}T"
