@@ -136,14 +136,20 @@ class SteppingPool:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        """Keep the steps that are sent within this block out of the pool's replay."""
+        """Keep the steps that are sent within this block out of the pool's replay.
+
+        Ctrl-C leaves at once, without a word to the workers, so the pool then needs a reset.
+        """
         self._unrecorded_blocks += 1
         try:
-            self._update_recording()
-            yield
+            with self._abandoned_if_interrupted():
+                self._update_recording()
+                yield
         finally:
             self._unrecorded_blocks -= 1
-            self._update_recording()
+            with self._abandoned_if_interrupted():
+                if not self.closed and self._board.playing:  # Otherwise its reset tells them.
+                    self._update_recording()
 
     @property
     def in_flight(self) -> list[int]:
@@ -222,6 +228,15 @@ class SteppingPool:
         self._wait(self._board.ticket)
         self._board.abandon()
         self._update_recording()
+
+    @contextlib.contextmanager
+    def _abandoned_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.closed:
+                self._board.abandon()
+            raise
 
     def _update_recording(self) -> None:
         """A pool that has failed is told once it is revived."""

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from envserver import WorkerCrashed
-from tests.support import FINE, SEGFAULT, SLOW, eventually, fixture_env, plain, worker_pids
+from envserver import CallOrderError, WorkerCrashed, evaluate
+from tests.support import FINE, HANG, SEGFAULT, SLOW, eventually, fixture_env, plain, worker_pids
 
 
 def interrupt(work):
@@ -74,3 +74,29 @@ def test_a_reset_that_is_repeated_while_workers_start_is_not_skipped(client):
         with pytest.raises(KeyboardInterrupt):
             pool.reset(seed=0)
         assert plain(pool.reset(seed=0)) == plain(first)
+
+
+def test_one_ctrl_c_ends_an_evaluation_whose_env_is_stuck(client):
+    def policy(batch):
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return [HANG]
+
+    pool = client.open(fixture_env("faulty"), 1, step_timeout=10)
+    with pool, pytest.raises(KeyboardInterrupt):
+        evaluate(pool, policy, 1)
+
+
+def test_no_step_goes_unrecorded_after_an_interrupted_evaluation(client):
+    def policy(batch):
+        raise KeyboardInterrupt
+
+    replay = client.create_replay("interrupted", 8)
+    with client.open(fixture_env("faulty"), 1, replay=replay) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            evaluate(pool, policy, 1)
+        with pytest.raises(CallOrderError, match="reset"):
+            pool.step([FINE])
+        pool.reset()
+        pool.step([FINE])
+        assert len(replay) == 1
+    replay.delete()
