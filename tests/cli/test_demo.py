@@ -18,6 +18,8 @@ from envserver.demo.trainer import Collector
 
 DEMO = [sys.executable, "-m", "envserver", "demo"]
 TRAINER = [sys.executable, "-m", "envserver.demo"]
+# From some seeds one update is enough. From 2 and 3 it scores about 190, in Gymnasium too.
+CUT_SHORT = ["--max-updates", "1", "--seed", "2"]
 VERDICT = re.compile(r"(\S+): learned CartPole-v1: mean return ([\d.]+) on 256 fresh episodes")
 
 
@@ -42,7 +44,7 @@ def test_demo_on_a_terminal_draws_bars_and_fails_if_training_is_cut_short():
     reader, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
     with subprocess.Popen(
-        [*DEMO, "--max-updates", "1"], stdout=terminal, stderr=terminal, env=environment
+        [*DEMO, *CUT_SHORT], stdout=terminal, stderr=terminal, env=environment
     ) as process:
         os.close(terminal)
         output = b""
@@ -80,7 +82,7 @@ def test_standalone_trainer_learns_on_the_server_in_the_environment():
 
 
 def test_standalone_trainer_that_does_not_learn_exits_non_zero():
-    done = run([*TRAINER, "--max-updates", "1"])
+    done = run([*TRAINER, *CUT_SHORT])
     assert done.returncode == 1
     assert "did not learn" in done.stdout
 
