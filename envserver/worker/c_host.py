@@ -54,7 +54,7 @@ class OwnLibrary:
         try:
             self.library = Library(path)
         except ValueError as error:
-            raise InvalidRequest(f"{path} is not a usable env: {error}") from None
+            raise InvalidRequest(f"the library is not a usable env: {error}") from None
         checked = check_options(self.library.options(), options)
         digest = hashlib.sha256(messages.encode(checked)).hexdigest()
         try:
@@ -62,14 +62,14 @@ class OwnLibrary:
             self.spec = read_spec(self.library.name, declared, digest)
         except ValueError as error:
             raise InvalidRequest(f"{self.library.name or path}: {error}") from None
-        self._log_names: list[str] = declared["log"]
+        self.log_names: list[str] = declared["log"]
 
     def driver(self, layout: Layout) -> object:
         return self.library.driver
 
     def take_log(self) -> dict[str, tuple[float, float]]:
         """Each field's sum and count since the last call."""
-        return dict(zip(self._log_names, self.library.take_log(), strict=False))
+        return dict(zip(self.log_names, self.library.take_log(), strict=False))
 
 
 def _load(path: str, options: dict[str, object]) -> "OwnLibrary | PufferLibrary":

@@ -153,7 +153,7 @@ typedef struct es_env {
     es_mean *log;
     void *obs[ES_MAX_FIELDS];
     const int32_t *action;   /* In step: discrete and multi-discrete actions, within range. */
-    const float *box_action; /* In step: box actions. */
+    const float *box_action; /* In step: box actions. The one that does not apply is NULL. */
 
     float *reward; /* Written by step: one per seat, zero on entry. */
     bool terminated, truncated;

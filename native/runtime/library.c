@@ -83,11 +83,13 @@ static void close_run(void *self, es_run *run) {
 static const char *step_each(void *self, es_group *group, es_turn *turn) {
     es_library *library = self;
     const es_rows *rows = library->rows;
+    const bool box = rows->action_dtype == ES_FLOAT32;
     const char *error = NULL;
     ES_EACH_LANE (lane, es_all_lanes(group->count) & ~turn->idle) {
         es_env *env = aim(library, group, (int)lane);
-        env->action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
-        env->box_action = (const float *)env->action;
+        const void *action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
+        env->action = box ? NULL : action;
+        env->box_action = box ? action : NULL;
         env->reward = turn->reward + lane * (size_t)rows->seats;
         env->terminated = env->truncated = false;
         library->definition->step(env);
@@ -111,8 +113,8 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
     block->rng = group->rng;
     for (int leaf = 0; leaf < rows->leaves; leaf++)
         block->obs[leaf] = rows->obs[leaf] + (size_t)group->row * rows->obs_bytes[leaf];
-    block->action = turn->action;
-    block->box_action = turn->action;
+    block->action = rows->action_dtype == ES_FLOAT32 ? NULL : turn->action;
+    block->box_action = block->action ? NULL : turn->action;
     block->reward = turn->reward;
     block->terminated = turn->terminated;
     block->truncated = turn->truncated;

@@ -41,7 +41,7 @@ def test_agents_rewards_endings_and_silent_restarts_match_a_model(relay):
         won = np.repeat(actions[::3, 1] == 1, 3)
         ended = won | (ticks == 7)
         assert batch.reward.tolist() == actions[:, 0].tolist()
-        assert batch.terminated.tolist() == won.tolist()
+        assert batch.terminated.tolist() == ended.tolist()
         assert batch.truncated.tolist() == (ended & ~won).tolist()
         assert batch.ended.obs is None
         assert batch.ended.returns.tolist() == totals[ended].tolist()

@@ -69,11 +69,11 @@ def test_one_workers_trajectory_is_that_of_pufferlibs_own_binding(
     assert theirs["reward"].any()
 
 
-def test_cartpoles_unreported_restart_is_a_truncation(client, options):
+def test_cartpoles_unreported_restart_ends_an_episode(client, options):
     with client.open(peer.OCEAN / "cartpole" / "binding.c", 8, options=options["cartpole"]) as pool:
         batch = pool.reset(seed=0)
         for _ in range(200):
             batch = pool.step((batch.obs[:, 2] + batch.obs[:, 3] > 0).astype(int))
-        assert batch.truncated.all()
+        assert (batch.terminated & batch.truncated).all()
         assert batch.ended.lengths.tolist() == [200] * 8
         assert pool.log()["episode_length"] == 200

@@ -31,7 +31,7 @@ def play(pool, steps=9):
     return plain(batches)
 
 
-def test_actors_score_silent_restarts_and_hand_over_no_step_that_lacks_its_outcome(embedded):
+def test_actors_lose_no_reward_to_a_silent_restart_and_show_no_wrong_outcome(embedded):
     lengths, seen = [[2, 2]] * 3 + [[4, 4]] * 3, []
     with embedded.open(RELAY, 12, workers=2, buffers=2, options=OPTIONS) as pool:
         scores = envserver.evaluate(pool, policy, 2, seed=0)
@@ -40,12 +40,23 @@ def test_actors_score_silent_restarts_and_hand_over_no_step_that_lacks_its_outco
         with envserver.Actors(pool, policy, 2, on_experience=seen.append) as actors:
             assert actors.join(60)
         assert actors.lengths.tolist() == lengths * 2
-    assert sum(len(each.env_ids) for each in seen) == 6 * 2 * 2 + 6 * 2 * 3
+    assert sum(each.reward.sum() for each in seen) == 6 * 2 * 2 + 6 * 2 * 4
     for each in seen:
         going = ~each.terminated
-        assert not each.truncated.any()
+        assert not each.truncated[going].any()
         assert (each.next_obs[going, TICK] == each.obs[going, TICK] + 1).all()
         assert not each.next_obs[each.terminated].any()
+
+
+def test_sb3_is_never_told_to_bootstrap_from_a_hidden_observation():
+    from envserver.adapters.sb3 import make_vec_env
+
+    envs = make_vec_env(RELAY, 3, seed=0, env_kwargs=OPTIONS)
+    envs.reset()
+    *_, dones, infos = [envs.step(np.tile([1, 0], (3, 1))) for _ in range(4)][-1]
+    envs.close()
+    assert dones.all()
+    assert [(info["TimeLimit.truncated"], info["episode"]["r"]) for info in infos] == [(0, 4)] * 3
 
 
 def test_a_remote_pool_and_one_on_two_servers_equal_a_local_one(embedded):

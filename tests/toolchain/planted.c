@@ -19,6 +19,7 @@
 
 typedef struct state {
     int32_t tick, episodes;
+    void *heap;
 } state;
 
 static void observe(es_env *env) {
@@ -36,12 +37,14 @@ static void observe(es_env *env) {
 #ifdef RAND
     obs[1] = (float)rand() / (float)RAND_MAX;
 #endif
+    if (PLANTED("integer"))
+        memcpy(obs, &own->tick, sizeof own->tick);
     if (late && PLANTED("past_row"))
         obs[2] = 0;
     if (late && PLANTED("before_row"))
         obs[-1] = 0;
     if (late && PLANTED("past_state"))
-        ((int32_t *)env->state)[2] = 0;
+        ((int32_t *)env->state)[4] = 0;
 }
 
 static const char *init(es_env *env) {
@@ -56,7 +59,7 @@ static const char *init(es_env *env) {
 
 static void reset(es_env *env) {
     state *own = env->state;
-    *own = (state){0, own->episodes + 1};
+    *own = (state){0, own->episodes + 1, PLANTED("pointer") ? malloc(8) : NULL};
     observe(env);
 }
 
@@ -67,7 +70,12 @@ static void step(es_env *env) {
         pause();
     if (PLANTED("slow"))
         nanosleep(&(struct timespec){0, 2000000}, NULL);
-    observe(env);
+    if (PLANTED("unnamed_log"))
+        es_log(env->log, 2, 1);
+    if (PLANTED("wrong_actions"))
+        env->reward[0] = env->box_action[0];
+    if (!PLANTED("blind"))
+        observe(env);
 }
 
 static void mask(const es_env *env, uint64_t *bits) {
@@ -86,4 +94,4 @@ ES_EXPORT(.name = "planted",
                    .render_height = 1,
                    .render_width = 1},
           .options = {{"fault", ES_STRING}}, .init = init, .reset = reset, .step = step,
-          .mask = mask, .render = render);
+          .mask = mask, .render = render, .plain_state = true);

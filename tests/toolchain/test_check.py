@@ -33,6 +33,7 @@ def planted():
 def test_a_sound_env_passes_and_is_timed(env):
     report = check(env)
     assert report.endswith("No faults found.\n")
+    assert not re.search("no step changed|subnormal", report)
     assert re.search(r"speed: [1-9][\d,]+ steps/s", report)
 
 
@@ -52,6 +53,9 @@ def test_a_sound_env_passes_and_is_timed(env):
         ("nan_reward", "at step 1, its reward is nan"),
         ("final_outside", "at step 5, its observation[1] is 1.5, outside its space of 0.0 to 1.0"),
         ("empty_mask", "has no legal action"),
+        ("pointer", "its snapshots hold a pointer"),
+        ("unnamed_log", "es_log writes to position 2"),
+        ("wrong_actions", "was killed by SIGSEGV"),
         ("crash", "in init, it was killed by SIGSEGV. Its last output:\n       the map is missing"),
         ("exit", "in init, it exited with status 0"),
         ("refusal", "env 0: the map is missing"),
@@ -63,8 +67,19 @@ def test_a_planted_fault_is_the_one_reported(planted, fault, words):
     assert report.endswith("1 fault found.\n")
 
 
+@pytest.mark.parametrize(("fault", "words"), [("blind", "no step changed"), ("integer", ".dtype")])
+def test_a_likely_slip_gets_a_note(planted, fault, words):
+    assert words in check(planted, f"--option=fault={fault}").partition("note")[2]
+
+
 def test_a_slow_env_is_not_taken_for_a_hung_one(planted):
     assert check(planted, "--option=fault=slow", "--timeout=5").endswith("No faults found.\n")
+
+
+def test_the_manuals_example_passes(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "c-envs.md").read_text()
+    (tmp_path / "nim.c").write_text(re.search(r"(?s)```c\n(.*?)```", manual)[1])
+    assert not re.search("FAULT|note", check(tmp_path / "nim.c"))
 
 
 def test_a_hang_is_cut_short(planted):

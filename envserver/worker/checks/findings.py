@@ -14,6 +14,7 @@ from envserver.protocol.spec import EnvSpec, Space
 from envserver.toolchain.compiler import imported_names
 from envserver.worker.c_host import CHost
 from envserver.worker.checks.runs import Attempt, Bench, Subject, attempt, leaf_name
+from envserver.worker.checks.slips import Oddities, saved_pointer, unnamed_log
 from envserver.worker.probe import bare_rate
 
 _ROWS = 67  # One whole block and a part of another.
@@ -46,7 +47,7 @@ class _Survey(Struct):
     trace: _Trace
     again: _Trace  # After a second reset with the same seeds.
     faults: list[str]
-    episodes: int
+    notes: list[str]
 
 
 def examine(subject: Subject) -> Iterator[Finding]:
@@ -77,8 +78,7 @@ def examine(subject: Subject) -> Iterator[Finding]:
         yield Finding("ok", "observations are within their space, and no value is NaN or infinite")
     if spec.has_mask:
         yield Finding("ok", "every mask allows an action")
-    if not survey.episodes:
-        yield Finding("note", f"no episode ended in {subject.steps:,} steps of random actions")
+    yield from (Finding("note", note) for note in survey.notes)
 
     if "time" in imports:
         time.sleep(1)  # So that a seed taken from the clock differs.
@@ -159,8 +159,10 @@ def _survey(host: CHost, doing: _Doing, count: int, steps: int) -> _Survey:
         for number, space in enumerate(spec.observation.leaves())
     ]
     watched.append(("its reward", bench.rows["reward"], (np.array(-np.inf), np.array(np.inf))))
+    oddities = Oddities(bench)
     for step in bench.play(steps):
         trace.append(bench.digests())
+        oddities.watch(step)
         for name, rows, (low, high) in watched:
             finite = np.isfinite(rows)
             for bounded, wrong in (
@@ -176,9 +178,9 @@ def _survey(host: CHost, doing: _Doing, count: int, steps: int) -> _Survey:
                         )
                         words += ", outside its space of {!s} to {!s}".format(*ends)
                     faults[name, bounded] = f"{words} (env {row})"
-    found = [*faults.values(), *_overfilled(bench)]
-    episodes = bench.runner.counters[1]
-    return _Survey(trace, [bench.digests() for _ in bench.play(steps)], found, episodes)
+    found = [*faults.values(), *_overfilled(bench), *unnamed_log(host), *saved_pointer(bench)]
+    notes = list(oddities.notes(steps))
+    return _Survey(trace, [bench.digests() for _ in bench.play(steps)], found, notes)
 
 
 def _bounds(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -31,13 +31,15 @@ class PufferLibrary:
         try:
             self._library = Hosted(path)
         except ValueError as error:
-            raise InvalidRequest(f"{path} is not a usable env: {error}") from None
+            raise InvalidRequest(f"the library is not a usable env: {error}") from None
         declared = self._library.declared()
         try:
             settings = read_options(declared, options)
             notes = self._try_out(declared, settings)
-        except (InvalidRequest, WorkerCrashed) as error:
-            raise type(error)(f"{declared['name']}: {error}") from None
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{declared['name']}: {error}") from None
+        except WorkerCrashed as error:  # The server opens the sentence with "a worker".
+            raise WorkerCrashed(f"tried out {declared['name']}, and {error}") from None
         agents = int(notes["agents"][0])
         writable = notes["put"]
         self.spec = EnvSpec(

@@ -16,8 +16,8 @@ NAMES = {
 _MOST = 1 << 24  # Actions reach the env by way of a float.
 _SPACES_NEEDED = (
     "a PufferLib 3.0 binding does not hold its spaces, so copy them from its Python class into the "
-    "options: observation_shape=(118,), and actions=3 (Discrete), actions=[9, 5] (MultiDiscrete) "
-    "or box_actions=2 (Box)"
+    "options (in a command, --option): observation_shape=[118], and actions=3 (Discrete), "
+    "actions=[9,5] (MultiDiscrete) or box_actions=2 (Box)"
 )
 
 

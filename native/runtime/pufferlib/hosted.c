@@ -241,7 +241,8 @@ ES_INLINE void step_envs(es_hosted *hosted, es_group *group, es_turn *turn, int3
     uint8_t any_late = 0;
     for (int64_t lane = 0; lane < count; lane++) {
         int64_t env = (offset + lane) / agents;
-        turn->terminated[lane] = terminals[lane] & !late[env];
+        /* A restart leaves nothing to bootstrap from, so it terminates even with no terminal. */
+        turn->terminated[lane] = (terminals[lane] | restarted[env]) & !late[env];
         turn->truncated[lane] = restarted[env] & !terminals[lane] & !late[env];
         any_late |= late[env];
     }
