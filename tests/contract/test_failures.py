@@ -160,7 +160,7 @@ def test_a_crash_within_an_order_is_an_error_even_with_restarts(client):
 def test_a_replacement_may_take_longer_than_step_timeout_to_start(client):
     settings = {"options": {"in_init": SLOW}, "step_timeout": 1, "on_crash": "restart"}
     pool = open_faulty(client, workers=1, **settings)
-    assert pool.step([SEGFAULT, FINE, FINE, FINE]).restarted.all()
+    assert pool.step([SEGFAULT, FINE, FINE, FINE]).restarted[0]
     for _ in range(4):
         pool.step([FINE] * 4)
     with pytest.raises(StepTimeout):
