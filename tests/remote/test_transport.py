@@ -59,6 +59,21 @@ def test_a_client_written_from_the_specification_steps_a_pool(server):
         assert raw.manage("Bye") == {"type": "Done"}
 
 
+def test_seats_and_masks_lie_in_a_frame_as_the_specification_says(server, embedded):
+    """The first seat wins with its fourth disc in column 0."""
+    with RawClient(server) as raw, embedded.open("ConnectFour-v0", 1, masks="both") as pool:
+        raw.start("ConnectFour-v0", 1, masks="both")
+        pool.reset(seed=0)
+        for column in (0, 1, 0, 1, 0, 1, 0):
+            batch, (body, [frame]) = pool.step([column]), raw.ask("Step", bytes([column]), buffer=0)
+        raw.manage("Bye")
+    end = batch.ended
+    expected = [batch.obs, batch.reward, batch.terminated, batch.truncated, batch.player]
+    expected += [batch.mask_bits, batch.mask, np.int32(end.rows), end.terminated, end.returns]
+    expected += [end.lengths, end.player, end.obs, end.mask, end.mask_bits]
+    assert body["contents"][0][0] == 1 and frame == b"".join(array.tobytes() for array in expected)
+
+
 def test_cuts_at_any_byte_lose_no_step_and_repeat_none(server, relay, embedded):
     rng, cuts = random.Random(0), []
 
