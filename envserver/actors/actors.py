@@ -1,6 +1,7 @@
 """`Actors`: the loop on a thread of its own."""
 
 import atexit
+import queue
 import threading
 import weakref
 from typing import Any, Self
@@ -30,6 +31,11 @@ def require_free(pool: Pool) -> None:
         raise CallOrderError("Actors are running this pool; stop() them, or open another pool")
 
 
+def _bounded_queue_behind(callback: object) -> "queue.Queue[Any] | None":
+    owner = getattr(callback, "__self__", None)
+    return owner if isinstance(owner, queue.Queue) and owner.maxsize > 0 else None
+
+
 class Actors:
     """Plays a pool in the background, calling `policy(batch) -> actions` on each buffer in turn.
 
@@ -54,6 +60,7 @@ class Actors:
         self._quota = None if episodes_per_env is None else Quota(pool, episodes_per_env)
         self._loop = Loop(pool, combine(pool, policy), self._quota, on_experience)
         self._gate = self._loop.gate
+        self._inbox = _bounded_queue_behind(on_experience)
         self._ended = threading.Event()
         self._error: BaseException | None = None
         self._told = False
@@ -82,7 +89,7 @@ class Actors:
 
     def stop(self, timeout: float | None = None) -> bool:
         """End the loop, and wait as `join` does. The steps in flight are seen through first."""
-        self._gate.stop()
+        self._ask_to_stop()
         ended = self._wait(timeout)
         self._raise_new_error()
         return ended
@@ -146,9 +153,18 @@ class Actors:
             atexit.unregister(self._stop_at_exit)
             self._ended.set()
 
+    def _ask_to_stop(self) -> None:
+        """A queue's reader may be the thread that now waits, so make room for the last steps."""
+        self._gate.stop()
+        inbox, self._inbox = self._inbox, None
+        if inbox and self.running:
+            with inbox.not_full:
+                inbox.maxsize += len(self.pool.buffer_slices) + 1
+                inbox.not_full.notify_all()
+
     def _stop_at_exit(self) -> None:
         """A thread that is still inside native code as the interpreter ends would abort it."""
-        self._gate.stop()
+        self._ask_to_stop()
         if self._gate.runner and self._gate.runner.is_alive():  # Not so in a forked child.
             self._wait(_EXIT_SECONDS)
 

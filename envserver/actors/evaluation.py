@@ -52,8 +52,8 @@ class Evaluation(Struct, eq=False):
         columns = np.atleast_1d(self.mean, *self.interval())
         scores = [f"{m:.5g} (95% CI {a:.5g} to {b:.5g})" for m, a, b in zip(*columns, strict=True)]
         if len(scores) > 1:
-            scores = [f"seat {seat} {score}" for seat, score in enumerate(scores)]
-        return f"<mean return {', '.join(scores)} over {self.lengths.size:,} episodes>"
+            scores = [f"for seat {seat}: {score}" for seat, score in enumerate(scores)]
+        return f"<mean return {', '.join(scores)}; episodes: {self.lengths.size:,}>"
 
 
 def evaluate(

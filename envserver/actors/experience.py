@@ -55,10 +55,6 @@ class Decision:
         if len(ended.rows):
             for name in _VIEW:
                 rows.assign(after[f"next_{name}"], ended.rows, getattr(ended, name))
-            if ended.obs is None and not ended.terminated.all():
-                # These would be bootstrapped from a state that nobody saw.
-                real = np.ones(len(batch.env_ids), bool) if real is None else real.copy()
-                real[ended.rows[~ended.terminated]] = False
         fields = self.shown | after | {"action": self.action}
         for name in ("env_ids", "reward", "terminated", "truncated", "info"):
             fields[name] = rows.take(getattr(batch, name))

@@ -51,9 +51,9 @@ class Result:
         return "\n".join(lines)
 
 
-def measure(env: str, pool: envserver.Pool, seconds: float) -> Result:
+def measure(env: str, pool: envserver.Pool, seconds: float, compare: bool) -> Result:
     """Give the pool, and Gymnasium if it has this env, `seconds` each in alternating turns."""
-    with _gymnasium_envs(env.removeprefix("gym:"), pool.num_envs) as envs:
+    with _gymnasium_envs(env.removeprefix("gym:") if compare else "", pool.num_envs) as envs:
         loops: list[PoolLoop | VectorEnvLoop] = [PoolLoop(pool, random_policy(pool))]
         if envs is not None:
             loops.append(VectorEnvLoop(envs))

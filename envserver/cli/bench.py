@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from envserver.cli._env_options import AnyAddress, EnvOptions, read_options
+
 _NUM_ENVS = 8192
 _NUM_GYM_ENVS = 64
 _MAX_SECONDS = 3600
@@ -13,14 +15,23 @@ _MAX_SECONDS = 3600
 def bench(
     env: Annotated[str, typer.Argument(help="Any name that open() takes.")] = "CartPole-v1",
     num_envs: Annotated[
-        int | None, typer.Option(min=1, show_default=f"{_NUM_ENVS}; {_NUM_GYM_ENVS} for gym:ID")
+        int | None,
+        typer.Option(
+            min=1, help="In the pool.", show_default=f"{_NUM_ENVS}; {_NUM_GYM_ENVS} for gym:ID"
+        ),
     ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, show_default="the server's choice")] = None,
-    buffers: Annotated[int | None, typer.Option(min=1, show_default="2")] = None,
-    address: Annotated[
-        str | None, typer.Option(show_default="$ENVSERVER_ADDRESS, else an embedded server")
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="Worker processes.", show_default="the server's choice"),
     ] = None,
-    key: Annotated[str | None, typer.Option(show_default="$ENVSERVER_KEY")] = None,
+    buffers: Annotated[
+        int | None, typer.Option(min=1, help="Groups of envs that step apart.", show_default="2")
+    ] = None,
+    options: EnvOptions = None,
+    address: AnyAddress = None,
+    key: Annotated[
+        str | None, typer.Option(help="For a tcp:// address.", show_default="$ENVSERVER_KEY")
+    ] = None,
     seconds: Annotated[float, typer.Option(help="How long to time each contender.")] = 2.0,
     device: Annotated[
         str | None, typer.Option(help="Compare ways of getting batches to a GPU, such as cuda:0.")
@@ -32,7 +43,7 @@ def bench(
         raise typer.BadParameter(f"give above 0, at most {_MAX_SECONDS}", param_hint="--seconds")
     num_envs = num_envs or (_NUM_GYM_ENVS if env.startswith("gym:") else _NUM_ENVS)
     if device is not None:
-        if workers or buffers or address or key or as_json:
+        if workers or buffers or options or address or key or as_json:
             message = "it goes with --num-envs and --seconds only"
             raise typer.BadParameter(message, param_hint="--device")
         from envserver.cli._bench_device import compare
@@ -51,7 +62,8 @@ def bench(
             num_envs=num_envs,
             workers=workers,
             buffers=buffers or min(2, num_envs),
+            options=read_options(options),
             label="bench",
         )
-        result = measure(env, pool, seconds)
+        result = measure(env, pool, seconds, compare=not options)
     typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else result.describe())

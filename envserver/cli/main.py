@@ -15,7 +15,12 @@ _COMMANDS = {
     "Write an env": ("new", "build", "check"),
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 for panel, names in _COMMANDS.items():
     for name in names:
         module = importlib.import_module(f"envserver.cli.{name}")

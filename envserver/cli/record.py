@@ -3,11 +3,12 @@
 import io
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import envserver
+from envserver.cli._env_options import AnyAddress, EnvOptions, read_options
 from envserver.cli._options import Key
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
@@ -25,9 +26,8 @@ def record(
     steps: Annotated[int, typer.Option(min=1, max=_MAX_STEPS, help="How long to play.")] = 200,
     fps: Annotated[int, typer.Option(min=1, max=50, help="Frames a second.")] = 25,
     seed: Annotated[int, typer.Option(min=0, help="For the env and its actions.")] = 0,
-    address: Annotated[
-        str | None, typer.Option(show_default="$ENVSERVER_ADDRESS, else an embedded server")
-    ] = None,
+    options: EnvOptions = None,
+    address: AnyAddress = None,
     key: Key = None,
 ) -> None:
     """Record an env under random legal actions, as a GIF."""
@@ -37,7 +37,7 @@ def record(
     if not os.path.isdir(out.parent):
         raise InvalidRequest(f"cannot write {shown}: its directory does not exist")
     with envserver.connect(address, key) as client:
-        frames = play(open_for_pictures(client, env), steps, seed)
+        frames = play(open_for_pictures(client, env, read_options(options)), steps, seed)
     gif = io.BytesIO()
     delay_ms = 10 * round(100 / fps)  # A GIF counts in hundredths of a second.
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=delay_ms, loop=0)
@@ -48,17 +48,19 @@ def record(
     typer.echo(f"Wrote {shown}: {len(frames)} frames, {text.size(gif.tell())}")
 
 
-def open_for_pictures(client: "envserver.Client", env: str) -> "envserver.Pool":
+def open_for_pictures(
+    client: "envserver.Client", env: str, options: dict[str, Any]
+) -> "envserver.Pool":
     """A Python env is told the render mode, unless its function has chosen that one itself."""
     if not env.startswith("gym:"):
-        pool = _open(client, env, None)
+        pool = _open(client, env, options)
         if not pool.plan.spec.python or pool.get_attr("render_mode") == ("rgb_array",):
             return pool
         pool.close()
-    return _open(client, env, {"render_mode": "rgb_array"})
+    return _open(client, env, options | {"render_mode": "rgb_array"})
 
 
-def _open(client: "envserver.Client", env: str, options: dict[str, str] | None) -> "envserver.Pool":
+def _open(client: "envserver.Client", env: str, options: dict[str, Any]) -> "envserver.Pool":
     """Next-step autoreset shows each episode's last position; not every env can do it."""
     try:
         return client.open(env, 1, workers=1, options=options, autoreset="next_step")

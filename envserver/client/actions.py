@@ -28,8 +28,13 @@ def conform(actions: object, layout: Layout, rows: slice) -> NDArray[Any]:
 
 
 def _rows_of(name: str, actions: object, space: Space, rows: slice) -> NDArray[Any]:
-    array = numeric_array(name, actions)
     shape = (rows.stop - rows.start, *space.shape)
+    if isinstance(actions, tuple) and actions and getattr(actions[0], "shape", None) == shape:
+        raise InvalidRequest(
+            f"{name} must be one array, not a tuple that starts with one; from sample_legal or a "
+            "model's predict, take [0]"
+        )
+    array = numeric_array(name, actions)
     if array.shape != shape:
         raise InvalidRequest(
             f"{name} must have shape {shape}, one row each for envs {rows.start}-{rows.stop - 1}, "
@@ -78,7 +83,7 @@ def explain(
         )
     action = f"action {value}" + (f" (part {part})" if layout.action_size > 1 else "")
     if reason == "masked":
-        fault = "is illegal now; choose among those that its mask allows, as sample_legal does"
+        fault = "is illegal now; choose one that its mask allows (see sample_legal, MaskablePPO)"
     elif layout.action_low:
         low, high = layout.action_low[part], layout.action_high[part]
         fault = f"must be a whole number from {low} to {high}"

@@ -15,6 +15,8 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Order
 from envserver.protocol.spec import Space
 
+_NOT_HOSTED = "a PufferLib env offers its host no way to"
+
 
 class Pool(PythonPool):
     """Envs leased from a server. `Client.open` makes one."""
@@ -70,7 +72,8 @@ class Pool(PythonPool):
         if self.plan.spec.python:
             return self._python_picture(env_id)
         if not (shape := self.plan.spec.render_shape):
-            raise InvalidRequest(f"{self.plan.env} cannot render: it has no render hook")
+            why = _NOT_HOSTED if self.plan.spec.resets_itself else "it has no render hook"
+            raise InvalidRequest(f"{self.plan.env} cannot render: {why}")
         self._require_playing("render()")
         data = self._perform(Order("render", ids=self._ids([env_id]))).data
         return np.frombuffer(data, np.uint8).reshape(*shape, 3).copy()
@@ -152,9 +155,9 @@ class Pool(PythonPool):
                 "client; connect with no address"
             )
         if not self.plan.spec.can_snapshot:
-            raise InvalidRequest(
-                f"{self.plan.env} cannot be saved: a C env needs .plain_state, or .save and .load"
-            )
+            why = "a C env needs .plain_state, or .save and .load"
+            why = _NOT_HOSTED if self.plan.spec.resets_itself else why
+            raise InvalidRequest(f"{self.plan.env} cannot be saved: {why}")
 
 
 def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:

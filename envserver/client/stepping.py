@@ -257,7 +257,7 @@ class SteppingPool:
             arguments.whole("buffer", buffer, 0, len(self.buffer_slices) - 1)
         if refusal[0] == "order":
             self._require_playing("stepping")
-            remedy = "recv() it, or drain()," if buffer is None else "recv() it"
+            remedy = "drain() or reset() the pool" if buffer is None else "recv() it"
             raise CallOrderError(f"buffer {refusal[1]} is still in flight; {remedy} first")
         rows = slice(0, self.num_envs) if buffer is None else self.buffer_slices[buffer]
         array = action_checks.conform(actions, self._layout, rows)

@@ -137,7 +137,7 @@ class Check(Message):
 
 
 class Abort(Message):
-    """These workers are stuck: kill them. Answered by the pool's `Failure`."""
+    """Kill these late workers. Answered by a `Failure`, or by `Done` if they are starting."""
 
     slots: tuple[int, ...]
 

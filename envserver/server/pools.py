@@ -1,9 +1,11 @@
 """One pool, as the coordinator sees it: a segment, and the workers that it keeps alive on it."""
 
 import asyncio
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from msgspec.structs import replace
@@ -62,9 +64,8 @@ class ServedPool:
         self._restarts: dict[int, asyncio.Task[None]] = {}
         self._quick_crashes: dict[int, int] = {}
         self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
-        self._grace: dict[
-            int, float
-        ] = {}  # Seconds that a replacement may yet keep a step waiting.
+        self._grace: dict[int, float] = {}  # Seconds that a replacement may yet delay a step.
+        self._code = _fingerprint(source)
         self._restart_count = self._past_steps = self._past_episodes = 0
         self._closing = False
         self._reviving = asyncio.Lock()
@@ -215,10 +216,10 @@ class ServedPool:
     async def _attach(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
         worker, plan = self._workers[slot], self.layout.plan
         spec = plan.spec if loaded else (await self._load(worker, measure=False)).spec
-        if m.encode(spec) != m.encode(plan.spec):
+        if m.encode(spec) != m.encode(plan.spec) or _fingerprint(self._source) != self._code:
             raise InvalidRequest(
-                f"{plan.env} gave two workers different spaces or settings; its set-up must not "
-                "be random, nor its file change while a pool is open"
+                f"{plan.env} differs between two workers; its set-up must not be random, and after "
+                "its file changes you must open a new pool"
             )
         attach = m.Attach(plan, slot, resume, worker.last_order, self._replay is not None)
         m.expect(await worker.ask(attach, [self.segment.fileno()]), m.Done)
@@ -313,6 +314,13 @@ class ServedPool:
             self.failure = m.Failure.of(error)
             _log.warning("%s failed: %s", self, text.plain(str(error)))
             self._alert()
+
+
+def _fingerprint(source: Source) -> bytes:
+    """A library can be rebuilt under a running pool, whose new workers would run other code."""
+    if source.kind != "c" or not Path(source.target).is_file():
+        return b""
+    return hashlib.sha256(Path(source.target).read_bytes()).digest()
 
 
 async def _all(works: list[Coroutine[Any, Any, None]]) -> None:

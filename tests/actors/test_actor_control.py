@@ -193,3 +193,13 @@ def test_a_program_may_end_with_its_loop_running():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_stopping_with_a_full_queue_ends_and_loses_no_step(embedded, mode):
+    inbox = queue.Queue(1)
+    with open_countdown(embedded, autoreset=mode, buffers=3) as pool:
+        actors = Actors(pool, zeros, on_experience=inbox.put).start()
+        eventually(lambda: inbox.full() and actors.loops > 1)
+        assert actors.stop(timeout=20)
+    assert sum(len(each.env_ids) for each in inbox.queue) == actors.steps > 0

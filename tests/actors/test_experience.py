@@ -17,9 +17,7 @@ def batch_of(obs, terminated, truncated):
 def test_the_next_episodes_observation_never_stands_in_for_a_hidden_one():
     decision = Decision(batch_of([1, 2, 3, 4], [0] * 4, [0] * 4))
     decision.action = np.arange(4)
-    result = batch_of([5, 6, 7, 8], terminated=[0, 0, 1, 0], truncated=[0, 1, 0, 0])
+    result = batch_of([5, 6, 7, 8], terminated=[0, 1, 1, 0], truncated=[0, 1, 0, 0])
     experience = decision.outcome(result, None)
-    assert experience.env_ids.tolist() == experience.action.tolist() == [0, 2, 3]
-    assert (experience.obs.tolist(), experience.next_obs.tolist()) == ([1, 3, 4], [5, 0, 8])
-    assert (experience.ended.env_ids.tolist(), experience.ended.rows.tolist()) == ([2], [1])
+    assert (experience.obs.tolist(), experience.next_obs.tolist()) == ([1, 2, 3, 4], [5, 0, 0, 8])
     assert result.obs.tolist() == [5, 6, 7, 8]

@@ -119,3 +119,10 @@ def test_vector_env_rate_is_steps_over_time(monkeypatch):
         patch.setattr(time, "monotonic", lambda: now[0])
         assert loop.rate(2.5) == 6
     assert now == [3]
+
+
+def test_options_reach_the_env_and_rule_out_the_comparison(bench):
+    done = bench("Pendulum-v1", "--num-envs", "4", "--option", "g=9.8", "--json")
+    assert json.loads(done.stdout)["gymnasium"] is None
+    with pytest.raises(envserver.InvalidRequest, match="option 'g'"):
+        bench("Pendulum-v1", "--option", "g=heavy")

@@ -16,8 +16,18 @@ import psutil
 import pytest
 
 import envserver
-from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable
-from tests.support import FINE, HANG, eventually, is_gone, running_server, worker_pids
+from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable, WorkerCrashed
+from envserver.toolchain.compiler import cached_library
+from tests.support import (
+    FINE,
+    FIXTURES,
+    HANG,
+    SEGFAULT,
+    eventually,
+    is_gone,
+    running_server,
+    worker_pids,
+)
 
 
 @pytest.fixture(scope="module")
@@ -223,3 +233,16 @@ def test_the_coordinator_maps_no_pool_and_c_workers_load_no_numpy(server, client
         )
     assert "/dev/shm" in worker and "CartPole-v1.so" in worker and "numpy" not in worker
     assert "/dev/shm" not in coordinator and "CartPole-v1.so" not in coordinator
+
+
+def test_a_library_rebuilt_under_a_pool_is_never_mixed_with_the_old_one(embedded, tmp_path):
+    library = tmp_path / "env.so"
+    library.write_bytes(cached_library(FIXTURES / "faulty.c").read_bytes())
+    with embedded.open(library, 2, workers=2) as pool:
+        pool.reset()
+        (tmp_path / "new.so").write_bytes(library.read_bytes() + b"another build")
+        (tmp_path / "new.so").replace(library)
+        with pytest.raises(WorkerCrashed):
+            pool.step([SEGFAULT, FINE])
+        with pytest.raises(InvalidRequest, match="after its file changes you must open a new pool"):
+            pool.reset()
