@@ -108,7 +108,10 @@ class Replay:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
         which = arguments.numeric_array("ids", ids)
         if which.ndim != 1 or (which.size and which.dtype.kind not in "iu"):
-            raise InvalidRequest(f"ids must be a sample's `ids`, as integers, not {ids!r:.60}")
+            raise InvalidRequest(
+                f"ids must be a sample's `ids`, as integers, not {which.dtype} of shape "
+                f"{which.shape}"
+            )
         values = replay_rows.finite_errors(errors, which.shape, "id")
         which = np.ascontiguousarray(which, np.int64)
         request, dropped, part = r.Update(self.name, self.uid), 0, r.PART_BYTES // 16

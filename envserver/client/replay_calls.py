@@ -8,7 +8,7 @@ from envserver.client.forks import disown_on_fork
 from envserver.client.link import Backend, Channel, Frame
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
-from envserver.protocol.errors import CallOrderError, WorkerCrashed
+from envserver.protocol.errors import CallOrderError, ServerUnavailable, WorkerCrashed
 
 _MAX_LOSSES = 4
 
@@ -25,7 +25,7 @@ class Caller:
         """The reply, for as long as the server keeps saying that it is coming."""
         header, losses = m.encode(request), 0
         while losses < _MAX_LOSSES:
-            answer, payload = self._call(header, frames)
+            answer, payload = self._call(header, frames, not isinstance(request, r.Add))
             reply: r.Reply = r.decode_reply(answer)
             if isinstance(reply, m.Failure):
                 raise reply.error()
@@ -49,16 +49,27 @@ class Caller:
     def disown(self) -> None:
         self._idle, self._lock = [], threading.Lock()
 
-    def _call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+    def _call(
+        self, header: bytes, frames: Sequence[Frame], repeatable: bool
+    ) -> tuple[bytes, list[Frame]]:
         with self._lock:
             if (backend := self._backend) is None:
                 raise CallOrderError("the client is closed; connect again")
             channel = self._idle.pop() if self._idle else None
+        reused = channel is not None
         if channel is None:
             channel = backend.replay_channel()
             disown_on_fork(self)
         try:
             answer = channel.call(header, frames)
+        except ServerUnavailable:
+            with self._lock:
+                stale, self._idle = self._idle, []
+            for each in (channel, *stale):
+                each.close()
+            if reused and repeatable:  # Its server may have stopped long ago, and be back.
+                return self._call(header, frames, False)
+            raise
         except BaseException:
             channel.close()
             raise

@@ -81,10 +81,11 @@ class LocalChannel:
             reply, payload = wire.receive(stream)
             answered = True
         except TimeoutError:
-            raise ServerUnavailable(
+            silence = ServerUnavailable(
                 f"replay {request.name!r} did not answer within {self._timeout:g} s; is its "
                 "process suspended?"
-            ) from None
+            )
+            return m.encode(m.Failure.of(silence)), []
         except ConnectionError as error:
             # Only an add is unsafe to repeat. A reset means that the request was left unread.
             if not (sent and isinstance(request, r.Add)) or isinstance(error, ConnectionResetError):

@@ -148,6 +148,5 @@ class Desk:
             files.save(self._path, *self._held)
         except OSError as error:
             raise EnvServerError(
-                f"replay {self._name!r} could not be saved as {self._path}: {error}. Any earlier "
-                "save is as it was."
+                f"{self._path} could not be written: {error}. Any earlier save is as it was."
             ) from None

@@ -4,6 +4,7 @@ The main thread follows the coordinator, each client's stream has a thread, and 
 """
 
 import contextlib
+import hashlib
 import os
 import signal
 import socket
@@ -75,9 +76,15 @@ class Keeper:
         if message.path and message.restore:
             files.restore(Path(message.path), store, message.renumber)
         else:
-            store.begin(astuple(Tally(first_id=time.time_ns() if message.renumber else 0)))
+            first_id = time.time_ns() if message.renumber else _first_id(message.contents.entropy)
+            store.begin(astuple(Tally(first_id=first_id)))
             store.finish()
         return store
+
+
+def _first_id(entropy: int) -> int:
+    """Far from any other replay's, so that their ids are refused here; and exact as a float64."""
+    return int.from_bytes(hashlib.sha256(b"%d" % entropy).digest()) % 2**50
 
 
 def _serve(desk: Desk, stream: socket.socket) -> None:

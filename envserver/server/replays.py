@@ -53,6 +53,11 @@ class Replays:
         if self._lock:
             self._lock.close()
 
+    def require_saved(self) -> None:
+        """After `close`."""
+        if lost := [str(replay) for replay in self._replays.values() if replay.unsaved]:
+            raise EnvServerError(f"the server stopped without saving {', '.join(lost)}")
+
     def find(self, name: str, uid: str | None = None) -> ServedReplay:
         self._require_usable(name)
         replay = self._replays.get(name)

@@ -45,6 +45,7 @@ class ServedReplay:
         self.path = path
         self.segment: BinaryIO | None = None
         self.failure: str | None = None
+        self.unsaved = False
         self.pools: set[int] = set()  # Those that feed it.
         self.deletion: asyncio.Task[None] | None = None
         self._budget = budget
@@ -113,7 +114,7 @@ class ServedReplay:
             await self.ready()
 
     async def close(self) -> None:
-        """Save, if there is anywhere to, and free everything."""
+        """Save, if there is anywhere to, and free everything. A failure sets `unsaved`."""
         try:
             if self.deletion:
                 await self.deletion
@@ -123,6 +124,7 @@ class ServedReplay:
                 if not (self._restoring and self._renumber):
                     files.running_mark(self.path).unlink(missing_ok=True)
         except (EnvServerError, OSError) as error:
+            self.unsaved = not self.deletion
             _log.error("%s was not saved: %s", self, text.plain(str(error)) or "it took too long")
         await self._free()
 
@@ -158,8 +160,9 @@ class ServedReplay:
         tables = contents.origin.tables.values() if contents.origin else ()
         size = _segment_bytes(contents) + 2 * sum(map(len, tables)) + _PROCESS_BYTES
         row = f"{_row_bytes(contents):,} bytes" + ("" if contents.schema else " at the very least")
+        rest = f"their priorities and {text.size(_PROCESS_BYTES)} for its process"
         self._budget.reserve(
-            self, size, f"{self}, with {contents.parameters.capacity:,} rows of {row},"
+            self, size, f"{self}, with {contents.parameters.capacity:,} rows of {row}, {rest},"
         )
 
     async def _create_segment(self, contents: Contents) -> BinaryIO:
@@ -216,6 +219,8 @@ class ServedReplay:
                 keeper.kill()
                 await asyncio.wait([keeper.death])
             else:
+                if self._restoring:
+                    _log.info("%s restored", self)
                 self._told, self._restoring = contents, False
                 return
         raise WorkerCrashed(

@@ -54,7 +54,7 @@ template <typename Call> bool attempt(Call call) {
         outcome = call();
     }
     require(outcome != ES_NOT_FINITE, "errors must be finite");
-    require(outcome != ES_UNKNOWN_ID, "ids must come from this replay's samples");
+    require(outcome != ES_UNKNOWN_ID, "ids must come from this replay's samples, and stay int64");
     if (outcome == ES_LOCKED) {
         PyErr_SetString(PyExc_TimeoutError, "the replay is locked");
         throw nb::python_error();

@@ -56,19 +56,29 @@ def test_priorities_weights_and_stale_updates(client, make_replay):
     sample = replay.sample(16)
     assert np.bincount(numbers_of(sample)).tolist() == [1, 4, 4, 7]
     assert sample.weights[:2] == pytest.approx([1, 0.5])
+    first = sample.ids[0]
     add_numbered(replay, 4, 1)
-    assert replay.update([0, 1, 1], [100, 50, 2]) == 1
+    assert replay.update(first + np.array([0, 1, 1]), [100, 50, 2]) == 1
     for errors in ([3, np.nan], [np.inf, 3], [3]):
         with pytest.raises(InvalidRequest, match="errors must"):
-            replay.update([1, 2], errors)
-    for ids in ([1, 5], [1, -1], [1.0, 2.0]):
+            replay.update([first + 1, first + 2], errors)
+    for ids in ([first + 1, first + 5], [first + 1, first - 1], [first + 1, -1], [1.0, 2.0]):
         with pytest.raises(InvalidRequest, match="ids must"):
             replay.update(ids, [3, 3])
     sample = replay.sample(20)
     assert np.bincount(numbers_of(sample)).tolist() == [0, 2, 4, 7, 7]
-    assert sample.weights == pytest.approx(2 / np.array([0, 2, 4, 7, 7])[sample.ids])
+    assert sample.weights == pytest.approx(2 / np.array([0, 2, 4, 7, 7])[sample.ids - first])
     expected = {"size": 4, "added": 5, "sampled": 36, "updated": 2, "dropped_updates": 1, "beta": 1}
     assert expected.items() <= status_of(client, replay.name).items()
+
+
+def test_the_ids_of_another_replay_are_refused(make_replay):
+    replays = [make_replay(seed=seed) for seed in (0, 1)]
+    for replay in replays:
+        add_numbered(replay, 0, 10)
+    for ours, theirs in (replays, replays[::-1]):
+        with pytest.raises(InvalidRequest, match="this replay's samples"):
+            ours.update(theirs.sample(5).ids, np.ones(5))
 
 
 def test_a_seed_repeats_the_samples(make_replay):
@@ -102,9 +112,9 @@ def test_an_empty_replay_waits_or_raises_as_asked(make_replay):
 def test_more_rows_than_one_message_carries(make_replay):
     replay, count = make_replay(600_000, alpha=1), 600_000
     add_numbered(replay, 0, count, errors=np.full(count, 3))
-    assert np.array_equal(numbers_of(replay.sample(count)), np.arange(count))
-    assert replay.update(np.arange(count), np.arange(count) == count - 1) == 0
-    assert np.median(replay.sample(9).ids) == count - 1
+    assert np.array_equal(numbers_of(sample := replay.sample(count)), np.arange(count))
+    assert replay.update(sample.ids, np.arange(count) == count - 1) == 0
+    assert np.median(numbers_of(replay.sample(9))) == count - 1
 
 
 def test_names_parameters_and_deletion(client, make_replay):

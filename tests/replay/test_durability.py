@@ -1,5 +1,6 @@
 """Saved files: what they restore, and what a damaged one or a failed save leaves."""
 
+import contextlib
 import hashlib
 import io
 import os
@@ -23,6 +24,7 @@ from envserver import (
 )
 from envserver.cli._status_view import view
 from envserver.replay import files
+from tests.remote_support import listening_server
 from tests.replay_oracle import (
     Journal,
     add_numbered,
@@ -74,6 +76,20 @@ def test_a_clean_stop_saves_rows_priorities_beta_and_the_random_stream(tmp_path)
         assert stored(client.replay("fed")) == journal.rows
         assert client.replay("unused").parameters.n_step == 4
         add_numbered(client.replay("unused"), 0, 1)
+
+
+def test_a_remote_learner_carries_on_after_a_restart(tmp_path):
+    flags = "--plaintext", f"--state-dir={tmp_path}"
+    with contextlib.ExitStack() as stack:
+        with listening_server(*flags) as server:
+            address = server.tcp
+            client = stack.enter_context(envserver.connect(address, key=""))
+            add_numbered(replay := client.create_replay("r", 100), 0, 10)
+            ids = replay.sample(5).ids
+        with listening_server(*flags, listen=address) as server:
+            assert replay.update(ids, np.ones(5)) == 0
+            assert len(replay) == 10
+            assert "replay 'r' restored" in server.log()
 
 
 def test_the_first_format_still_opens_and_is_as_documented(tmp_path):

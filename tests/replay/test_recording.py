@@ -100,7 +100,7 @@ def test_a_row_worked_out_by_hand(client, make_replay):
 
 
 def test_a_small_odd_ring_holds_the_newest_rows_through_100_laps(client, make_replay):
-    whole, ring = make_replay(n_step=3), make_replay(37, n_step=3)
+    whole, ring = (make_replay(size, n_step=3, seed=0) for size in (100_000, 37))
     pools = [client.open(MELEE, 90, workers=1, replay=each) for each in (whole, ring)]
     journals, seen = [Journal(pool, 3, 0.99).play(6) for pool in pools], []
     for _ in range(60):
@@ -110,8 +110,9 @@ def test_a_small_odd_ring_holds_the_newest_rows_through_100_laps(client, make_re
     journals[1].close()
     assert journals[0].close() == stored(whole)
     rows = by_id(whole)
+    ids = sorted(rows)  # The seed gives both the same.
     for written, held in seen:
-        assert held == {number: rows[number] for number in range(written - 37, written)}
+        assert held == {number: rows[number] for number in ids[written - 37 : written]}
     assert written > 100 * 37
 
 

@@ -108,7 +108,7 @@ def test_one_row_alone_with_nested_observations(make_replay):
 def test_the_budget_counts_the_real_rows_and_gets_them_back():
     with running_server("--memory=200M") as server, envserver.connect(server.address) as client:
         replay = client.create_replay("big", 4_000_000)
-        with pytest.raises(OutOfCapacity, match=r"4,000,000 rows of 48 bytes, needs"):
+        with pytest.raises(OutOfCapacity, match=r"4,000,000 rows of 48 bytes, .* needs"):
             client.open("CartPole-v1", replay=replay)
         replay.add(np.ones(1, np.int32), [1], [1], [1], 1)
         assert 4_000_000 * 24 < client.status()["memory_used"] <= 200 << 20

@@ -13,6 +13,9 @@
 #define CHUNK 256 /* Rows in one pass over the tree. */
 #define SECOND_NS 1000000000
 
+/* Only a crash moves first_id this high. Lower ids may then be the replay's own, from before. */
+#define RENUMBERED (INT64_C(1) << 53)
+
 /* Within these, no sum overflows and no row's priority reads as empty. */
 #define LEAST_PRIORITY 1e-150
 #define MOST_PRIORITY 1e150
@@ -191,8 +194,9 @@ es_outcome es_store_update(es_store *store, const void *ids, const void *errors,
     if (!lock(store))
         return ES_LOCKED;
     es_tally *tally = &store->header->tally;
+    const int64_t from = tally->first_id < RENUMBERED ? tally->first_id : 0;
     for (int64_t i = 0; i < count; i++)
-        if (integer_at(ids, i) < 0 || integer_at(ids, i) >= tally->first_id + tally->written)
+        if (integer_at(ids, i) < from || integer_at(ids, i) >= tally->first_id + tally->written)
             return unlock(store, ES_UNKNOWN_ID);
     const int64_t oldest = tally->written - least(tally->written, store->capacity);
     double *priorities = store->tree.sum[0];
