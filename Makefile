@@ -8,7 +8,7 @@ demo: .venv/.built
 	.venv/bin/envserver demo
 
 test: .venv/.dev .venv/.built
-	$(PYTEST) -n 2
+	$(PYTEST) -n 2 --durations 15
 
 lint: .venv/.dev .venv/.built
 	.venv/bin/ruff check .
@@ -25,7 +25,8 @@ soak: .venv/.dev .venv/.built
 	.venv/bin/python -m tests.soak --seconds 900
 
 bench: .venv/.bench .venv/.built
-	.venv/bin/python -m benchmarks.core
+	for name in core chart remote actors replay python_envs pufferlib_hosted scaling; do \
+	    .venv/bin/python -m benchmarks.$$name || exit; done
 
 # On a machine with a CUDA device: the tests that need one, then the benchmark, which fails without.
 gpu: .venv/.dev .venv/.built

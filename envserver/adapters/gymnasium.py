@@ -46,7 +46,8 @@ def make_vec(
         raise InvalidRequest(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
         )
-    known = Client.open.__kwdefaults__ or {}
+    known = {**(make_vec.__kwdefaults__ or {}), **(Client.open.__kwdefaults__ or {})}
+    del known["autoreset"]
     for name in settings.keys() - known.keys():
         raise text.unknown("keyword", name, known, "An env's own settings go in options={...}.")
     autoreset = _MODES[_read_mode(autoreset_mode)]

@@ -98,7 +98,11 @@ class PoolVecEnv(VecEnv):
         self._current_infos: list[_Info] = []  # Those that go with `_obs`.
         self._obs: Any = None
         self._start = time.time()
-        super().__init__(pool.num_envs, _with_axes(pool.observation_space), pool.action_space)
+        super().__init__(
+            pool.num_envs,
+            _with_axes(pool.observation_space, pictures=not pool.plan.spec.python),
+            pool.action_space,
+        )
         self._reshapes = self.observation_space != pool.observation_space
         self._own_masks = self._env_has("action_masks")
         # Its own monitor may lie under wrappers that clip rewards, or end an episode at each life.
@@ -235,11 +239,14 @@ class PoolVecEnv(VecEnv):
         return self._python and self.pool.has_attr(name, [0])[0]
 
 
-def _with_axes(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """SB3's networks cannot flatten a Box with no axis, so it gets one."""
+def _with_axes(space: spaces.Space[Any], pictures: bool) -> spaces.Space[Any]:
+    """SB3's networks cannot flatten a Box with no axis, nor convolve a picture with no channel."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(name, _with_axes(part)) for name, part in space.items()])
-    if isinstance(space, spaces.Box) and not space.shape:
+        return spaces.Dict([(name, _with_axes(part, pictures)) for name, part in space.items()])
+    if not isinstance(space, spaces.Box):
+        return space
+    grey = pictures and len(space.shape) == 2 and space == spaces.Box(0, 255, space.shape, np.uint8)
+    if grey or not space.shape:
         return spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
     return space
 

@@ -32,6 +32,8 @@ _CONTENDERS: dict[str, dict[str, Any]] = {
 
 def compare(env: str, num_envs: int, device: str, seconds: float) -> None:
     """Give each contender `seconds` alone and `seconds` with a policy, and print the medians."""
+    if device == "cpu":
+        raise typer.BadParameter("leave it out to time the CPU", param_hint="--device")
     try:
         device = Device(device).name
     except envserver.InvalidRequest as error:

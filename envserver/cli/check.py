@@ -1,10 +1,11 @@
 """`envserver check`: what is wrong with a C env, before a training run finds out."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from envserver.cli._env_options import EnvOptions, read_options
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 
@@ -13,12 +14,7 @@ _COLOURS = {"ok": "green", "note": "yellow", "FAULT": "red"}
 
 def check(
     env: Annotated[str, typer.Argument(help="A .c or .so file, or a built-in env's name.")],
-    options: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--option", metavar="NAME=VALUE", help="The value is JSON, or text. May be repeated."
-        ),
-    ] = None,
+    options: EnvOptions = None,
     steps: Annotated[int, typer.Option(min=1, help="Steps of each env, in each run.")] = 1000,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for each run.")] = 60,
 ) -> None:
@@ -27,7 +23,7 @@ def check(
     from envserver.worker.checks.findings import examine
     from envserver.worker.checks.runs import Subject
 
-    packed = values.pack(dict(map(_read_option, options or ())), "options")
+    packed = values.pack(read_options(options), "options")
     faults = 0
     for finding in examine(Subject(str(_find_library(env)), packed, steps, timeout)):
         faults += finding.verdict == "FAULT"
@@ -49,15 +45,3 @@ def _find_library(env: str) -> Path:
     if not path.is_file():
         raise InvalidRequest(f"there is no file {str(path)!r}")
     return cached_library(path) if path.suffix == ".c" else path
-
-
-def _read_option(entry: str) -> tuple[str, Any]:
-    import json
-
-    name, equals, value = (part.strip() for part in entry.partition("="))
-    if not equals:
-        raise InvalidRequest(f"--option takes NAME=VALUE, not {entry!r}")
-    try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value

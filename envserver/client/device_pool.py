@@ -148,12 +148,16 @@ class DevicePool(Pool):
         self._stage_ahead()
         obs, final_obs = (self._observation(arrays, prefix) for prefix in ("obs", "ended.obs"))
         batch = super()._receive(buffer)
-        batch.obs, batch.ended.obs = obs, final_obs
-        for name, array in arrays.items():
-            owner, _, field = name.rpartition(".")
-            setattr(batch.ended if owner else batch, field, array)
-        if batch.restarted is not None:
-            batch.restarted = batch.restarted.copy()
+        try:
+            batch.obs, batch.ended.obs = obs, final_obs
+            for name, array in arrays.items():
+                owner, _, field = name.rpartition(".")
+                setattr(batch.ended if owner else batch, field, array)
+            if batch.restarted is not None:
+                batch.restarted = batch.restarted.copy()
+        except KeyboardInterrupt:
+            self._board.put_back(buffer)
+            raise
         return batch
 
     def _observation(self, arrays: Arrays, prefix: str) -> Any:

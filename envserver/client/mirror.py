@@ -29,15 +29,8 @@ from envserver.shm.results import Unpacker, frame_bytes, span
 _ONE_MESSAGE_BYTES = 1 << 17
 # These orders write no result column. After any other, the mirror is refreshed.
 _READ_ONLY_VERBS = {"pass", "get", "table", "log", "last_episodes", "render", "snapshot", "record"}
-_READ_ONLY_VERBS |= {
-    "call",
-    "get_attr",
-    "has_attr",
-    "is_wrapped",
-    "set_attr",
-    "notes",
-    "reset_options",
-}
+_READ_ONLY_VERBS |= {"call", "get_attr", "has_attr", "is_wrapped"}
+_READ_ONLY_VERBS |= {"set_attr", "notes", "reset_options"}
 
 
 class MirrorLink:

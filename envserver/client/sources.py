@@ -29,7 +29,8 @@ def resolve(env: Env, embedded: bool) -> tuple[str, Source | None]:
     factories: list[Any] = list(env) if isinstance(env, Sequence) else [env]
     if not factories or not all(map(callable, factories)):
         raise InvalidRequest(
-            f"env must be a name, a path, or functions that each return an env, not {env!r:.60}"
+            "env must be a name, a path, or a function that makes one, such as `lambda: "
+            f"gym.make(...)`, or a list of such functions; not {type(env).__name__}"
         )
     if not embedded:
         raise InvalidRequest(

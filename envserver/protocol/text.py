@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from envserver.protocol.errors import InvalidRequest
 
-_LISTED = 12
+_LISTED = 20
 
 
 def unknown(kind: str, name: object, known: Iterable[str], remedy: str = "") -> InvalidRequest:

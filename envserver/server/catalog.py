@@ -70,7 +70,7 @@ def _read_entry(entry: str) -> tuple[str, Source]:
         if not path.is_file():
             raise InvalidRequest(f"--env: there is no file {str(path)!r}")
         library = compiler.cached_library(path) if path.suffix == ".c" else path
-        return name or path.stem, Source("c", str(library))
+        return name or compiler.default_name(path), Source("c", str(library))
     if not _FACTORY.fullmatch(target):
         raise InvalidRequest(f"--env {entry!r}: give [NAME=]FILE.c, FILE.so or MODULE:FACTORY")
     source = Source("factory", target, search_path=(str(Path.cwd()),))

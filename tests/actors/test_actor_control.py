@@ -57,7 +57,7 @@ def test_no_policy_call_runs_while_paused(pool, on_experience):
 
 def test_pause_does_not_wait_for_a_callback_that_waits_for_the_trainer(pool):
     inbox = queue.Queue(1)
-    actors = Actors(pool, zeros, 3, on_experience=inbox.put).start()
+    actors = Actors(pool, zeros, 3, on_experience=lambda each: inbox.put(each)).start()
     eventually(lambda: actors.steps == 6)
     actors.pause()
     actors.resume()

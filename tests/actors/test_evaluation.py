@@ -21,7 +21,7 @@ def test_scores_print_as_their_mean_and_interval():
     lone = Evaluation(np.array([[3.0]]), np.ones((1, 1)))
     assert repr(lone) == "<mean return 3 (95% CI -inf to inf); episodes: 1>"
     pair = Evaluation(np.array([[[1.0, -1.0]] * 2]), np.ones((1, 2)))
-    assert "seat 0 1 (95% CI 1 to 1), seat 1 -1 (95% CI -1 to -1)" in repr(pair)
+    assert "seat 0: 1 (95% CI 1 to 1), for seat 1: -1 (95% CI -1 to -1)" in repr(pair)
     with pytest.raises(InvalidRequest, match=r"such as 0\.95"):
         pair.interval(95)
 

@@ -233,3 +233,10 @@ def test_ppo_solves_cartpole(make):
     model = PPO("MlpPolicy", make("CartPole-v1", 16), n_steps=128, batch_size=256, seed=0)
     model.learn(100_000)
     assert evaluate_policy(model, make("CartPole-v1", 20, seed=1000), 100)[0] >= 475
+
+
+def test_a_grey_picture_suits_the_cnn_policy():
+    envs = make_vec_env("Catch-v0", 2, seed=0)
+    model = PPO("CnnPolicy", envs, n_steps=21, batch_size=42, n_epochs=1).learn(42)
+    assert (envs.reset().shape, len(model.ep_info_buffer)) == ((2, 1, 84, 84), 2)
+    envs.close()

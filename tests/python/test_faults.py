@@ -181,3 +181,13 @@ def test_pictures_need_a_render_mode(embedded):
     ):
         pool.reset()
         pool.render()
+
+
+def test_a_reset_with_no_seed_is_refused_at_open(client):
+    def make():
+        env = gymnasium.make("CartPole-v1").unwrapped
+        env.__class__ = type("Old", (type(env),), {"reset": lambda self: None})
+        return env
+
+    with pytest.raises(InvalidRequest, match=r"takes no seed.*shimmy"):
+        client.open(make, 1)

@@ -13,11 +13,9 @@ import numpy as np
 from envserver.protocol import notes
 from envserver.protocol.spec import Plan
 from envserver.worker.python import faults, pickling, spaces
-from envserver.worker.python.faults import Fault
+from envserver.worker.python.faults import OLD_GYM, Fault
 from envserver.worker.python.infos import Infos
 from envserver.worker.python.making import Env, Maker
-
-_OLD_GYM = "an env written for the old Gym needs shimmy's GymV21CompatibilityV0"
 
 
 class PythonEnvs:
@@ -87,9 +85,7 @@ class PythonEnvs:
         if not (
             isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
         ):
-            raise Fault(
-                f"returned {result!r:.80} from reset(), not (observation, info); {_OLD_GYM}"
-            )
+            raise Fault(f"returned {result!r:.80} from reset(), not (observation, info); {OLD_GYM}")
         self.note(env_id, result[1])
         return result[0]
 
@@ -114,7 +110,7 @@ class PythonEnvs:
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise Fault(
                 f"returned {result!r:.80} from step(), not (observation, reward, terminated, "
-                f"truncated, info); {_OLD_GYM}"
+                f"truncated, info); {OLD_GYM}"
             )
         obs, reward, terminated, truncated, info = result
         if not isinstance(info, dict):

@@ -3,6 +3,8 @@
 import traceback
 from pathlib import Path
 
+OLD_GYM = "an env written for the old Gym needs shimmy's GymV21CompatibilityV0"
+
 _OURS = str(Path(__file__).parent)
 
 

@@ -67,7 +67,7 @@ class PythonHost:
                 found = (order.name in _wrapper_classes(env) for env in self._own(ids))
                 return Answer(items=tuple(map(values.pack, found)))
             case "notes":
-                return Answer(items=tuple(envs.spilled.pop(env_id, b"") for env_id in ids))
+                return Answer(items=tuple(envs.spilled.get(env_id, b"") for env_id in ids))
             case "reset_options":
                 options = self._unpack(order.payload)
                 self._check_options(options)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import pickle
 import pkgutil
 import sys
@@ -15,7 +16,7 @@ import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
 from envserver.protocol.spec import Source
-from envserver.worker.python.faults import Fault
+from envserver.worker.python.faults import OLD_GYM, Fault
 
 Env = gymnasium.Env[Any, Any]
 
@@ -37,10 +38,12 @@ class Maker:
     def __call__(self, env_id: int) -> Env:
         try:
             env = self._factory(env_id)(**self._options)
-        except gymnasium.error.UnregisteredEnv as error:
+        except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
             raise Fault(f"is not a registered Gymnasium env: {error}") from None
         if not isinstance(env, gymnasium.Env):
             raise Fault(f"must be a gymnasium.Env, but its function returned {env!r:.80}")
+        if not _takes_a_seed(env.reset):
+            raise Fault(f"has a reset() that takes no seed; {OLD_GYM}")
         if self._source.max_episode_steps is not None:
             _replace_time_limits(env, self._source.max_episode_steps)
         return env
@@ -55,6 +58,13 @@ class Maker:
         else:  # Unpickled anew, so that no two envs share what their function holds.
             factory = pickle.loads(source.payload[env_id if len(source.payload) > 1 else 0])
         return factory
+
+
+def _takes_a_seed(reset: Callable[..., object]) -> bool:
+    if not inspect.ismethod(reset) or not inspect.isfunction(reset.__func__):
+        return True  # A compiled one has no signature to read.
+    parameters = inspect.signature(reset).parameters.values()
+    return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def make_registered(env_id: str, /, **options: Any) -> Env:

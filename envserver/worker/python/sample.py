@@ -4,8 +4,6 @@ import contextlib
 import hashlib
 import os
 import random
-import select
-import signal
 import statistics
 import struct
 import sys
@@ -16,6 +14,7 @@ import numpy as np
 
 from envserver.protocol import values
 from envserver.protocol.spec import MAX_MASK_SIZE, EnvSpec, Source, Traits
+from envserver.worker.forked import run_forked
 from envserver.worker.python import spaces
 from envserver.worker.python.faults import Fault
 from envserver.worker.python.infos import Infos
@@ -83,19 +82,10 @@ def _describe(env: Env) -> bytes:
 
 def cost_ns(env: Env) -> float:
     """One step's cost. It is timed in a fork, which random actions may crash or hang."""
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        try:
-            for stream in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            os.write(writer, struct.pack("d", _time_steps(env)))
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb", buffering=0) as pipe:
-        result = pipe.read(8) if select.select([pipe], [], [], _PATIENCE_SECONDS)[0] else b""
-    os.kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
+    outcome = run_forked(
+        lambda out: os.write(out, struct.pack("d", _time_steps(env))), _PATIENCE_SECONDS
+    )
+    result = outcome.written
     return float(struct.unpack("d", result)[0]) if result else _UNKNOWN_COST_NS
 
 
