@@ -19,11 +19,11 @@ def view(status: dict[str, Any], with_workers: bool = False) -> RenderableType:
         if pool["failure"]:
             first_line = pool["failure"].splitlines()[0]
             parts.append(Text(text.plain(f"pool {pool['id']} failed: {first_line}"), style="red"))
-    if status["replays"]:
-        parts += [Text(), _replays(status["replays"])]
+    if sound := [replay for replay in status["replays"] if not replay["failure"]]:
+        parts += [Text(), _replays(sound)]
     for replay in status["replays"]:
         if replay["failure"]:
-            parts.append(Text(text.plain(f"{replay['name']}: {replay['failure']}"), style="red"))
+            parts.append(Text(text.plain(replay["failure"]), style="red"))
     if with_workers and status["pools"]:
         parts += [Text(), _workers(status["pools"])]
     return Group(*parts)

@@ -63,6 +63,7 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
                 supervising.cancel()
                 await gateway.stop()
             serving.cancel()
+    coordinator.replays.require_saved()
     _log.info("stopped")
 
 

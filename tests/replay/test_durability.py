@@ -34,7 +34,7 @@ from tests.replay_oracle import (
     status_of,
     stored,
 )
-from tests.support import eventually, fixture_env, is_gone, plain
+from tests.support import eventually, fixture_env, is_gone, plain, running_server
 
 pytestmark = pytest.mark.native
 
@@ -227,7 +227,7 @@ def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
             old.sample(1)
 
 
-def test_a_save_that_fails_keeps_the_last_one(tmp_path, capfd):
+def test_a_save_that_fails_keeps_the_last_one(tmp_path):
     path = tmp_path / "replays" / "r.replay"
     with envserver.connect(state_dir=tmp_path) as client:
         add_numbered(replay := client.create_replay("r", 100), 0, 10)
@@ -241,9 +241,14 @@ def test_a_save_that_fails_keeps_the_last_one(tmp_path, capfd):
         kill(keeper_pid(client, "r"))  # The stop must start another, to save.
     assert files.read_header(path).counts.size == 20
 
-    with envserver.connect(state_dir=tmp_path) as client:
+    with (
+        running_server(f"--state-dir={tmp_path}") as server,
+        envserver.connect(server.address.replace(str(server.directory), str(tmp_path))) as client,
+    ):
         add_numbered(client.replay("r"), 20, 10)
         files.draft(path).symlink_to("/dev/full")
-    assert "was not saved" in capfd.readouterr().err
+        server.process.terminate()
+        assert server.process.wait(30) == 1
+        assert "No space left" in server.log()
     assert files.read_header(path).counts.size == 20
     assert files.running_mark(path).exists()  # So that the lost rows' ids are not given again.
