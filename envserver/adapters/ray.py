@@ -59,6 +59,11 @@ class Servers:
         self._timeout = min(arguments.seconds("timeout", timeout), _MOST_SECONDS)
         flags = [f"--cores={cores}", *["--plaintext"] * bool(plaintext), *_check_flags(flags)]
         bundle = {**_check_resources(resources or {}), "CPU": float(cores)}
+        if state_dir is not None and not os.fspath(state_dir).startswith(("/", "~")):
+            raise InvalidRequest(
+                f"state_dir={os.fspath(state_dir)!r:.200} is relative, and a node's working "
+                "directory may be one that Ray deletes; give an absolute path"
+            )
         if not ray.is_initialized():
             raise CallOrderError("call ray.init() before starting servers on Ray")
         count = _count_nodes(bundle) if nodes is None else arguments.whole("nodes", nodes, 1)

@@ -14,7 +14,7 @@ Address = Annotated[
     str | None,
     typer.Option(
         envvar="ENVSERVER_ADDRESS",
-        help="ipc://PATH or tcp://HOST:PORT.",
+        help="ipc://PATH or tcp://HOST:PORT; or several, with commas.",
         show_default="where `envserver serve` listens",
     ),
 ]
@@ -37,5 +37,5 @@ def connect_to_server(address: str | None, key: str | None) -> "envserver.Client
 def read_size(value: str) -> int:
     """Bytes, from such as "512M" or "1.5 GiB". As in Docker, units are powers of 1024."""
     if not (found := _SIZE.fullmatch(value.strip())) or float(found[1]) == 0:
-        raise typer.BadParameter(f"{value!r} is not a size; write such as 512M or 8G")
+        raise typer.BadParameter(f"{value!r} is not a size, such as 512M or 8G")
     return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))

@@ -18,7 +18,8 @@ def view(status: dict[str, Any], with_workers: bool = False) -> RenderableType:
     for pool in status["pools"]:
         if pool["failure"]:
             first_line = pool["failure"].splitlines()[0]
-            parts.append(Text(text.plain(f"pool {pool['id']} failed: {first_line}"), style="red"))
+            story = f"pool {_placed(pool, 'id')} failed: {first_line}"
+            parts.append(Text(text.plain(story), style="red"))
     if sound := [replay for replay in status["replays"] if not replay["failure"]]:
         parts += [Text(), _replays(sound)]
     for replay in status["replays"]:
@@ -44,7 +45,7 @@ def table(words: list[str], figures: list[str], rows: list[list[object]]) -> Tab
 def _pools(pools: list[dict[str, Any]]) -> Table:
     rows: list[list[object]] = [
         [
-            pool["id"],
+            _placed(pool, "id"),
             pool["label"] or pool["trainer"],
             pool["env"],
             f"{pool['num_envs']:,}",
@@ -64,7 +65,7 @@ def _pools(pools: list[dict[str, Any]]) -> Table:
 def _replays(replays: list[dict[str, Any]]) -> Table:
     rows: list[list[object]] = [
         [
-            replay["name"],
+            _placed(replay, "name"),
             ", ".join(map(str, replay["pools"])) or "-",
             *(_short(replay[count]) for count in ("size", "capacity", "added", "sampled")),
             text.size(replay["shared_bytes"]),
@@ -77,7 +78,7 @@ def _replays(replays: list[dict[str, Any]]) -> Table:
 def _workers(pools: list[dict[str, Any]]) -> Table:
     rows: list[list[object]] = [
         [
-            pool["id"],
+            _placed(pool, "id"),
             worker["envs"],
             worker["pid"],
             f"{worker['cpu']:.0%}" if worker["alive"] else "dead",
@@ -86,6 +87,11 @@ def _workers(pools: list[dict[str, Any]]) -> Table:
         for worker in pool["workers"]
     ]
     return table(["pool", "worker's envs"], ["pid", "CPU"], rows)
+
+
+def _placed(row: dict[str, Any], key: str) -> str:
+    """Each of several servers has ids and names of its own."""
+    return f"{row[key]} on {row['server']}" if row["server"] else str(row[key])
 
 
 def _short(rate: float) -> str:

@@ -14,12 +14,15 @@ from envserver.server import machine, settings
 
 _REMOTE, _LIMITS, _WATCHING = "Remote trainers", "Limits", "Watching"
 _LEAST_FRAME = 1 << 16
+_LEAST_MEMORY = 1 << 20
 
 
 def _flag(name: str, help: str, panel: str | None = None, **more: Any) -> Any:
     """--some-name, which is also $ENVSERVER_SOME_NAME."""
     variable = "ENVSERVER_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **more)
+    return typer.Option(
+        f"--{name}", envvar=variable, show_envvar=False, help=help, rich_help_panel=panel, **more
+    )
 
 
 def serve(
@@ -37,7 +40,7 @@ def serve(
         ),
     ] = None,
     share_with_group: Annotated[
-        bool, _flag("share-with-group", "Open the socket to this user's group.")
+        bool, _flag("share-with-group", "Open the socket to this user's group.", metavar=" ")
     ] = False,
     listen: Annotated[
         str | None,
@@ -46,7 +49,10 @@ def serve(
         ),
     ] = None,
     plaintext: Annotated[
-        bool, _flag("plaintext", "No key and no encryption, for a trusted network.", _REMOTE)
+        bool,
+        _flag(
+            "plaintext", "No key and no encryption, for a trusted network.", _REMOTE, metavar=" "
+        ),
     ] = False,
     grace: Annotated[
         float,
@@ -112,13 +118,18 @@ def serve(
     ] = settings.DEFAULT_METRICS_HOST,
     log_level: Annotated[str, _flag("log-level", "info, warning or error.", _WATCHING)] = "info",
 ) -> None:
-    """Run a server for trainers to attach to, until SIGTERM or Ctrl-C."""
+    """Run a server for trainers to attach to, until SIGTERM or Ctrl-C.
+
+    Each flag is also a variable: --max-pools is ENVSERVER_MAX_POOLS.
+    """
     from envserver.server.service import run
 
     if plaintext and not listen:
         raise InvalidRequest("--plaintext is about the TCP port; add --listen tcp://HOST:PORT")
     if max_frame is not None and not _LEAST_FRAME <= max_frame < 1 << 62:
         raise InvalidRequest("--max-frame must be a size from 64K up, such as 256M")
+    if memory is not None and memory < _LEAST_MEMORY:
+        raise InvalidRequest(f"--memory of {memory:,} bytes holds nothing; add a unit, as in 8G")
     if math.isnan(grace):
         raise InvalidRequest("--grace must be a number of seconds")
     if (level := log_level.strip().lower()) not in get_args(settings.LogLevel):

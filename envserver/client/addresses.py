@@ -6,19 +6,39 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from envserver.client.connection import NobodyListening
 from envserver.client.embedded import EmbeddedBackend
 from envserver.client.link import Backend
-from envserver.client.local import LocalBackend
+from envserver.client.local import LocalBackend, LocalLink
 from envserver.client.multi import MultiBackend, Server, side_by_side
 from envserver.client.remote import RemoteBackend
+from envserver.protocol import messages as m
 from envserver.protocol.access import AccessKey, Endpoint
-from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 
 Address = str | Sequence[str] | None
 Key = str | Sequence[str | None] | None
 
 _PADDING = " \t\r\n\ufeff"  # What a file or a terminal adds.
 _FORMS = "an address is ipc://PATH or tcp://HOST:PORT, or a list of them"
+
+
+class _SharedBackend(LocalBackend):
+    """Unlike an embedded server, a shared one that is absent may be restarting."""
+
+    def open(self, request: m.Open) -> LocalLink:
+        self.find()
+        return super().open(request)
+
+    def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
+        self.find()
+        return super().ask(request)
+
+    def find(self) -> None:
+        try:
+            self.await_server()
+        except NobodyListening as error:
+            raise ServerUnavailable(*error.args) from None
 
 
 def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) -> Backend:
@@ -40,8 +60,8 @@ def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) ->
 def _reach(address: str, key: str, timeout: float) -> Server:
     if address.startswith("tcp://"):
         return RemoteBackend(Endpoint.read(address), AccessKey.read(key) if key else None, timeout)
-    backend = LocalBackend(str(Path(address[6:]).expanduser().absolute()), timeout)
-    backend.await_server()
+    backend = _SharedBackend(str(Path(address[6:]).expanduser().absolute()), timeout)
+    backend.find()
     return backend
 
 
@@ -52,8 +72,14 @@ def _read_addresses(given: object) -> list[str]:
         raise InvalidRequest(f"{_FORMS}, not {given!r:.200}")
     for address in addresses:
         if not isinstance(address, str) or not re.match(r"(ipc|tcp)://.", address.strip(_PADDING)):
-            raise InvalidRequest(f"{_FORMS}, not {address!r:.200}")
+            raise InvalidRequest(f"{_FORMS}, not {address!r:.200}{_suggestion(str(address))}")
     return [address.strip(_PADDING) for address in addresses]
+
+
+def _suggestion(address: str) -> str:
+    if re.fullmatch(r"[\w.-]{1,200}:\d{1,5}", address):
+        return f"; try 'tcp://{address}'"
+    return f"; try {'ipc://' + address!r:.200}" if address.startswith(("/", "~/", "./")) else ""
 
 
 def _read_keys(given: object, count: int) -> list[str]:
@@ -61,8 +87,9 @@ def _read_keys(given: object, count: int) -> list[str]:
     keys = given.split(",") if isinstance(given, str) else [None] if given is None else given
     if not isinstance(keys, Sequence) or not all(isinstance(key, str | None) for key in keys):
         raise InvalidRequest("key must be a string, or a list with one for each address")
-    if len(keys) not in (1, count):
+    if len(keys) != count and (len(keys) != 1 or isinstance(given, list | tuple)):
         raise InvalidRequest(
-            f"there are {len(keys)} keys for {count} addresses; give one for all, or one for each"
+            f"there are {len(keys)} keys for {count} addresses; give one string for all, or a key "
+            "for each"
         )
-    return [(key or "").strip(_PADDING) for key in keys] * (count // len(keys))
+    return [(key or "").strip(_PADDING + "'\"") for key in keys] * (count // len(keys))

@@ -50,6 +50,9 @@ class MultiBackend:
             first, *others = (each.names for each in self._ask_each(request, m.Envs))
             return m.Envs(tuple(name for name in first if all(name in each for each in others)))
         reports = [msgspec.structs.asdict(each) for each in self._ask_each(request, Status)]
+        for server, report in zip(self._servers, reports, strict=True):
+            for each in (*report["pools"], *report["replays"]):
+                each.server = server.address
         merged = reports[0]
         for report, name in itertools.product(reports[1:], merged):
             if name in _ADDED_UP or isinstance(merged[name], list):

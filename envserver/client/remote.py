@@ -23,7 +23,7 @@ class RemoteBackend:
     def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
         self.address = str(endpoint)
         self._way = endpoint, key, timeout
-        RemoteLine(*self._way, await_server=True).close()
+        RemoteLine(*self._way).close()
 
     def open(self, request: m.Open) -> MirrorLink:
         line, plan = self.lease(request)

@@ -28,13 +28,11 @@ _HELLO = (wire.encode((0, 0, wire.Hello(wire.VERSION))),)
 
 
 class RemoteLine:
-    """See Line. With `await_server`, one that is just starting has the length of the timeout."""
+    """See Line. A server that is just starting has the length of the timeout."""
 
     transport = "tcp"
 
-    def __init__(
-        self, endpoint: Endpoint, key: AccessKey | None, timeout: float, await_server: bool = False
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
         self.address = str(endpoint)
         self.pending: deque[Call] = deque()
         self._key, self._timeout = key, timeout
@@ -43,7 +41,7 @@ class RemoteLine:
         self._busy = self._closing = False
         self._failed_handshakes = 0
         self._ended: m.Failure | None = None
-        self._endpoint = self._find(endpoint, key, await_server)
+        self._endpoint = self._find(endpoint, key)
         self._dialer = Dialer(self._endpoint, key)
         self._finalizer = weakref.finalize(self, _abandon, self._dialer, self._talking)
         disown_on_fork(self)
@@ -91,8 +89,8 @@ class RemoteLine:
 
     # ---- Starting. ----
 
-    def _find(self, endpoint: Endpoint, key: AccessKey | None, await_server: bool) -> Endpoint:
-        patience = Patience(self._timeout if await_server else 0)
+    def _find(self, endpoint: Endpoint, key: AccessKey | None) -> Endpoint:
+        patience = Patience(self._timeout)
         while True:
             try:
                 reached, mechanism = knock(endpoint, min(self._timeout, 3600))
@@ -110,8 +108,8 @@ class RemoteLine:
             raise ServerUnavailable(f"what answers at {self.address} is not an envserver")
         if mechanism == "CURVE" and not key:
             raise AccessDenied(
-                f"{self.address} needs its access key; pass key=, or set ENVSERVER_KEY, to what "
-                "`envserver key` prints on the server"
+                f"{self.address} needs its access key; set ENVSERVER_KEY (or key=, or --key) to "
+                "what `envserver key` prints on the server"
             )
         if mechanism == "NULL" and key:
             raise AccessDenied(

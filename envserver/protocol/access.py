@@ -27,7 +27,7 @@ class Endpoint(Struct, frozen=True):
         except ValueError:
             pass
         raise InvalidRequest(
-            f"{address!r:.200} is not tcp://HOST:PORT; write such as tcp://127.0.0.1:7557"
+            f"{address!r:.200} is not tcp://HOST:PORT, such as tcp://127.0.0.1:7557"
         )
 
     def __str__(self) -> str:

@@ -26,6 +26,7 @@ class PoolStatus(Struct, kw_only=True):
     mean_return: float | None  # Of the episodes in each worker's latest second that had any.
     restarts: int
     workers: list[WorkerStatus]
+    server: str | None = None  # Its address, which a client of several servers fills in.
 
 
 class ReplayStatus(Struct, kw_only=True):
@@ -48,6 +49,7 @@ class ReplayStatus(Struct, kw_only=True):
     pid: int | None = None
     restarts: int = 0  # Of its process.
     repairs: int = 0  # Times that a process was killed while it held the replay's lock.
+    server: str | None = None  # As a pool's.
 
 
 class Status(Struct, kw_only=True, tag=True):

@@ -31,13 +31,17 @@ class Budget:
         for asked, limit, noun, flag in (
             (request.num_envs, settings.max_envs_per_pool, "envs in a pool", "max-envs-per-pool"),
             (request.workers or 1, settings.worker_limit, "workers", "max-workers-per-pool"),
-            (len(self._pools) + 1, settings.max_pools, "pools", "max-pools"),
         ):
             if asked > limit:
                 raise OutOfCapacity(
                     f"{asked:,} {noun} are more than this server's limit of {limit:,}; ask for "
                     f"fewer, or raise `envserver serve --{flag}`"
                 )
+        if len(self._pools) >= settings.max_pools:
+            raise OutOfCapacity(
+                f"this server has its limit of {settings.max_pools:,} open pools; close one, or "
+                "raise `envserver serve --max-pools`"
+            )
         self._pools.add(holder)
 
     def core_share(self) -> int:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -73,5 +75,10 @@ def _read_entry(entry: str) -> tuple[str, Source]:
         return name or compiler.default_name(path), Source("c", str(library))
     if not _FACTORY.fullmatch(target):
         raise InvalidRequest(f"--env {entry!r}: give [NAME=]FILE.c, FILE.so or MODULE:FACTORY")
+    package = re.split("[.:]", target)[0]  # Finding anything within it would run its code.
+    if not package or not (PathFinder.find_spec(package, [str(Path.cwd())]) or find_spec(package)):
+        raise InvalidRequest(
+            f"--env {entry!r}: no module named {package!r} is installed, or in {str(Path.cwd())!r}"
+        )
     source = Source("factory", target, search_path=(str(Path.cwd()),))
     return name or target.split(":")[1], source

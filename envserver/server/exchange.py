@@ -75,11 +75,12 @@ def open_exchange(path: Path, share_with_group: bool) -> Iterator[Exchange]:
             listener.bind(str(lifelines))
         except BlockingIOError:
             raise ServerUnavailable(
-                f"another server is running on {path}; stop it, or choose another --socket"
+                f"another server is running on {path}; stop it, or give this one another "
+                "--state-dir and --socket"
             ) from None
         except OSError as error:
             raise InvalidRequest(
-                f"cannot serve on {path}: {error}; choose another --socket"
+                f"cannot serve on {path}: {error}; choose another --state-dir or --socket"
             ) from None
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)

@@ -46,6 +46,7 @@ def test_on_a_cluster_of_two_nodes(short_path, chosen):
         ({"cores": 1, "port": 70_000}, "port"),
         ({"cores": 1, "flags": "--memory=8G"}, "list of strings"),
         ({"cores": 1, "flags": ["--state-dir", "runs"]}, "give state_dir="),
+        ({"cores": 1, "state_dir": Path("runs")}, "give an absolute path"),
         ({"cores": 1, "flags": ["--plaintext"]}, "give plaintext=True"),
         ({"cores": 1, "resources": {"CPU": 2}}, "left to cores="),
     ],

@@ -9,10 +9,7 @@ import envserver
 from tests.remote_support import listening_server
 from tests.support import running_server
 
-ONE_SERVER = (
-    "replay|worker_killed_while_idle|its_worker_is_killed|loss_in_each_buffer"
-    "|replacement_may_take_longer"
-)
+ONE_SERVER = "replay|worker_killed_while_idle|its_worker_is_killed|loss_in_each_buffer"
 
 
 @pytest.fixture(

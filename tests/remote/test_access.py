@@ -60,12 +60,15 @@ def test_the_key_is_private_unlogged_and_unseen_on_the_wire(server, relay):
 def test_keys_and_addresses_work_as_files_and_shells_leave_them(server, monkeypatch):
     port = server.tcp.rpartition(":")[2]
     monkeypatch.setenv("ENVSERVER_ADDRESS", f" tcp://localhost:{port}/\r\n")
-    monkeypatch.setenv("ENVSERVER_KEY", f"\ufeff{server.key}\r\n")
+    monkeypatch.setenv("ENVSERVER_KEY", f'\ufeff"{server.key}"\r\n')
     for address in (None, server.tcp, [server.tcp]):
         with envserver.connect(address) as client:
             assert client.status()["pid"] == server.process.pid
     for address in ("tcp://localhost", "tcp://:1", "tcp://a:99999", "localhost:1", [], [5], 5):
         with pytest.raises(InvalidRequest, match="tcp://HOST:PORT"):
+            envserver.connect(address)
+    for address, meant in [("sim1:7557", "tcp://sim1:7557"), ("/run/socket", "ipc:///run/socket")]:
+        with pytest.raises(InvalidRequest, match=f"try '{meant}'"):
             envserver.connect(address)
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -179,3 +180,19 @@ def test_a_server_that_ends_is_a_prompt_error_though_the_grace_is_long(how):
             with pytest.raises(ServerUnavailable, match=f"{server.tcp}.* {story}"):
                 pool.step([FINE])
             assert time.monotonic() - start < 10
+
+
+def test_clients_and_replay_handles_outlast_a_restart(short_path):
+    flags = ["--state-dir", short_path, "--socket", short_path / "socket", "--plaintext"]
+    with contextlib.ExitStack() as stack:
+        with listening_server(*flags) as first:
+            ways = first.tcp, f"ipc://{short_path}/socket"
+            clients = [stack.enter_context(envserver.connect(way, timeout=60)) for way in ways]
+            replay = clients[0].create_replay("kept", 10)
+            replay.add([1.0], 0, 0.5, [2.0], 0.9)
+        threads = stack.enter_context(ThreadPoolExecutor())
+        opening = [threads.submit(started, client) for client in clients]
+        with listening_server(*flags, listen=ways[0]):
+            assert [each.result().step([FINE]).obs[0, 0] for each in opening] == [1, 1]
+            assert len(replay) == 1
+            stack.close()

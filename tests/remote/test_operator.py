@@ -67,6 +67,8 @@ def test_a_flag_that_cannot_work_is_one_line(server, short_path):
         (["--listen", server.tcp], "cannot listen on tcp://127.0.0.1"),
         (["--listen", "7557"], "is not tcp://HOST:PORT"),
         (["--plaintext"], "add --listen"),
+        (["--memory", "8"], "add a unit"),
+        (["--env", "nomod.envs:make"], "no module named 'nomod'"),
     ]:
         done = command("serve", "--state-dir", short_path, *flags)
         assert done.returncode == 1 and message in done.stderr

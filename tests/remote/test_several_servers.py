@@ -88,12 +88,13 @@ def test_buffers_go_in_turn_though_a_server_has_no_env_in_some(client, embedded)
         assert list(play(pool)) == list(play(one))
 
 
-def test_envs_are_split_by_cores_and_orders_reach_their_owners(client):
+def test_envs_are_split_by_cores_and_orders_reach_their_owners(client, servers):
     pool = client.open("countdown", 16, label="split")
     status = client.status()
     assert (pool.transport, status["cores"]) == ("shm+tcp", 4)
     shares = [(each["num_envs"], each["workers"][0]["envs"]) for each in status["pools"]]
     assert shares == [(4, "0-1, 8-9"), (12, "2-7, 10-15")]
+    assert [each["server"] for each in status["pools"]] == [servers[0].address, servers[1].tcp]
     pool.put("bonus", np.arange(16))
     assert pool.get("bonus", [15, 0, 9, 2]).tolist() == [15, 0, 9, 2]
     pool.reset()
@@ -111,6 +112,8 @@ def test_addresses_and_keys_may_be_lists_in_variables(servers, monkeypatch):
         assert client.open("countdown", 4).transport == "tcp" and "countdown" in client.envs()
     with pytest.raises(InvalidRequest, match="3 keys for 2 addresses"):
         envserver.connect(key=["", "", ""])
+    with pytest.raises(InvalidRequest, match="1 keys for 2 addresses"):
+        envserver.connect(key=[servers[0].key])
 
 
 def test_a_refusal_names_its_server_and_leaves_no_part_open(client, servers):
