@@ -8,7 +8,7 @@ demo: .venv/.built
 	.venv/bin/envserver demo
 
 test: .venv/.dev .venv/.built
-	$(PYTEST) -n 2 --durations 15
+	$(PYTEST) -n 2
 
 lint: .venv/.dev .venv/.built
 	.venv/bin/ruff check .

@@ -19,7 +19,7 @@ status=0
 ASAN_OPTIONS=detect_leaks=0:handle_segv=0:log_path=$reports/asan \
     UBSAN_OPTIONS=print_stacktrace=1:log_path=$reports/ubsan \
     LD_PRELOAD="$(cc -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
-    .venv-sanitize/bin/python -m pytest -n 2 -m 'native and not slow' "$@" || status=$?
+    .venv-sanitize/bin/python -m pytest -n 2 -m 'native and not (slow or gpu or download)' "$@" || status=$?
 if [ -n "$(ls "$reports")" ]; then
     cat "$reports"/*
     exit 1
