@@ -39,6 +39,7 @@ public:
         runner.rows = segment.rows;
         runner.driver = *static_cast<es_driver *>(driver.data());
         runner.slot = slot;
+        runner.slots = int32_t(segment.runs[0].size());
         runner.buffers = int32_t(segment.runs.size());
         runner.max_episode_steps = attribute<int64_t>(layout.attr("plan"), "max_episode_steps");
         for (size_t buffer = 0; buffer < segment.runs.size(); buffer++) {

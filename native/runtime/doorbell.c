@@ -91,6 +91,13 @@ bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter
     }
 }
 
+/* Relaxed: a stale core costs some speed and nothing else. */
+int32_t es_slot_core(const es_slot *slot) { return __atomic_load_n(&slot->core, __ATOMIC_RELAXED); }
+
+void es_slot_set_core(es_slot *slot, int32_t core) {
+    __atomic_store_n(&slot->core, core, __ATOMIC_RELAXED);
+}
+
 void es_command_write(es_control *control, uint32_t ticket, es_command command) {
     uint64_t word = command.argument << 8 | command.op,
              *entry = &control->commands[ticket % ES_RING];

@@ -24,7 +24,8 @@ typedef struct es_command {
 typedef struct es_slot {
     uint32_t completed;             /* A bell. */
     uint32_t ended[ES_MAX_BUFFERS]; /* Rows of the ended table that its last command filled. */
-    uint8_t padding[ES_LINE - 4 - 4 * ES_MAX_BUFFERS];
+    int32_t core;                   /* Where it ran lately. */
+    uint8_t padding[ES_LINE - 8 - 4 * ES_MAX_BUFFERS];
 } es_slot;
 
 /* Written by the pool's owner. The slots follow it in the segment. */
@@ -53,6 +54,9 @@ bool es_bell_reached(const uint32_t *bell, uint32_t ticket);
 void es_bell_ring(uint32_t *bell, uint32_t ticket);
 /* False after the timeout, or sooner if a signal arrived. */
 bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter *waiter);
+
+int32_t es_slot_core(const es_slot *slot);
+void es_slot_set_core(es_slot *slot, int32_t core);
 
 /* A written command is seen once `requested` rings with its ticket or a later one. */
 void es_command_write(es_control *control, uint32_t ticket, es_command command);

@@ -3,10 +3,14 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 #include "masks.h"
 #include "width.h"
 
+#define UNCACHED_ENVS 8192      /* A longer run does not stay in the core's own caches. */
 #define PREFETCHED_ROW_BYTES 64 /* Wider observations are often rewritten only in part. */
 
 static const char *blame(es_runner *runner, const es_group *group, int lane, const char *fault) {
@@ -89,7 +93,7 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
     const es_rows *rows = &runner->rows;
     size_t row = (size_t)(group->row + lane), entry = (size_t)run->row + run->ended++;
     rows->ended_rows[entry] = (int32_t)row;
-    rows->ended_terminated[entry] = runner->turn.terminated[lane];
+    rows->ended_terminated[entry] = group->shown_terminated >> lane & 1;
     rows->ended_lengths[entry] = group->clock - group->started[lane];
     for (size_t seat = 0; seat < (size_t)seats; seat++)
         rows->ended_returns[entry * (size_t)seats + seat] =
@@ -126,11 +130,18 @@ ES_INLINE uint64_t pack_flags(uint8_t *flags) {
     uint64_t bits = 0;
     for (int lane = 0; lane < ES_BLOCK; lane++)
         flags[lane] = flags[lane] != 0;
+#if defined(__x86_64__)
+    for (int lane = 0; lane < ES_BLOCK; lane += 16) {
+        __m128i sixteen = _mm_loadu_si128((const __m128i *)(flags + lane));
+        bits |= (uint64_t)_mm_movemask_epi8(_mm_slli_epi64(sixteen, 7)) << lane;
+    }
+#else
     for (int byte = 0; byte < ES_BLOCK / 8; byte++) {
         uint64_t eight;
         memcpy(&eight, flags + 8 * byte, 8);
         bits |= (eight * UINT64_C(0x0102040810204080) >> 56) << 8 * byte;
     }
+#endif
     return bits;
 }
 
@@ -172,6 +183,15 @@ ES_INLINE const void *take_actions(es_runner *runner, const es_group *group, int
         widen(runner->wide_actions + part * count,
               (const uint8_t *)rows->action + first + part * count, count);
     return runner->wide_actions;
+}
+
+ES_INLINE void prefetch_for_writing(const void *line) {
+#if defined(__x86_64__)
+    /* Every x86-64 CPU in use runs this, but compilers emit it only if told. */
+    __asm__("prefetchw %0" : : "m"(*(const char *)line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
 }
 
 ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group, int count,
@@ -227,7 +247,20 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
         if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
             return error;
     }
-    ES_EACH_LANE (lane, ended) {
+    ES_EACH_LANE (lane, run->count >= UNCACHED_ENVS ? ended : 0) {
+        prefetch_for_writing(&group->rng[lane]);
+        prefetch_for_writing(&group->started[lane]);
+    }
+    runner->counters.steps += (uint64_t)__builtin_popcountll(live);
+    return NULL;
+}
+
+/* Reports the episodes that the group's step ended, and begins the next ones. */
+ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *group, int seats) {
+    const es_rows *rows = &runner->rows;
+    const int64_t row = group->row;
+    const char *error;
+    ES_EACH_LANE (lane, group->shown_terminated | group->shown_truncated) {
         report_ending(runner, run, group, (int)lane, seats);
         if (runner->driver.resets_itself) {
             clear_counts(group, (int)lane, seats);
@@ -238,17 +271,26 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
             return error;
         }
     }
-    runner->counters.steps += (uint64_t)__builtin_popcountll(live);
     return NULL;
 }
 
-ES_INLINE void prefetch_for_writing(const void *line) {
-#if defined(__x86_64__) /* Every x86-64 CPU in use runs this, but compilers emit it only if told.  \
-                         */
-    __asm__("prefetchw %0" : : "m"(*(const char *)line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
+ES_INLINE void prefetch_bytes(const void *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64)
+        prefetch_for_writing((const char *)start + at);
+}
+
+/* In a long run, a group's own memory must come from afar too. The one after says where its is. */
+ES_INLINE void fetch_state(const es_runner *runner, const es_run *run, const es_group *group) {
+    const size_t count = (size_t)group->count, state_size = runner->driver.state_size;
+    if (group + 1 < run->groups + run->group_count) {
+        prefetch_for_writing(&group[1].row);
+        prefetch_for_writing(&group[1].over);
+        prefetch_for_writing(&group[1].returns);
+    }
+    prefetch_bytes(group->state, state_size <= PREFETCHED_ROW_BYTES ? count * state_size : 0);
+    prefetch_bytes(group->returns, count * sizeof(double));
+    for (size_t lane = 0; lane < count; lane += 16) /* Only to be read, if they stay the same. */
+        __builtin_prefetch(runner->rows.reward + (group->row + (int64_t)lane) * runner->rows.seats);
 }
 
 /* The trainer's core holds the lines that a group will write; ask for them a group ahead. */
@@ -256,9 +298,7 @@ ES_INLINE void claim_lines(const es_rows *rows, const es_run *run, const es_grou
     size_t bytes = rows->obs_bytes[0], entry = (size_t)run->row + run->ended;
     if (bytes > PREFETCHED_ROW_BYTES)
         return;
-    const uint8_t *obs = rows->obs[0] + (size_t)group->row * bytes;
-    for (size_t at = 0; at < (size_t)group->count * bytes; at += 64)
-        prefetch_for_writing(obs + at);
+    prefetch_bytes(rows->obs[0] + (size_t)group->row * bytes, (size_t)group->count * bytes);
     if (group->shown_terminated)
         prefetch_for_writing(rows->terminated + group->row);
     if (run->ended && rows->ended_obs[0]) {
@@ -269,15 +309,24 @@ ES_INLINE void claim_lines(const es_rows *rows, const es_run *run, const es_grou
 }
 
 ES_INLINE const char *step_groups(es_runner *runner, es_run *run) {
+    /* A block's endings wait until the next has stepped, by when their lines have arrived. */
+    const int32_t lag = runner->driver.whole_blocks, seats = runner->rows.seats;
     const char *error = NULL;
-    for (int32_t i = 0; !error && i < run->group_count; i++) {
-        es_group *group = &run->groups[i];
-        if (i + 1 < run->group_count)
+    for (int32_t i = 0; !error && i < run->group_count + lag; i++) {
+        es_group *group = run->groups + i;
+        if (i + 1 < run->group_count) {
             claim_lines(&runner->rows, run, group + 1);
+            if (run->count >= UNCACHED_ENVS)
+                fetch_state(runner, run, group + 1);
+        }
         /* Constants let the compiler turn the common case into straight vector code. */
-        error = group->count == ES_BLOCK && runner->rows.seats == 1
-                    ? step_group(runner, run, group, ES_BLOCK, 1)
-                    : step_group(runner, run, group, group->count, runner->rows.seats);
+        if (i < run->group_count)
+            error = group->count == ES_BLOCK && seats == 1
+                        ? step_group(runner, run, group, ES_BLOCK, 1)
+                        : step_group(runner, run, group, group->count, seats);
+        if (!error && i >= lag)
+            error = seats == 1 ? finish_group(runner, run, group - lag, 1)
+                               : finish_group(runner, run, group - lag, seats);
     }
     return error;
 }
@@ -289,6 +338,10 @@ ES_AT_EACH_WIDTH(const char *, step_at, step_groups, (es_runner * runner, es_run
 ES_INLINE void keep_latest(const es_rows *rows, const es_run *run, size_t seats) {
     for (size_t entry = (size_t)run->row, end = entry + run->ended; entry < end; entry++) {
         const size_t row = (size_t)rows->ended_rows[entry];
+        if (run->count >= UNCACHED_ENVS && entry + 16 < end) {
+            prefetch_for_writing(rows->last_lengths + rows->ended_rows[entry + 16]);
+            prefetch_for_writing(rows->last_returns + (size_t)rows->ended_rows[entry + 16] * seats);
+        }
         rows->last_lengths[row] = rows->ended_lengths[entry];
         for (size_t seat = 0; seat < seats; seat++)
             rows->last_returns[row * seats + seat] = rows->ended_returns[entry * seats + seat];

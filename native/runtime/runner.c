@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "episodes.h"
+#include "placement.h"
 #include "width.h"
 
 static size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
@@ -128,7 +129,12 @@ const char *es_runner_serve(es_runner *runner, int64_t duration_ns, uint64_t *or
         if (error)
             return error;
         es_runner_complete(runner);
-        if (es_now_ns() >= until)
+        const int64_t now = es_now_ns();
+        if (runner->slots > 1 && now - runner->placed_at >= ES_PLACEMENT_NS) {
+            es_keep_apart(control, runner->slot, runner->slots);
+            runner->placed_at = now;
+        }
+        if (now >= until)
             break;
     }
     return NULL;

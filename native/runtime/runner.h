@@ -13,7 +13,7 @@ typedef struct es_runner {
     /* Zero the runner and fill these, with each run's row, count and index; then allocate. */
     es_rows rows;
     es_driver driver;
-    int32_t slot, buffers;
+    int32_t slot, slots, buffers;
     int64_t max_episode_steps;
     es_run runs[ES_MAX_BUFFERS];
 
@@ -22,6 +22,7 @@ typedef struct es_runner {
     uint32_t ticket; /* The last one completed. */
     es_width width;
     es_waiter waiter;
+    int64_t placed_at;
     int32_t *wide_actions;
     es_turn turn;
     char message[256];
