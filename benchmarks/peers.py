@@ -59,10 +59,10 @@ def envpool_modes(num_envs: int) -> Iterator[dict[str, Measure]]:
 
 @contextlib.contextmanager
 def _envpool(num_envs: int, batch_size: int, threads: int) -> Iterator[Measure]:
-    with warnings.catch_warnings(action="ignore"):  # About the precision of its Box's bounds.
-        envs = envpool.make_gymnasium(
-            CARTPOLE, num_envs=num_envs, batch_size=batch_size, num_threads=threads
-        )
+    warnings.filterwarnings("ignore", ".*precision lowered")  # Of the bounds of its Box.
+    envs = envpool.make_gymnasium(
+        CARTPOLE, num_envs=num_envs, batch_size=batch_size, num_threads=threads
+    )
     actions = random_actions(2, batch_size, np.int32)
 
     def step_ready_envs() -> None:

@@ -11,8 +11,8 @@ _LONG_RUN = 4 * _BLOCK
 
 # What one buffer costs a trainer that does nothing but copy it, and the least work that repays
 # the waking of one more worker.
-_TRAINER_CALL_NS = 3000
-_TRAINER_NS_PER_BYTE = 0.1
+_TRAINER_CALL_NS = 1000
+_TRAINER_NS_PER_BYTE = 0.05
 _LEAST_WORK_NS = 10_000
 
 
