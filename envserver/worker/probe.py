@@ -13,7 +13,7 @@ from envserver.shm.layout import Layout
 from envserver.worker.c_host import CHost
 from envserver.worker.forked import run_forked
 
-_PROBE_ENVS = 256
+_PROBE_ENVS = 2048  # With fewer, the calls would cost as much as a fast env's steps.
 _PROBE_BYTES = 1 << 22
 _PROBE_SECONDS = 0.004
 _PATIENCE_SECONDS = 0.25
