@@ -8,10 +8,8 @@
 #endif
 
 #include "masks.h"
+#include "prefetch.h"
 #include "width.h"
-
-#define UNCACHED_ENVS 8192      /* A longer run does not stay in the core's own caches. */
-#define PREFETCHED_ROW_BYTES 64 /* Wider observations are often rewritten only in part. */
 
 static const char *blame(es_runner *runner, const es_group *group, int lane, const char *fault) {
     snprintf(runner->message, sizeof runner->message, "env %" PRId64 " %s", group->index + lane,
@@ -185,15 +183,6 @@ ES_INLINE const void *take_actions(es_runner *runner, const es_group *group, int
     return runner->wide_actions;
 }
 
-ES_INLINE void prefetch_for_writing(const void *line) {
-#if defined(__x86_64__)
-    /* Every x86-64 CPU in use runs this, but compilers emit it only if told. */
-    __asm__("prefetchw %0" : : "m"(*(const char *)line));
-#else
-    __builtin_prefetch(line, 1);
-#endif
-}
-
 ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group, int count,
                                  int seats) {
     const es_rows *rows = &runner->rows;
@@ -272,40 +261,6 @@ ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *gro
         }
     }
     return NULL;
-}
-
-ES_INLINE void prefetch_bytes(const void *start, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += 64)
-        prefetch_for_writing((const char *)start + at);
-}
-
-/* In a long run, a group's own memory must come from afar too. The one after says where its is. */
-ES_INLINE void fetch_state(const es_runner *runner, const es_run *run, const es_group *group) {
-    const size_t count = (size_t)group->count, state_size = runner->driver.state_size;
-    if (group + 1 < run->groups + run->group_count) {
-        prefetch_for_writing(&group[1].row);
-        prefetch_for_writing(&group[1].over);
-        prefetch_for_writing(&group[1].returns);
-    }
-    prefetch_bytes(group->state, state_size <= PREFETCHED_ROW_BYTES ? count * state_size : 0);
-    prefetch_bytes(group->returns, count * sizeof(double));
-    for (size_t lane = 0; lane < count; lane += 16) /* Only to be read, if they stay the same. */
-        __builtin_prefetch(runner->rows.reward + (group->row + (int64_t)lane) * runner->rows.seats);
-}
-
-/* The trainer's core holds the lines that a group will write; ask for them a group ahead. */
-ES_INLINE void claim_lines(const es_rows *rows, const es_run *run, const es_group *group) {
-    size_t bytes = rows->obs_bytes[0], entry = (size_t)run->row + run->ended;
-    if (bytes > PREFETCHED_ROW_BYTES)
-        return;
-    prefetch_bytes(rows->obs[0] + (size_t)group->row * bytes, (size_t)group->count * bytes);
-    if (group->shown_terminated)
-        prefetch_for_writing(rows->terminated + group->row);
-    if (run->ended && rows->ended_obs[0]) {
-        prefetch_for_writing(rows->ended_obs[0] + (entry + 8) * bytes);
-        prefetch_for_writing(rows->ended_returns + entry + 16);
-        prefetch_for_writing(rows->ended_lengths + entry + 16);
-    }
 }
 
 ES_INLINE const char *step_groups(es_runner *runner, es_run *run) {
