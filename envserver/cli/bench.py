@@ -38,7 +38,7 @@ def bench(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Time an env under random actions, beside Gymnasium's own vector env where there is one."""
+    """Time an env under random actions. Gymnasium's own, if it has one, is timed beside it."""
     if not 0 < seconds <= _MAX_SECONDS:
         raise typer.BadParameter(f"give above 0, at most {_MAX_SECONDS}", param_hint="--seconds")
     num_envs = num_envs or (_NUM_GYM_ENVS if env.startswith("gym:") else _NUM_ENVS)

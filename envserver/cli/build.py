@@ -21,20 +21,24 @@ def build(
         Path | None, typer.Option("--output", "-o", show_default="NAME.so, here")
     ] = None,
     includes: Annotated[
-        list[Path] | None, typer.Option("--include", "-I", help="A directory of headers.")
+        list[Path] | None,
+        typer.Option("--include", "-I", metavar="DIR", help="A directory of headers."),
     ] = None,
     directories: Annotated[
         list[Path] | None,
-        typer.Option("--library-dir", "-L", help="A directory of libraries, at run time too."),
+        typer.Option(
+            "--library-dir", "-L", metavar="DIR", help="A directory of libraries, at run time too."
+        ),
     ] = None,
     libraries: Annotated[
-        list[str] | None, typer.Option("--library", "-l", help="A library to link.")
+        list[str] | None, typer.Option("--library", "-l", metavar="NAME", help="A library to link.")
     ] = None,
     defines: Annotated[
         list[str] | None, typer.Option("--define", "-D", metavar="NAME[=VALUE]", help="A macro.")
     ] = None,
     flags: Annotated[
-        list[str] | None, typer.Option("--flag", help="For the compiler, such as --flag=-O0.")
+        list[str] | None,
+        typer.Option("--flag", metavar="FLAG", help="For the compiler, such as --flag=-O0."),
     ] = None,
 ) -> None:
     """Compile an env with $CC, or cc. Every option but --output may be repeated."""

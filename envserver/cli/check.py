@@ -18,7 +18,7 @@ def check(
     steps: Annotated[int, typer.Option(min=1, help="Steps of each env, in each run.")] = 1000,
     timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for each run.")] = 60,
 ) -> None:
-    """Run a C env under random actions, and report its faults and its speed."""
+    """Find the faults in a C env. It is run under random actions, and timed."""
     from envserver.protocol import values
     from envserver.worker.checks.findings import examine
     from envserver.worker.checks.runs import Subject

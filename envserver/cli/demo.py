@@ -10,7 +10,7 @@ def demo(
     seed: Annotated[int, typer.Option(min=0, help="The first trainer's seed.")] = 0,
     max_updates: Annotated[int, typer.Option(min=1, help="Give up after this many.")] = 200,
 ) -> None:
-    """Watch two trainer processes learn CartPole from one server, with NumPy alone."""
+    """Watch two NumPy trainers learn CartPole from one server."""
     import envserver
     from envserver.demo.display import show
     from envserver.demo.team import running_trainers

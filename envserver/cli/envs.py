@@ -28,7 +28,7 @@ def envs(
     lines = {text.plain(name): "Added by the operator." for name in names}
     for name in lines.keys() & builtins.keys():
         options = ", ".join(option["name"] for option in builtins[name].options())
-        lines[name] = builtins[name].summary + (f" Options: {options}." if options else "")
+        lines[name] = f"{builtins[name].summary}." + (f" Options: {options}." if options else "")
     lines["gym:ID"] = "Any Gymnasium env, such as gym:Taxi-v4."
     for name, line in lines.items():
         typer.echo(f"{name:<{max(map(len, lines))}}  {line}")

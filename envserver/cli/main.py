@@ -9,22 +9,29 @@ from envserver import __version__
 from envserver.protocol import text
 from envserver.protocol.errors import EnvServerError
 
-_COMMANDS = {
-    "Try it": ("demo", "bench", "envs", "record"),
-    "Run a server": ("serve", "status", "top", "key"),
-    "Write an env": ("new", "build", "check"),
-}
+_COMMANDS = (
+    "demo",
+    "bench",
+    "envs",
+    "record",
+    "serve",
+    "status",
+    "top",
+    "key",
+    "new",
+    "build",
+    "check",
+)
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
+    rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for panel, names in _COMMANDS.items():
-    for name in names:
-        module = importlib.import_module(f"envserver.cli.{name}")
-        app.command(rich_help_panel=panel)(getattr(module, name))
+for name in _COMMANDS:
+    app.command()(getattr(importlib.import_module(f"envserver.cli.{name}"), name))
 
 
 def _show_version(asked: bool) -> None:
