@@ -7,7 +7,6 @@ The peers run with their optional checks and copies off, in every mode that coul
 and a ratio is always to the peer's best median. Contenders take turns, round after round.
 """
 
-import argparse
 import functools
 import os
 import time
@@ -17,7 +16,7 @@ from contextlib import ExitStack, closing, contextmanager
 import envserver
 from benchmarks import peers
 from benchmarks.chart import HEADLINE
-from benchmarks.harness import Measure, Report, cpu_seconds
+from benchmarks.harness import Measure, Report, chosen_cases, cpu_seconds
 from benchmarks.peers import CARTPOLE
 from benchmarks.pufferlib_peer import pufferlib_modes
 from benchmarks.serving import Server, confined_to, doublings, running_server, running_trainers
@@ -210,11 +209,7 @@ CASES: dict[str, Callable[[Report], None]] = {
 
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/core.json."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.core")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases
-    if unknown := set(names) - set(CASES):
-        parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    names = chosen_cases("core", CASES)
     report = Report("-".join(["core", *names]))
     for name in names or CASES:
         CASES[name](report)

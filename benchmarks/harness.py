@@ -9,13 +9,14 @@ A contender is a `Measure`: given seconds, it works that long and returns its fi
 be at rest; one that spins while idle has to be stopped (SIGSTOP) or closed between its turns.
 """
 
+import argparse
 import contextlib
 import json
 import os
 import platform
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ __all__ = [
     "ROOT",
     "Measure",
     "Report",
+    "chosen_cases",
     "cpu_seconds",
     "interleave",
     "load",
@@ -131,6 +133,16 @@ class Report:
         path.write_text(json.dumps(results, indent=1) + "\n")
         self._console.print(f"\nSaved {path.relative_to(ROOT)}")
         return all(target.met for target in self._targets)
+
+
+def chosen_cases(benchmark: str, cases: Collection[str]) -> list[str]:
+    """Those that the command line names, which may be none."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{benchmark}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    names: list[str] = parser.parse_args().cases
+    if unknown := set(names) - set(cases):
+        parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(cases)}")
+    return names
 
 
 def load(name: str) -> dict[str, Any]:

@@ -4,14 +4,13 @@ All three contenders step the same Gymnasium env through the same interface. env
 its defaults; Gymnasium's have their env checker and their copy of the observations off.
 """
 
-import argparse
 from contextlib import ExitStack
 
 import ale_py
 import gymnasium
 
 import envserver
-from benchmarks.harness import Report
+from benchmarks.harness import Report, chosen_cases
 from benchmarks.peers import CARTPOLE, vector_env
 
 PONG = "ALE/Pong-v5"
@@ -46,11 +45,7 @@ def compare(report: Report, env: str, num_envs: int, targets: dict[str, int]) ->
 
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/python_envs.json."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.python_envs")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    names = parser.parse_args().cases
-    if unknown := set(names) - set(CASES):
-        parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    names = chosen_cases("python_envs", CASES)
     gymnasium.register_envs(ale_py)
     report = Report("-".join(["python_envs", *names]))
     for name in names or CASES:

@@ -7,7 +7,6 @@ the arrays that the trainer gets, and one of the bytes that were left to cross t
 Trainer, gateway, worker and both ends' network threads share this machine's cores.
 """
 
-import argparse
 import contextlib
 import re
 import statistics
@@ -20,7 +19,7 @@ from pathlib import Path
 import envserver
 from benchmarks import peers
 from benchmarks.echo import echo
-from benchmarks.harness import Report
+from benchmarks.harness import Report, chosen_cases
 from benchmarks.timing import random_actions
 from benchmarks.trainer import random_loop
 from envserver.server import keys
@@ -87,11 +86,8 @@ def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}, plaintext")
-    chosen = parser.parse_args().cases or [*CASES, "plaintext"]
-    if unknown := set(chosen) - {*CASES, "plaintext"}:
-        parser.error(f"there is no case {unknown.pop()!r}")
+    cases = [*CASES, "plaintext"]
+    chosen = chosen_cases("remote", cases) or cases
     report = Report("remote")
     for case in chosen:
         for env, num_envs in CASES.values() if case == "plaintext" else [CASES[case]]:

@@ -11,6 +11,7 @@ import zmq
 
 from envserver.client.forks import disown_on_fork
 from envserver.client.link import SLICE_NS, Patience
+from envserver.protocol import frames
 from envserver.protocol import messages as m
 from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
 
@@ -143,9 +144,7 @@ class Connection:
                 f"{self._address} speaks protocol {hello.version} and this client {m.VERSION}; "
                 f"upgrade envserver on the {older}"
             )
-        self._dealer.set(zmq.ROUTING_ID, hello.token)
-        self._dealer.set(zmq.LINGER, 0)
-        self._dealer.connect(self._address)
+        frames.join(self._dealer, hello.token, path)
         self._poller = zmq.Poller()
         self._poller.register(self._dealer, zmq.POLLIN)
         self._poller.register(self._lifeline, zmq.POLLIN)

@@ -8,7 +8,7 @@ from pathlib import Path
 from envserver.client.forks import disown_on_fork
 from envserver.client.local import LocalBackend
 from envserver.protocol.errors import ServerUnavailable
-from envserver.protocol.processes import describe_exit, python_command
+from envserver.protocol.processes import describe_exit, python_command, reap
 from envserver.replay.files import lock_directory
 
 _LONGEST_TEMP_PATH = 70  # A socket's whole path has 107 bytes.
@@ -61,8 +61,4 @@ class EmbeddedBackend(LocalBackend):
 def _stop(process: subprocess.Popen[bytes]) -> None:
     assert process.stdin
     process.stdin.close()
-    try:
-        process.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+    reap(process, _STOP_SECONDS)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +10,7 @@ from envserver.client import arguments, seeds, snapshots, spaces
 from envserver.client.batch import Batch, LastEpisodes
 from envserver.client.python_pool import PythonPool
 from envserver.protocol import text, values
+from envserver.protocol.arrays import convert, read_table
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Order
 from envserver.protocol.spec import Space
@@ -51,8 +51,7 @@ class Pool(PythonPool):
             if env_ids is not None:
                 raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
             payload = self._perform(Order("table", name, self._ids([0]))).payloads[0]
-            arrays = msgspec.msgpack.decode(payload)
-            return [np.frombuffer(raw, dtype).reshape(shape).copy() for dtype, shape, raw in arrays]
+            return read_table(payload)
         space, ids = self._value_space(name), self._ids(env_ids)
         data = self._perform(Order("get", name, ids)).data
         return np.frombuffer(data, space.dtype).reshape(len(ids) // 8, *space.shape).copy()
@@ -169,10 +168,8 @@ def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
             f"each, not {given.shape}"
         )
     given = np.broadcast_to(given, (count, *space.shape))
-    with np.errstate(all="ignore"):
-        rows = given.astype(space.dtype)
+    rows, kept = convert(given, space.dtype)
     low, high = spaces.bounds(space)
-    kept = np.isfinite(rows) == np.isfinite(given) if rows.dtype.kind == "f" else rows == given
     if not (fits := kept & (rows >= low) & (rows <= high)).all():
         place = tuple(np.argwhere(~fits)[0])
         raise InvalidRequest(

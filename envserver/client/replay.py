@@ -15,6 +15,7 @@ from envserver.client.link import Frame
 from envserver.client.replay_calls import Caller
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
+from envserver.protocol.arrays import read_table
 from envserver.protocol.errors import (
     CallOrderError,
     EnvServerError,
@@ -157,8 +158,7 @@ class Replay:
             reply, frames = self._caller.call(r.ReadTable(self.name, self.uid, name, len(data)))
             size = m.expect(reply, r.Counted).count
             data += frames[0]
-        arrays = msgspec.msgpack.decode(data)
-        return [np.frombuffer(raw, dtype).reshape(shape).copy() for dtype, shape, raw in arrays]
+        return read_table(data)
 
     def save(self) -> None:
         """Write it to the server's state directory, and wait until it is on the disk."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver.client.arguments import numeric_array
+from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.replay_spec import Schema, check_schema
 from envserver.protocol.spec import Space
@@ -147,9 +148,7 @@ def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array
         raise InvalidRequest(f"{name} must have shape {shape} in this replay, not {given.shape}")
     if given.dtype == leaf.dtype:
         return given
-    with np.errstate(all="ignore"):
-        array = given.astype(leaf.dtype)
-    kept = np.isfinite(array) == np.isfinite(given) if array.dtype.kind == "f" else array == given
+    array, kept = convert(given, leaf.dtype)
     if not kept.all():
         raise InvalidRequest(
             f"{name} is {leaf.dtype} in this replay, which cannot hold {given[~kept][0]}"

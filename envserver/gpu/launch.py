@@ -12,7 +12,7 @@ from envserver.gpu.copier import READY, Setup
 from envserver.gpu.slabs import Slabs
 from envserver.protocol.errors import EnvServerError, OutOfCapacity, WorkerCrashed
 from envserver.protocol.messages import Failure
-from envserver.protocol.processes import describe_exit, python_command
+from envserver.protocol.processes import describe_exit, python_command, reap
 from envserver.protocol.spec import Plan
 
 _START_SECONDS = 120.0
@@ -88,8 +88,4 @@ def _failure(reply: bytes) -> Failure:
 def _stop(process: subprocess.Popen[bytes], lifeline: Connection, _slabs: Slabs) -> None:
     """Holds the slabs, since CUDA forbids freeing memory that another process has mapped."""
     lifeline.close()
-    try:
-        process.wait(_STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+    reap(process, _STOP_SECONDS)

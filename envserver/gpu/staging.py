@@ -7,7 +7,7 @@ import numpy as np
 
 from envserver._native.board import Board
 from envserver.gpu.cuda import Device
-from envserver.shm.layout import Layout
+from envserver.shm.layout import Layout, round_up
 
 _RESULTS = ("reward", "exact_reward", "terminated", "truncated", "player", "mask", "mask_bits")
 _ENDED = ("ended.mask", "ended.mask_bits", "ended.player")
@@ -26,8 +26,8 @@ class SlabLayout:
             hidden = name == "mask_bits" and not layout.plan.shows_mask_bits
             if not hidden and (name in _RESULTS + _ENDED or "obs." in name):
                 self.offsets[name] = offset
-                offset += _round_up(max(self.rows * column.row_bytes, 1), _FIELD_ALIGNMENT)
-        self.size = _round_up(offset, _SLAB_ALIGNMENT)
+                offset += round_up(max(self.rows * column.row_bytes, 1), _FIELD_ALIGNMENT)
+        self.size = round_up(offset, _SLAB_ALIGNMENT)
 
 
 def ended_runs(board: Board, layout: Layout, buffer: int) -> list[tuple[int, int]]:
@@ -80,7 +80,3 @@ class Uploader:
             for stream in self._streams:
                 self._device.wait(stream.ptr)
             self._device.unpin(self._host)
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple

@@ -1,4 +1,7 @@
-"""Messages of several frames, at a third of the cost of pyzmq's own multipart calls."""
+"""ZeroMQ calls that several processes share.
+
+`send` and `receive` move messages of several frames at a third of the cost of pyzmq's own.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -26,3 +29,10 @@ def receive(socket: Socket, flags: int = 0) -> list[Any]:
     while frame.more:
         frames.append(frame := socket.recv(copy=False))
     return frames
+
+
+def join(dealer: Socket, token: bytes, path: str) -> None:
+    """Connect to the coordinator at `path`, under the token that its lifeline gave."""
+    dealer.set(zmq.ROUTING_ID, token)
+    dealer.set(zmq.LINGER, 0)
+    dealer.connect(f"ipc://{path}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import signal
+import subprocess
 import sys
 
 _PR_SET_PDEATHSIG = 1
@@ -15,6 +16,15 @@ def python_command(module: str, *arguments: str) -> list[str]:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def reap(process: "subprocess.Popen[bytes]", seconds: float) -> None:
+    """Wait for a child that has been told to stop, and kill it if it takes longer."""
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
 
 
 def describe_exit(code: int) -> str:

@@ -16,6 +16,7 @@ import zmq
 from msgspec.structs import astuple
 
 from envserver._native.replay import Store
+from envserver.protocol import frames
 from envserver.protocol import messages as m
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.processes import die_with_parent
@@ -35,9 +36,7 @@ class Keeper:
             raise SystemExit
         self._lifeline = lifeline
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._dealer.set(zmq.ROUTING_ID, hello.token)
-        self._dealer.set(zmq.LINGER, 0)
-        self._dealer.connect(f"ipc://{hello.socket}")
+        frames.join(self._dealer, hello.token, hello.socket)
         self._desk: Desk | None = None
 
     def run(self) -> None:
@@ -90,5 +89,5 @@ def _first_id(entropy: int) -> int:
 def _serve(desk: Desk, stream: socket.socket) -> None:
     with stream, contextlib.suppress(OSError):
         while True:
-            reply, frames = desk.answer(*wire.receive(stream))
-            wire.send(stream, m.encode(reply), frames)
+            reply, payload = desk.answer(*wire.receive(stream))
+            wire.send(stream, m.encode(reply), payload)

@@ -7,7 +7,7 @@ import mmap
 from envserver._native.replay import Store, overhead
 from envserver.protocol.replay_spec import Contents, Schema
 from envserver.protocol.spec import Space
-from envserver.shm.layout import Layout
+from envserver.shm.layout import Layout, round_up
 
 LEAST_ROW_BYTES = 11  # A byte each for obs, action and next_obs; the reward and the discount.
 
@@ -33,7 +33,7 @@ class RowLayout:
 
     def _sample_starts(self, count: int) -> tuple[list[int], int]:
         """Where a sample's ids, weights and fields each start, and its size."""
-        sizes = (-(-count * width // _ALIGNMENT) * _ALIGNMENT for width in (8, 4, *self.widths))
+        sizes = (round_up(count * width, _ALIGNMENT) for width in (8, 4, *self.widths))
         *starts, size = itertools.accumulate(sizes, initial=0)
         return starts, size
 

@@ -64,8 +64,8 @@ class Layout:
         for name, dtype, shape in self._fields():
             row_bytes = math.prod(shape) * ITEM_BYTES[dtype]
             self.columns[name] = Column(dtype, shape, offset, row_bytes)
-            offset = _round_up(offset + row_bytes * self.num_envs, _LINE)
-        self.size = _round_up(offset, mmap.PAGESIZE)
+            offset = round_up(offset + row_bytes * self.num_envs, _LINE)
+        self.size = round_up(offset, mmap.PAGESIZE)
 
     def describe_slot(self, slot: int) -> str:
         """A slot's env ids, such as "0-63, 128-191"."""
@@ -128,5 +128,5 @@ def completed_ticket(segment: BinaryIO, slot: int) -> int:
     return int.from_bytes(bell, sys.byteorder) >> 1
 
 
-def _round_up(count: int, multiple: int) -> int:
+def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple

@@ -80,6 +80,8 @@ def _arrays(option: dict[str, Any], value: object) -> list[Array]:
 def _array(option: dict[str, Any], value: object) -> Array:
     import numpy as np
 
+    from envserver.protocol.arrays import convert
+
     wanted = f"an array, or a list of arrays, of values that fit {option['dtype']}"
     try:
         given = np.asarray(value)
@@ -87,9 +89,7 @@ def _array(option: dict[str, Any], value: object) -> Array:
         raise _refusal(option, wanted, value) from None
     if given.dtype.kind not in "biuf":
         raise _refusal(option, wanted, value)
-    with np.errstate(all="ignore"):
-        array = given.astype(option["dtype"])
-    fits = np.isfinite(array) == np.isfinite(given) if array.dtype.kind == "f" else array == given
+    array, fits = convert(given, option["dtype"])
     if not np.all(fits):
         raise _refusal(option, wanted, given[~fits].flat[0].item())
     return Array(option["dtype"], array.shape, array.tobytes())

@@ -9,6 +9,7 @@ import time
 import zmq
 
 from envserver._native.runner import EnvFailed, Runner
+from envserver.protocol import frames
 from envserver.protocol import messages as m
 from envserver.protocol.errors import EnvServerError, InvalidRequest
 from envserver.protocol.processes import die_with_parent
@@ -40,9 +41,7 @@ class Worker:
         self._lifeline = lifeline
         self._recording: Recording | None = None
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._dealer.set(zmq.ROUTING_ID, hello.token)
-        self._dealer.set(zmq.LINGER, 0)
-        self._dealer.connect(f"ipc://{hello.socket}")
+        frames.join(self._dealer, hello.token, hello.socket)
 
     def run(self) -> int:
         """Returns the exit status."""
