@@ -46,13 +46,14 @@ foreach(source ${binding_sources})
   install(TARGETS ${name} LIBRARY DESTINATION envserver/_native)
 endforeach()
 
-# Each built-in env is a library named after the `.name` that it exports.
-file(GLOB env_sources CONFIGURE_DEPENDS native/envs/*.c)
+# Each of the small built-in envs is a library named after the `.name` that it exports.
+file(GLOB env_sources CONFIGURE_DEPENDS native/envs/classic/*.c native/envs/games/*.c)
 foreach(source ${env_sources})
   file(READ ${source} text)
   string(REGEX MATCH "ES_EXPORT\\([ \n]*\\.name = \"([^\"]+)\"" _ "${text}")
   add_library(${CMAKE_MATCH_1} MODULE ${source})
   set_target_properties(${CMAKE_MATCH_1} PROPERTIES PREFIX "")
+  target_include_directories(${CMAKE_MATCH_1} PRIVATE native/envs)
   target_link_libraries(${CMAKE_MATCH_1} PRIVATE flags)
   install(TARGETS ${CMAKE_MATCH_1} LIBRARY DESTINATION envserver/_native/envs)
 endforeach()

@@ -20,8 +20,8 @@ from benchmarks.harness import Measure, Report, chosen_cases, cpu_seconds
 from benchmarks.peers import CARTPOLE
 from benchmarks.pufferlib_peer import pufferlib_modes
 from benchmarks.serving import Server, confined_to, doublings, running_server, running_trainers
-from envserver.server.catalog import builtin_envs
-from envserver.worker.probe import bare_rate
+from envserver.envs import registry
+from envserver.worker.hosts.c.probe import bare_rate
 
 ACROBOT = "Acrobot-v1"
 NUM_ENVS = 8192
@@ -83,7 +83,7 @@ def overhead(report: Report) -> None:
         server.pool(ACROBOT, NUM_ENVS, workers=1) as one,
         server.pool(ACROBOT, NUM_ENVS, workers=2) as two,
     ):
-        bare = functools.partial(bare_rate, builtin_envs()[ACROBOT], NUM_ENVS)
+        bare = functools.partial(bare_rate, registry.find(ACROBOT).target, NUM_ENVS)
         contenders = {"C loop, no server": bare, "workers=1": one, "workers=2": two}
         rates = report.compare("Acrobot, 8,192 envs", contenders, rounds=9)
     share = rates["workers=1"] / rates["C loop, no server"]

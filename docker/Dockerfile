@@ -23,5 +23,5 @@ ENV PATH=/opt/envserver/bin:$PATH \
 USER 10001:10001
 WORKDIR /home/envserver
 HEALTHCHECK --interval=5s --timeout=15s --start-period=60s \
-    CMD python -m envserver.server.health "$ENVSERVER_SOCKET"
+    CMD python -m envserver.server.monitoring.health "$ENVSERVER_SOCKET"
 CMD ["envserver", "serve"]

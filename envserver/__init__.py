@@ -19,18 +19,18 @@ __version__ = "0.1.0"
 # Imported on first use, so that a worker starts without NumPy and Gymnasium.
 _HOMES = {
     "Actors": "actors.actors",
-    "Batch": "client.batch",
+    "Batch": "pool.batch",
     "Client": "client.client",
-    "Ended": "client.batch",
+    "Ended": "pool.batch",
     "Evaluation": "actors.evaluation",
     "Experience": "actors.experience",
-    "GraphBatch": "client.graphs",
-    "GraphSet": "client.graphs",
-    "LastEpisodes": "client.batch",
-    "NotEnoughRows": "client.replay",
-    "Pool": "client.pool",
-    "Replay": "client.replay",
-    "Sample": "client.replay",
+    "GraphBatch": "adapters.graphs",
+    "GraphSet": "adapters.graphs",
+    "LastEpisodes": "pool.batch",
+    "NotEnoughRows": "replay.client.replay",
+    "Pool": "pool.pool",
+    "Replay": "replay.client.replay",
+    "Sample": "replay.client.replay",
     "connect": "client.client",
     "evaluate": "actors.evaluation",
     "make_vec": "adapters.gymnasium",
@@ -42,12 +42,12 @@ if TYPE_CHECKING:
     from envserver.actors.evaluation import Evaluation, evaluate
     from envserver.actors.experience import Experience
     from envserver.actors.sampling import sample_legal
+    from envserver.adapters.graphs import GraphBatch, GraphSet
     from envserver.adapters.gymnasium import make_vec
-    from envserver.client.batch import Batch, Ended, LastEpisodes
     from envserver.client.client import Client, connect
-    from envserver.client.graphs import GraphBatch, GraphSet
-    from envserver.client.pool import Pool
-    from envserver.client.replay import NotEnoughRows, Replay, Sample
+    from envserver.pool.batch import Batch, Ended, LastEpisodes
+    from envserver.pool.pool import Pool
+    from envserver.replay.client.replay import NotEnoughRows, Replay, Sample
 else:
 
     def __getattr__(name: str) -> object:

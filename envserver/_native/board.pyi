@@ -1,10 +1,10 @@
 import mmap
 from typing import Literal
 
-from envserver.client.batch import Batch, Ended
+from envserver.pool.batch import Batch, Ended
 from envserver.shm.layout import Layout
 
-class Board:
+class CommandQueue:
     followed: bool
     copies_final_obs: bool
     def __init__(

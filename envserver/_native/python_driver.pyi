@@ -1,4 +1,4 @@
-from envserver.worker.python.envs import PythonEnvs
+from envserver.worker.hosts.gymnasium.envs import PythonEnvs
 
 class PythonDriver:
     def __init__(self, envs: PythonEnvs, slot: int, /) -> None: ...

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from envserver.actors.loop import Loop, OnExperience, log
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
-from envserver.client import arguments
-from envserver.client.pool import Pool
+from envserver.pool import arguments
+from envserver.pool.pool import Pool
 from envserver.protocol.errors import CallOrderError, InvalidRequest
 
 _EXIT_SECONDS = 5.0

@@ -15,8 +15,8 @@ from envserver.actors.actors import require_free
 from envserver.actors.loop import Loop, log
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
-from envserver.client.pool import Pool
-from envserver.client.seeds import Seed
+from envserver.pool.pool import Pool
+from envserver.pool.seeds import Seed
 from envserver.protocol.errors import InvalidRequest
 
 _BAR_AFTER_SECONDS = 0.5

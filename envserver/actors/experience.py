@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from envserver.actors import rows
-from envserver.client.batch import Batch, Ended
+from envserver.pool.batch import Batch, Ended
 
 _VIEW = ("obs", "mask", "mask_bits", "player")  # What a policy is shown of a state.
 

@@ -14,8 +14,8 @@ from envserver.actors.experience import Decision, Experience
 from envserver.actors.gate import Gate
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policy
-from envserver.client.batch import Batch
-from envserver.client.pool import Pool
+from envserver.pool.batch import Batch
+from envserver.pool.pool import Pool
 from envserver.protocol.errors import CallOrderError, EnvServerError
 
 log = logging.getLogger("envserver.actors")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from envserver.client import arguments
-from envserver.client.batch import Ended
-from envserver.client.pool import Pool
+from envserver.pool import arguments
+from envserver.pool.batch import Ended
+from envserver.pool.pool import Pool
 from envserver.protocol.errors import InvalidRequest
 
 _MAX_EPISODES = 1 << 28

@@ -6,10 +6,10 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from envserver.client.arguments import numeric_array
-from envserver.client.batch import Batch, Ended
-from envserver.client.infos import Info, one_env
 from envserver.gpu.cuda import Device, is_on_device
+from envserver.pool.arguments import numeric_array
+from envserver.pool.batch import Batch, Ended
+from envserver.pool.infos import Info, one_env
 
 
 def on_host(name: str, value: Any) -> NDArray[Any]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from envserver.actors import rows
-from envserver.client.batch import Batch
-from envserver.client.pool import Pool
+from envserver.pool.batch import Batch
+from envserver.pool.pool import Pool
 from envserver.protocol.errors import InvalidRequest
 
 Policy = Callable[[Batch], Any]

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from envserver.adapters.gymnasium import PoolVectorEnv
-from envserver.client.batch import Ended
 from envserver.client.device_pool import DevicePool
-from envserver.client.seeds import Seed
+from envserver.pool.batch import Ended
+from envserver.pool.seeds import Seed
 
 _Info = dict[str, Any]
 

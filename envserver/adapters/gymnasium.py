@@ -9,11 +9,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from envserver.client import addresses, arguments, infos, sources
-from envserver.client.batch import Batch, Ended
+from envserver.client import addresses, sources
 from envserver.client.client import Client, connect
-from envserver.client.pool import Pool
-from envserver.client.seeds import Seed
+from envserver.pool import arguments, infos
+from envserver.pool.batch import Batch, Ended
+from envserver.pool.pool import Pool
+from envserver.pool.seeds import Seed
 from envserver.protocol import text, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import VECTOR_OPTION, Autoreset, Space

@@ -19,8 +19,8 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from envserver.adapters._ray_keeper import OWN_FLAGS, Keeper, Location
-from envserver.client import arguments
 from envserver.client.client import Client, connect
+from envserver.pool import arguments
 from envserver.protocol.errors import (
     CallOrderError,
     InvalidRequest,

@@ -19,14 +19,15 @@ except ModuleNotFoundError as error:
     raise
 
 from envserver.actors import rows
-from envserver.client import addresses, arguments, sources
-from envserver.client.batch import Batch
+from envserver.client import addresses, sources
 from envserver.client.client import Client, connect
-from envserver.client.infos import one_env
-from envserver.client.pool import Pool
+from envserver.pool import arguments
+from envserver.pool.batch import Batch
+from envserver.pool.infos import one_env
+from envserver.pool.pool import Pool
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
-from envserver.worker.python.making import make_registered
+from envserver.worker.hosts.gymnasium.making import make_registered
 
 _FIXED = ("autoreset", "buffers", "copy", "device", "staging")
 _MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.

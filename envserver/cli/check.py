@@ -8,6 +8,7 @@ import typer
 from envserver.cli._env_options import EnvOptions, read_options
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import Source
 
 _COLOURS = {"ok": "green", "note": "yellow", "FAULT": "red"}
 
@@ -25,7 +26,7 @@ def check(
 
     packed = values.pack(read_options(options), "options")
     faults = 0
-    for finding in examine(Subject(str(_find_library(env)), packed, steps, timeout)):
+    for finding in examine(Subject(_find_source(env, packed), packed, steps, timeout)):
         faults += finding.verdict == "FAULT"
         words = text.plain(finding.words, keep="\n\t").replace("\n", "\n" + " " * 7)
         typer.echo(typer.style(f"{finding.verdict:<7}", fg=_COLOURS[finding.verdict]) + words)
@@ -33,15 +34,15 @@ def check(
     raise typer.Exit(1 if faults else 0)
 
 
-def _find_library(env: str) -> Path:
-    from envserver.server.catalog import builtin_envs
+def _find_source(env: str, options: bytes) -> Source:
+    from envserver.envs import registry
     from envserver.toolchain.compiler import cached_library
 
     if not env.endswith((".c", ".so")):
-        if env not in builtin_envs():
-            raise text.unknown("env", env, builtin_envs(), "For your own, give its .c or .so file.")
-        return builtin_envs()[env]
+        if source := registry.find(env, options):
+            return source
+        raise text.unknown("env", env, registry.names(), "For your own, give its .c or .so file.")
     path = Path(env).expanduser().absolute()
     if not path.is_file():
         raise InvalidRequest(f"there is no file {str(path)!r}")
-    return cached_library(path) if path.suffix == ".c" else path
+    return Source("c", str(cached_library(path) if path.suffix == ".c" else path))

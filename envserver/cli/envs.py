@@ -18,9 +18,10 @@ def envs(
 ) -> None:
     """List the envs that can be opened by name."""
     from envserver._native.library import Library
-    from envserver.server.catalog import builtin_envs
+    from envserver.envs import basic
+    from envserver.envs.family import LIBRARIES
 
-    builtins = {name: Library(str(path)) for name, path in builtin_envs().items()}
+    builtins = {name: Library(str(LIBRARIES / f"{name}.so")) for name in basic.names()}
     names = list(builtins)
     if address:
         with envserver.connect(address, key) as client:

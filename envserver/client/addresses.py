@@ -6,15 +6,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from envserver.client.connection import NobodyListening
-from envserver.client.embedded import EmbeddedBackend
-from envserver.client.link import Backend
-from envserver.client.local import LocalBackend, LocalLink
-from envserver.client.multi import MultiBackend, Server, side_by_side
-from envserver.client.remote import RemoteBackend
+from envserver.pool.transport import Backend
 from envserver.protocol import messages as m
 from envserver.protocol.access import AccessKey, Endpoint
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
+from envserver.transports.connection import NobodyListening
+from envserver.transports.embedded import EmbeddedBackend
+from envserver.transports.local import LocalBackend, LocalTransport
+from envserver.transports.remote.backend import RemoteBackend
+from envserver.transports.sharded import Server, ShardedBackend, side_by_side
 
 Address = str | Sequence[str] | None
 Key = str | Sequence[str | None] | None
@@ -26,7 +26,7 @@ _FORMS = "an address is ipc://PATH or tcp://HOST:PORT, or a list of them"
 class _SharedBackend(LocalBackend):
     """Unlike an embedded server, a shared one that is absent may be restarting."""
 
-    def open(self, request: m.Open) -> LocalLink:
+    def open(self, request: m.Open) -> LocalTransport:
         self.find()
         return super().open(request)
 
@@ -54,7 +54,7 @@ def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) ->
     ways = [functools.partial(_reach, *way, timeout) for way in zip(addresses, keys, strict=True)]
     if len(ways) == 1:
         return ways[0]()
-    return MultiBackend([each.result() for each in side_by_side(ways)])
+    return ShardedBackend([each.result() for each in side_by_side(ways)])
 
 
 def _reach(address: str, key: str, timeout: float) -> Server:

@@ -8,11 +8,10 @@ from typing import Any, Self, get_args
 
 import msgspec
 
-from envserver.client import addresses, arguments, sources
-from envserver.client.link import Backend
-from envserver.client.pool import Pool
-from envserver.client.replay import Replay, check_parameters
-from envserver.client.replay_calls import Caller
+from envserver.client import addresses, sources
+from envserver.pool import arguments
+from envserver.pool.pool import Pool
+from envserver.pool.transport import Backend
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import values
@@ -20,6 +19,8 @@ from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.protocol.replay_spec import check_name
 from envserver.protocol.spec import MAX_BUFFERS, Autoreset, Masks, OnCrash
 from envserver.protocol.status import Status
+from envserver.replay.client.calls import Caller
+from envserver.replay.client.replay import Replay, check_parameters
 
 _MAX_LABEL = 200
 

@@ -14,19 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from envserver._native.board import Board
-from envserver.client import actions as action_checks
-from envserver.client import arguments, seeds, spaces
-from envserver.client.batch import Batch, Ended
-from envserver.client.link import SLICE_NS, Backend, Link, Patience
-from envserver.client.local import LocalLink
-from envserver.client.pool import Pool
+from envserver._native.board import CommandQueue
 from envserver.gpu.cuda import Device, Stream, is_on_device, stream_handle
 from envserver.gpu.launch import Copier
 from envserver.gpu.slabs import Arrays, Slabs
 from envserver.gpu.staging import Uploader, ended_runs
+from envserver.pool import actions as action_checks
+from envserver.pool import arguments, seeds, spaces
+from envserver.pool.batch import Batch, Ended
+from envserver.pool.pool import Pool
+from envserver.pool.transport import SLICE_NS, Backend, Timeout, Transport
 from envserver.protocol import messages as m
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
+from envserver.transports.local import LocalTransport
 
 _REVIVE = "Call reset() to start the pool again."
 
@@ -42,7 +42,7 @@ def open_on_device(
     cuda = Device(str(device))
     link = backend.open(request)
     try:
-        if isinstance(link, LocalLink) and staging != "trainer":
+        if isinstance(link, LocalTransport) and staging != "trainer":
             return CopierPool(link, copy, backend, Slabs(cuda, link.layout), request.step_timeout)
         if staging == "copier":
             raise InvalidRequest(
@@ -60,7 +60,7 @@ class DevicePool(Pool):
 
     staging: str
 
-    def __init__(self, link: Link, copy: bool, keeper: object, slabs: Slabs) -> None:
+    def __init__(self, link: Transport, copy: bool, keeper: object, slabs: Slabs) -> None:
         link.board.copies_final_obs = False
         self._cuda = cuda = slabs.device
         self._slabs = slabs
@@ -201,12 +201,12 @@ class CopierPool(DevicePool):
     staging = "copier"
 
     def __init__(
-        self, link: LocalLink, copy: bool, keeper: object, slabs: Slabs, step_timeout: float
+        self, link: LocalTransport, copy: bool, keeper: object, slabs: Slabs, step_timeout: float
     ) -> None:
         self._step_timeout = step_timeout
         self._descriptor = link.descriptor
         # The link's own board leaves the copier out, so that its waits blame only workers.
-        self._followed = Board(link.memory, link.layout, Batch, Ended)
+        self._followed = CommandQueue(link.memory, link.layout, Batch, Ended)
         self._followed.followed = True
         self._copier: Copier | None = None
         super().__init__(link, copy, keeper, slabs)
@@ -234,7 +234,7 @@ class CopierPool(DevicePool):
 
     def _await_copier(self, ticket: int) -> None:
         self._link.wait(ticket, self._check_copier)
-        patience = Patience(self._step_timeout)
+        patience = Timeout(self._step_timeout)
         while not self._followed.wait(ticket, SLICE_NS):
             self._check_copier()
             if patience.is_spent() and self._copier:
@@ -267,7 +267,7 @@ class PinnedPool(DevicePool):
 
     staging = "trainer"
 
-    def __init__(self, link: Link, copy: bool, keeper: object, slabs: Slabs) -> None:
+    def __init__(self, link: Transport, copy: bool, keeper: object, slabs: Slabs) -> None:
         self._uploader = Uploader(
             slabs.device, link.memory, link.layout, link.board, slabs.pointers
         )

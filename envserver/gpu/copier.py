@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from envserver._native.board import Board
+from envserver._native.board import CommandQueue
 from envserver.gpu.cuda import Device
 from envserver.gpu.staging import Uploader
 from envserver.protocol.errors import EnvServerError
@@ -58,7 +58,7 @@ def _serve(setup: Setup, descriptor: int, lifeline: Connection, stop: threading.
     device, layout, memory = Device(setup.device), Layout(setup.plan), segment.adopt(descriptor)
     device.use()
     no_batches: Any = object
-    board = Board(memory, layout, no_batches, no_batches)
+    board = CommandQueue(memory, layout, no_batches, no_batches)
     with device.active("opening the trainer's buffers"):
         slabs = [device.attach(handle) for handle in setup.slabs]
     uploader = Uploader(device, memory, layout, board, slabs)
@@ -71,7 +71,7 @@ def _serve(setup: Setup, descriptor: int, lifeline: Connection, stop: threading.
             device.detach(slab)
 
 
-def _follow(board: Board, slot: int, uploader: Uploader, stop: threading.Event) -> None:
+def _follow(board: CommandQueue, slot: int, uploader: Uploader, stop: threading.Event) -> None:
     done = board.ticket
     while not stop.is_set():
         command = board.command_after(done, _SLICE_NS)

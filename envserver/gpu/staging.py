@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from envserver._native.board import Board
+from envserver._native.board import CommandQueue
 from envserver.gpu.cuda import Device
 from envserver.shm.layout import Layout, round_up
 
@@ -30,7 +30,7 @@ class SlabLayout:
         self.size = round_up(offset, _SLAB_ALIGNMENT)
 
 
-def ended_runs(board: Board, layout: Layout, buffer: int) -> list[tuple[int, int]]:
+def ended_runs(board: CommandQueue, layout: Layout, buffer: int) -> list[tuple[int, int]]:
     """The first row and the count of each slot's entries in a finished buffer's ended table."""
     return [
         (run.row, count)
@@ -43,7 +43,12 @@ class Uploader:
     """Has a stream for each buffer, and keeps the segment pinned until `close`."""
 
     def __init__(
-        self, device: Device, memory: mmap.mmap, layout: Layout, board: Board, slabs: Sequence[int]
+        self,
+        device: Device,
+        memory: mmap.mmap,
+        layout: Layout,
+        board: CommandQueue,
+        slabs: Sequence[int],
     ) -> None:
         self._device = device
         self._layout = layout

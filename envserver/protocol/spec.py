@@ -98,6 +98,7 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
     resets_itself: bool = False  # There is no final observation.
     traits: Traits | None = None
+    frame_stack: int = 0  # The first leaf's first axis holds so many frames, newest last.
 
     @property
     def mask_size(self) -> int:
@@ -117,6 +118,10 @@ class Source(Struct, frozen=True):
     trusted: bool = False  # The server is the trainer's own, so pickles may pass between them.
     max_episode_steps: int | None = None  # In place of a Python env's own TimeLimit.
     spec: EnvSpec | None = None  # As the pool's first worker reported it.
+    # For a library that serves several ids:
+    name: str = ""  # The id, in place of the library's own name.
+    fixed: dict[str, int | float | str] = {}  # Options that the id sets, and no trainer sees.
+    defaults: dict[str, int | float | str | tuple[float, ...]] = {}  # In place of the library's.
 
 
 class Plan(Struct, frozen=True, kw_only=True):

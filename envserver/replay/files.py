@@ -18,7 +18,7 @@ from envserver._native.replay import Store
 from envserver.protocol.errors import EnvServerError, InvalidRequest, ServerUnavailable
 from envserver.protocol.replay_spec import Contents, check_schema
 from envserver.replay.rows import RowLayout
-from envserver.replay.tally import Tally
+from envserver.replay.service.tally import Tally
 
 MAGIC = b"envserver replay\n"
 VERSION = 1

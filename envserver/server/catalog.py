@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from envserver.envs import registry
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Open
@@ -23,26 +24,21 @@ _ONLY_EMBEDDED = (
 )
 
 
-def builtin_envs() -> dict[str, Path]:
-    """Each built-in env's library."""
-    return {path.stem: path for path in sorted(compiler.NATIVE_DIRECTORY.glob("envs/*.so"))}
-
-
 class Catalog:
     """The built-in envs, `gym:ID`, and those that the operator added."""
 
     def __init__(self, added: Iterable[str], embedded: bool) -> None:
         self._embedded = embedded
-        self._sources = {name: Source("c", str(path)) for name, path in builtin_envs().items()}
+        self._sources: dict[str, Source] = {}
         for entry in added:
             name, source = _read_entry(entry)
-            if name in self._sources:
+            if name in self.names:
                 raise InvalidRequest(f"--env: two envs are named {name!r}; use NAME={entry}")
             self._sources[name] = source
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self._sources)
+        return (*registry.names(), *self._sources)
 
     def find(self, request: Open) -> Source:
         """The code behind a request."""
@@ -57,11 +53,13 @@ class Catalog:
             return request.source
         if request.env in self._sources:
             return self._sources[request.env]
+        if builtin := registry.find(request.env, request.options):
+            return builtin
         if gym_id := _GYM_ID.fullmatch(request.env):
             return Source("gym", gym_id[1])
         if request.source or request.env.endswith((".c", ".so")) or ":" in request.env:
             raise InvalidRequest(f"cannot open {request.env!r:.200}: {_ONLY_EMBEDDED}")
-        raise text.unknown("env", request.env, self._sources, "For a Gymnasium env, write gym:ID.")
+        raise text.unknown("env", request.env, self.names, "For a Gymnasium env, write gym:ID.")
 
 
 def _read_entry(entry: str) -> tuple[str, Source]:

@@ -17,9 +17,9 @@ from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidReq
 from envserver.protocol.status import Status
 from envserver.server.budget import Budget
 from envserver.server.catalog import Catalog
-from envserver.server.exchange import Exchange
-from envserver.server.pools import ServedPool
-from envserver.server.replays import Replays
+from envserver.server.pools.served_pool import ServedPool
+from envserver.server.replays.registry import Replays
+from envserver.server.router import Router
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
@@ -28,12 +28,12 @@ _log = logging.getLogger("envserver")
 class Coordinator:
     """What all leases share."""
 
-    def __init__(self, settings: Settings, catalog: Catalog, exchange: Exchange) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, router: Router) -> None:
         self.settings = settings
         self.catalog = catalog
-        self.exchange = exchange
+        self.router = router
         self.budget = Budget(settings)
-        self.replays = Replays(settings.state_dir, self.budget, exchange)
+        self.replays = Replays(settings.state_dir, self.budget, router)
         self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
         self._started_at = time.monotonic()
@@ -41,7 +41,7 @@ class Coordinator:
     async def run(self) -> None:
         """Serve until cancelled, then close every pool and save every replay."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.exchange.route())
+            tasks.create_task(self.router.route())
             try:
                 await self._accept()
             finally:
@@ -52,7 +52,7 @@ class Coordinator:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 try:
-                    lifeline, _ = await loop.sock_accept(self.exchange.listener)
+                    lifeline, _ = await loop.sock_accept(self.router.listener)
                 except OSError as error:
                     _log.error("cannot accept a trainer: %s", error)
                     await asyncio.sleep(0.5)
@@ -85,13 +85,13 @@ class Lease:
 
     async def hold(self) -> None:
         """Runs until the trainer hangs up or dies."""
-        exchange = self._coordinator.exchange
+        router = self._coordinator.router
         with self._lifeline, contextlib.suppress(ConnectionError):
-            self._token = exchange.greet(self._lifeline, self._hear)
+            self._token = router.greet(self._lifeline, self._hear)
             try:
                 await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
             finally:
-                exchange.forget(self._token)
+                router.forget(self._token)
                 for request in self._requests:
                     request.cancel()
                 await _to_the_end(self._release())
@@ -114,7 +114,7 @@ class Lease:
         except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
             _log.exception("a request failed")
             reply = m.Failure.of(EnvServerError(f"the server failed: {error!r}; see its log"))
-        self._coordinator.exchange.send(self._token, number, reply)
+        self._coordinator.router.send(self._token, number, reply)
 
     async def _handle(self, request: m.Request) -> m.Reply:
         match request:
@@ -155,7 +155,7 @@ class Lease:
         source = server.catalog.find(request)
         replay = None if request.replay is None else server.replays.find(request.replay)
         number = next(server.pool_numbers)
-        pool = ServedPool(number, request, source, server.exchange, self._alert, replay)
+        pool = ServedPool(number, request, source, server.router, self._alert, replay)
         server.budget.admit(pool, request)
         self._pool = pool
         if replay:

@@ -11,11 +11,12 @@ from pathlib import Path
 from envserver import __version__
 from envserver.protocol import text
 from envserver.protocol.access import Endpoint
-from envserver.server import keys, logs
+from envserver.server import keys
 from envserver.server.catalog import Catalog
 from envserver.server.coordinator import Coordinator
-from envserver.server.exchange import open_exchange
 from envserver.server.gateway.supervisor import Supervisor, listen
+from envserver.server.monitoring import logs
+from envserver.server.router import open_router
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
@@ -36,10 +37,8 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
     if settings.embedded:
         loop.add_reader(sys.stdin, stop.set)
     async with contextlib.AsyncExitStack() as stack:
-        exchange = stack.enter_context(
-            open_exchange(Path(settings.socket), settings.share_with_group)
-        )
-        coordinator = Coordinator(settings, catalog, exchange)
+        router = stack.enter_context(open_router(Path(settings.socket), settings.share_with_group))
+        coordinator = Coordinator(settings, catalog, router)
         places, gateway = [f"ipc://{text.plain(settings.socket)}"], None
         if settings.listen:
             gateway, endpoint = await _start_gateway(settings, settings.listen, stack)
@@ -90,7 +89,9 @@ def _start_metrics(
     gateway: Supervisor | None,
     stack: contextlib.AsyncExitStack,
 ) -> None:
-    from envserver.server.metrics import serving  # Most servers can start without its imports.
+    from envserver.server.monitoring.metrics import (
+        serving,  # Most servers can start without its imports.
+    )
 
     host = settings.metrics_host
     port = stack.enter_context(

@@ -16,7 +16,7 @@ from envserver.protocol import messages as m
 from envserver.protocol import text
 from envserver.protocol.errors import WorkerCrashed
 from envserver.protocol.processes import describe_exit, python_command
-from envserver.server.exchange import Exchange
+from envserver.server.router import Router
 
 _GRACE_SECONDS = 1.0
 _TAIL_BYTES = 4000
@@ -54,10 +54,10 @@ class Vitals:
 class Worker:
     """`death` resolves, with how it ended, once the process is gone for whatever reason."""
 
-    def __init__(self, exchange: Exchange, module: str = "envserver.worker") -> None:
+    def __init__(self, router: Router, module: str = "envserver.worker") -> None:
         self.vitals = Vitals()
         self.last_order = 0
-        self._exchange = exchange
+        self._router = router
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._numbers = itertools.count()
@@ -68,8 +68,8 @@ class Worker:
             self._lifeline, lifeline = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(self._lifeline)
             theirs.enter_context(lifeline)
-            self._token = exchange.greet(self._lifeline, self._hear)
-            ours.callback(exchange.forget, self._token)
+            self._token = router.greet(self._lifeline, self._hear)
+            ours.callback(router.forget, self._token)
             self._lifeline.setblocking(False)  # A suspended process must not stall the server.
             self._process = subprocess.Popen(
                 python_command(module, str(lifeline.fileno())),
@@ -112,7 +112,7 @@ class Worker:
         if descriptors:
             with contextlib.suppress(ConnectionError):  # Its death is about to be noticed.
                 socket.send_fds(self._lifeline, [b"s"], descriptors)
-        self._exchange.send(self._token, number, message)
+        self._router.send(self._token, number, message)
 
     def kill(self) -> None:
         if self.alive:

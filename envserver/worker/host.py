@@ -28,10 +28,10 @@ class Host(Protocol):
 def load_host(source: Source, options: bytes) -> Host:
     """Load an env's code into this process."""
     if source.kind != "c":
-        from envserver.worker.python.host import PythonHost
+        from envserver.worker.hosts.gymnasium.host import PythonHost
 
         return PythonHost(source, options)
 
-    from envserver.worker.c_host import CHost
+    from envserver.worker.hosts.c.host import CHost
 
-    return CHost(source.target, values.without(options, VECTOR_OPTION))
+    return CHost(source, values.without(options, VECTOR_OPTION))

@@ -89,9 +89,9 @@ nb::object construct(nb::handle type, std::initializer_list<nb::handle> head, nb
     return nb::steal(made);
 }
 
-class Board {
+class CommandQueue {
 public:
-    Board(nb::object memory, nb::object layout, nb::object batch_type, nb::object ended_type)
+    CommandQueue(nb::object memory, nb::object layout, nb::object batch_type, nb::object ended_type)
         : segment(memory, layout), control(segment.rows.control), batch_type(batch_type),
           ended_type(ended_type), buffers(int(segment.runs.size())),
           slots(int(segment.runs[0].size())), ticket(es_bell_ticket(&control->requested)),
@@ -375,30 +375,31 @@ NB_MODULE(board, module) {
     if (PyArray_ImportNumPyAPI() < 0)
         throw nb::python_error();
     nb::set_leak_warnings(false); // A pool that is still open at exit is no fault.
-    nb::class_<Board>(module, "Board")
+    nb::class_<CommandQueue>(module, "CommandQueue")
         .def(nb::init<nb::object, nb::object, nb::object, nb::object>())
-        .def("send", &Board::send, nb::arg().none(), nb::arg().none())
-        .def("reset", &Board::reset)
-        .def("order", &Board::order)
-        .def("receive", &Board::receive, nb::arg().none(), nb::arg(), nb::arg())
-        .def("put_back", &Board::put_back, nb::arg().none())
-        .def("oldest", &Board::oldest)
-        .def("wait", &Board::wait)
-        .def("late", &Board::late)
-        .def("abandon", &Board::abandon)
-        .def("is_stepping", [](Board &b, int buffer) { return b.stepping[b.checked(buffer)]; })
-        .def("ticket_of", [](Board &b, int buffer) { return b.tickets[b.checked(buffer)]; })
-        .def("command_after", &Board::command_after)
-        .def("complete", [](Board &b, int slot,
+        .def("send", &CommandQueue::send, nb::arg().none(), nb::arg().none())
+        .def("reset", &CommandQueue::reset)
+        .def("order", &CommandQueue::order)
+        .def("receive", &CommandQueue::receive, nb::arg().none(), nb::arg(), nb::arg())
+        .def("put_back", &CommandQueue::put_back, nb::arg().none())
+        .def("oldest", &CommandQueue::oldest)
+        .def("wait", &CommandQueue::wait)
+        .def("late", &CommandQueue::late)
+        .def("abandon", &CommandQueue::abandon)
+        .def("is_stepping",
+             [](CommandQueue &b, int buffer) { return b.stepping[b.checked(buffer)]; })
+        .def("ticket_of", [](CommandQueue &b, int buffer) { return b.tickets[b.checked(buffer)]; })
+        .def("command_after", &CommandQueue::command_after)
+        .def("complete", [](CommandQueue &b, int slot,
                             uint32_t ticket) { es_bell_ring(&b.slot_at(slot)->completed, ticket); })
-        .def("ended_count", [](Board &b, int slot,
+        .def("ended_count", [](CommandQueue &b, int slot,
                                int buffer) { return b.slot_at(slot)->ended[b.checked(buffer)]; })
         .def("set_ended_count",
-             [](Board &b, int slot, int buffer, uint32_t count) {
+             [](CommandQueue &b, int slot, int buffer, uint32_t count) {
                  b.slot_at(slot)->ended[b.checked(buffer)] = count;
              })
-        .def_ro("ticket", &Board::ticket)
-        .def_ro("playing", &Board::playing)
-        .def_rw("followed", &Board::followed)
-        .def_rw("copies_final_obs", &Board::copies_final_obs);
+        .def_ro("ticket", &CommandQueue::ticket)
+        .def_ro("playing", &CommandQueue::playing)
+        .def_rw("followed", &CommandQueue::followed)
+        .def_rw("copies_final_obs", &CommandQueue::copies_final_obs);
 }

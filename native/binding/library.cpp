@@ -56,6 +56,7 @@ nb::list describe_fields(const es_field *fields) {
         out["dtype"] = dtype_name(field->dtype);
         out["shape"] = shape;
         out["read_only"] = field->read_only;
+        out["step_only"] = field->step_only;
         describe_bounds(out, *field, size);
         all.append(out);
     }
@@ -68,15 +69,26 @@ public:
         void *handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL); // For the life of the process.
         if (!handle)
             refuse(std::string("it could not be loaded: ") + dlerror());
-        definition = static_cast<const es_definition *>(dlsym(handle, "envserver_definition"));
-        if (!definition)
+        auto *theirs = static_cast<const es_definition *>(dlsym(handle, "envserver_definition"));
+        if (!theirs)
             refuse("it exports no env; end its source with ES_EXPORT(...)");
-        if (definition->abi_version != ES_ABI_VERSION)
-            refuse("it was built for ABI version " + std::to_string(definition->abi_version) +
+        if (theirs->abi_version != ES_ABI_VERSION)
+            refuse("it was built for ABI version " + std::to_string(theirs->abi_version) +
                    " and this envserver has version " + std::to_string(ES_ABI_VERSION) +
                    "; rebuild it with `envserver build`");
+        if (theirs->spec_offset > offsetof(es_definition, spec) ||
+            theirs->spec_size > sizeof(es_spec))
+            refuse("it was built with a later envserver; upgrade this one, or rebuild it with "
+                   "`envserver build`");
+        // What an earlier envserver.h lacked stays zero.
+        std::memcpy(&whole, theirs, theirs->spec_offset);
+        std::memcpy(&whole.spec, reinterpret_cast<const char *>(theirs) + theirs->spec_offset,
+                    theirs->spec_size);
         library.definition = definition;
     }
+
+    Library(const Library &) = delete;
+    ~Library() { std::free(library.old_state); }
 
     nb::list options() const {
         static const char *const kinds[] = {"number", "integer", "string", "arrays"};
@@ -118,6 +130,11 @@ public:
             log.append(text(spec.log[i]));
         out["obs"] = describe_fields(spec.obs);
         out["values"] = describe_fields(spec.values);
+        out["info"] = describe_fields(spec.info);
+        out["frame_stack"] = spec.frame_stack;
+        out["exact_rewards"] = spec.exact_rewards;
+        out["plain_seeds"] = spec.plain_seeds;
+        out["keeps_score"] = spec.keeps_score;
         out["actions"] = actions;
         out["tables"] = tables;
         out["log"] = log;
@@ -157,7 +174,8 @@ public:
         return all;
     }
 
-    const es_definition *definition;
+    es_definition whole{};
+    const es_definition *const definition = &whole;
     es_driver driver{};
 
     nb::capsule guarded_driver() {

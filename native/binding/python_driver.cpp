@@ -1,5 +1,5 @@
 // An es_driver over Gymnasium envs. What every step needs is here; the rest is left to a
-// PythonEnvs, in envserver/worker/python/envs.py.
+// PythonEnvs, in envserver/worker/hosts/gymnasium/envs.py.
 #include "segment.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION

@@ -10,10 +10,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define ES_ABI_VERSION 1
+/* The structs grow at their ends, and a definition says how large its own are, so a library keeps
+ * working with later envservers of the same version. */
+#define ES_ABI_VERSION 2
 #define ES_BLOCK 64      /* The most envs in one call of step_block. */
 #define ES_MAX_DIMS 4    /* Axes of a field or an array. */
-#define ES_MAX_FIELDS 16 /* Observation fields; also named values, tables and log fields. */
+#define ES_MAX_FIELDS 16 /* Observation fields; also info, values, tables and log fields. */
 #define ES_MAX_OPTIONS 32
 #define ES_MAX_SEATS 16
 
@@ -77,6 +79,8 @@ typedef struct es_field {
     double low, high;           /* Both zero: the whole range of the dtype. */
     const double *lows, *highs; /* Bounds per element, in place of low and high. */
     bool read_only;             /* Named values only: put is refused. */
+    bool step_only;             /* Info only: a reset does not have it. */
+    uint8_t reserved[14];
 } es_field;
 
 /* Set n (discrete), nvec and size (multi-discrete), or size and bounds (box). */
@@ -114,6 +118,11 @@ typedef struct es_spec {
     es_table tables[ES_MAX_FIELDS];
     const char *log[ES_MAX_FIELDS]; /* What es_log records, by position in this list. */
     int32_t render_height, render_width;
+    es_field info[ES_MAX_FIELDS]; /* What each step and reset says in `info`, by position. */
+    int32_t frame_stack; /* Not 0: the first axis of obs[0] holds so many frames, newest last. */
+    bool exact_rewards;  /* Rewards are float64: write exact_reward in place of reward. */
+    bool plain_seeds;    /* Env i gets seed + i, as in Gymnasium, and not a hash of both. */
+    bool keeps_score;    /* Statistics count `score` over whole games. It needs .step. */
 } es_spec;
 
 typedef enum es_option_kind { ES_NUMBER, ES_INTEGER, ES_STRING, ES_ARRAYS } es_option_kind;
@@ -126,6 +135,7 @@ typedef struct es_option {
     const char *text; /* The default of a string. */
     es_dtype dtype;   /* ES_ARRAYS: one array or a list of them, converted to this. */
     const char *help;
+    uint8_t reserved[16];
 } es_option;
 
 /* An option's checked value. It stays valid for as long as the envs live. */
@@ -159,6 +169,14 @@ typedef struct es_env {
     bool terminated, truncated;
     int32_t player;    /* With seats: who moves next. Kept between steps; zero on entry to reset. */
     const char *error; /* Set it to stop the worker; the trainer gets this text. */
+
+    void *info[ES_MAX_FIELDS]; /* Rows like those of obs. Write them in step and in reset. */
+    const uint64_t *seed;      /* In reset: what rng was just seeded with, or NULL to carry on. */
+    double *exact_reward;      /* With exact_rewards, written by step; zero on entry. */
+    double score;              /* With keeps_score, written by step; zero on entry. */
+    /* With keeps_score. Set it in a step that ends the episode but not the game, as a lost life
+     * does. The next reset then finds it set, and clears it if it starts a new game after all. */
+    bool game_goes_on;
 } es_env;
 
 typedef enum es_width { ES_BASELINE, ES_AVX2, ES_AVX512 } es_width;
@@ -184,13 +202,15 @@ typedef struct es_block {
     uint8_t *terminated, *truncated;
     int32_t *player; /* With seats; otherwise NULL. */
     const char *error;
+
+    void *info[ES_MAX_FIELDS];
+    double *exact_reward; /* With exact_rewards: one for each lane, zero on entry. */
 } es_block;
 
 typedef struct es_definition {
-    uint32_t abi_version;
+    uint32_t abi_version, spec_offset, spec_size; /* ES_EXPORT sets these. */
     const char *name;
     const char *summary;
-    es_spec spec;
     es_option options[ES_MAX_OPTIONS];
 
     void (*reset)(es_env *env); /* Starts an episode and writes its observation. */
@@ -216,11 +236,19 @@ typedef struct es_definition {
     bool plain_state;
     size_t (*save)(const es_env *env, void *out);
     const char *(*load)(es_env *env, const void *in, size_t size);
+    /* With plain_state: the state has just come from a client, who may have forged it. Say what is
+     * wrong with it unless every other hook is safe on it; the old state is then put back. */
+    const char *(*check_state)(const es_env *env);
+
+    es_spec spec; /* Last, so that both it and the hooks can grow. */
 } es_definition;
 
 #define ES_EXPORT(...)                                                                             \
     __attribute__((visibility("default")))                                                         \
-    const es_definition envserver_definition = {.abi_version = ES_ABI_VERSION, __VA_ARGS__}
+    const es_definition envserver_definition = {.abi_version = ES_ABI_VERSION,                     \
+                                                .spec_offset = offsetof(es_definition, spec),      \
+                                                .spec_size = sizeof(es_spec),                      \
+                                                __VA_ARGS__}
 
 static inline void es_allow(uint64_t *bits, int32_t action) {
     bits[action / 64] |= UINT64_C(1) << (action % 64);

@@ -19,6 +19,13 @@ const char *es_library_setup(es_library *library) {
                             : NULL;
     if (!error && definition->step_block && library->spec.state_size % 8)
         error = "with .step_block, .state_size must be a multiple of 8";
+    if (!error && library->spec.keeps_score && (!definition->step || library->spec.seats > 1))
+        error = ".keeps_score needs .step, and one seat";
+    if (!error && library->spec.exact_rewards && library->spec.seats > 1)
+        error = ".exact_rewards needs one seat";
+    if (!error && definition->check_state &&
+        !(library->old_state = malloc(library->spec.state_size + 1)))
+        error = "there is not enough memory for the envs' state";
     library->env.options = library->block.options = library->options;
     library->env.shared = library->block.shared = library->shared;
     library->env.log = library->block.log = library->log;
@@ -137,7 +144,7 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
 
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
     es_library *library = self;
-    (void)seed;
+    library->env.seed = seed;
     library->definition->reset(aim(library, group, lane));
     return settle(library, group, lane);
 }
@@ -199,8 +206,14 @@ static const char *load(void *self, es_group *group, int lane, const void *in, s
     if (!library->definition->load) {
         if (size != library->spec.state_size)
             return "the env's state has another size now";
+        if (library->definition->check_state)
+            copy_plain(library, env, library->old_state, NULL);
         copy_plain(library, env, NULL, in);
-        return NULL;
+        const char *fault =
+            library->definition->check_state ? library->definition->check_state(env) : NULL;
+        if (fault)
+            copy_plain(library, env, NULL, library->old_state);
+        return fault;
     }
     void *aligned = malloc(size + 1);
     if (!aligned)

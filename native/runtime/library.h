@@ -15,6 +15,7 @@ typedef struct es_library {
     es_env env; /* Aimed at whichever env a hook is about to get. */
     es_block block;
     float spare_reward[ES_MAX_SEATS];
+    char *old_state; /* While check_state looks at a new one. Whoever made the library frees it. */
     char message[1024];
 } es_library;
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from envserver import Actors, evaluate
-from envserver.client.infos import one_env
+from envserver.pool.infos import one_env
 from tests.games import MODES
 from tests.oracles import Countdown
 from tests.support import fixture_env

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import envserver
-from envserver.client import snapshots
+from envserver.pool import snapshots
 
 HERE = Path(__file__).parent
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from envserver import CallOrderError, InvalidRequest
-from envserver.client import snapshots
+from envserver.pool import snapshots
 from tests.support import plain, trajectory
 
 pytestmark = pytest.mark.native

@@ -8,9 +8,9 @@ import pytest
 from gymnasium import spaces
 
 from envserver import InvalidRequest, WorkerCrashed
-from envserver.client.spaces import to_gymnasium
-from envserver.worker.python import spaces as described
-from envserver.worker.python.faults import Fault
+from envserver.pool.spaces import to_gymnasium
+from envserver.worker.hosts.gymnasium import spaces as described
+from envserver.worker.hosts.gymnasium.faults import Fault
 from tests.python_envs import Flaky, Orchard, Scripted
 
 pytestmark = pytest.mark.native

@@ -10,9 +10,9 @@ from gymnasium.vector import VectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envserver.client.infos import InfoReader, one_env
+from envserver.pool.infos import InfoReader, one_env
 from envserver.protocol import notes, values
-from envserver.worker.python.infos import Infos
+from envserver.worker.hosts.gymnasium.infos import Infos
 from tests.python_envs import Orchard, Scripted, assert_same
 
 numbers = st.one_of(

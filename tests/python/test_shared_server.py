@@ -9,7 +9,7 @@ import envserver
 from envserver import InvalidRequest
 from envserver.protocol import values
 from envserver.protocol.messages import Order
-from envserver.worker.python import guards
+from envserver.worker.hosts.gymnasium import guards
 from tests.python_envs import Orchard, assert_matches_sync
 from tests.remote_support import listening_server
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import envserver
 from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable, WorkerCrashed
-from envserver.client import multi
 from envserver.protocol import messages as m
-from envserver.server import planning
+from envserver.protocol import planning
+from envserver.transports import sharded as multi
 from tests.remote_support import labels, listening_server
 from tests.support import FINE, SEGFAULT, eventually, plain, trajectory
 

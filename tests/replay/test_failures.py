@@ -25,8 +25,8 @@ from envserver.protocol.replay_spec import Parameters, Schema
 from envserver.protocol.spec import Space
 from envserver.replay import wire
 from envserver.server.budget import Budget
-from envserver.server.replays import Replays
-from envserver.server.served_replay import ServedReplay
+from envserver.server.replays.registry import Replays
+from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.settings import Settings
 from tests.replay_oracle import (
     add_numbered,

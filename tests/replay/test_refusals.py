@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import envserver
 from envserver import InvalidRequest, OutOfCapacity
-from envserver.client.local import LocalBackend
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol.replay_spec import Schema
 from envserver.protocol.spec import Space
+from envserver.transports.local import LocalBackend
 from tests.replay_oracle import Journal, add_numbered, by_id, numbers_of, status_of, stored
 from tests.support import fixture_env, running_server
 

@@ -16,7 +16,7 @@ from scipy import stats
 from envserver._native.replay import Store
 from envserver.protocol.replay_spec import Parameters
 from envserver.replay.rows import segment_bytes
-from envserver.replay.tally import Tally
+from envserver.replay.service.tally import Tally
 
 pytestmark = pytest.mark.native
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envserver.protocol.messages import Open
+from envserver.protocol.planning import choose_workers, make_plan
 from envserver.protocol.spec import EnvSpec, Space
 from envserver.server.budget import Budget
-from envserver.server.planning import choose_workers, make_plan
 from envserver.server.settings import Settings
 from envserver.shm.layout import Layout
 

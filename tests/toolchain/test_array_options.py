@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from envserver.worker.c_options import check_options
+from envserver.worker.hosts.c.options import check_options
 
 
 @pytest.mark.parametrize(

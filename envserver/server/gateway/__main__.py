@@ -10,8 +10,8 @@ import sys
 
 import msgspec
 
-from envserver.server import logs
 from envserver.server.gateway.gateway import Gateway
+from envserver.server.monitoring import logs
 from envserver.server.settings import Settings
 
 signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -13,7 +13,6 @@ from typing import Any
 
 import zmq
 
-from envserver.client.proxy import Outcome
 from envserver.protocol import frames, wire
 from envserver.protocol import messages as m
 from envserver.protocol.errors import (
@@ -22,9 +21,10 @@ from envserver.protocol.errors import (
     OutOfCapacity,
     ServerUnavailable,
 )
-from envserver.server.gateway.door import Door
+from envserver.server.gateway.listener import Listener
 from envserver.server.gateway.session import Session
 from envserver.server.settings import Settings
+from envserver.transports.handler import Outcome
 
 _log = logging.getLogger("envserver")
 
@@ -44,7 +44,7 @@ _NO_SESSION = (
 class Gateway:
     def __init__(self, settings: Settings, listener: int) -> None:
         self._settings = settings
-        self._door = Door(settings, listener)
+        self._door = Listener(settings, listener)
         self._router = self._door.router
         self._router.set(zmq.RCVTIMEO, _LOOK_MS)
         self._owed: set[Session] = set()  # Those with a reply still to come.
@@ -97,7 +97,7 @@ class Gateway:
         deadline = time.monotonic_ns() + _MOMENT_NS
         hurried, self._hurried = self._hurried, {}
         for session in hurried:
-            for number, outcome in session.hurry(deadline):
+            for number, outcome in session.try_inline(deadline):
                 self._answer(session, number, outcome)
 
     def _hear(self, token: bytes, message: list[Any]) -> None:

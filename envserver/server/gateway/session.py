@@ -12,9 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from envserver.client.link import Channel
-from envserver.client.local import LocalBackend
-from envserver.client.proxy import Outcome, Proxy
+from envserver.pool.transport import Channel
 from envserver.protocol import messages as m
 from envserver.protocol import text, wire
 from envserver.protocol.errors import (
@@ -26,6 +24,8 @@ from envserver.protocol.errors import (
 )
 from envserver.protocol.spec import Plan
 from envserver.server.settings import Settings
+from envserver.transports.handler import Outcome, PoolHandler
+from envserver.transports.local import LocalBackend
 
 _log = logging.getLogger("envserver")
 
@@ -61,7 +61,7 @@ class Session:
         self._settings = settings
         self._report = report
         self._backend = LocalBackend(settings.socket, _COORDINATOR_SECONDS)
-        self._proxy: Proxy | None = None
+        self._proxy: PoolHandler | None = None
         self._channel: Channel | None = None
         self._hurried: deque[_Job] = deque()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
@@ -80,7 +80,7 @@ class Session:
             del self.replies[self.acknowledged]
 
     def accept(self, request: wire.Request | EnvServerError, frames: Sequence[Any]) -> bool:
-        """Take the next request. True if `hurry` must be called for it."""
+        """Take the next request. True if `try_inline` must be called for it."""
         self.received += 1
         job, proxy = _Job(self.received, request, frames), self._proxy
         if proxy and isinstance(request, wire.Step) and self.answered >= self._barrier:
@@ -95,7 +95,7 @@ class Session:
         self._hand_over()
         return False
 
-    def hurry(self, deadline_ns: int) -> Iterator[tuple[int, Outcome]]:
+    def try_inline(self, deadline_ns: int) -> Iterator[tuple[int, Outcome]]:
         """The outcomes of the steps that finish by then. The rest go to the thread."""
         while self._hurried:
             job, proxy = self._hurried[0], self._proxy
@@ -190,7 +190,7 @@ class Session:
         if request.source:
             raise InvalidRequest("a remote trainer names an env in the catalog, never its source")
         name = f"{self._name} {request.trainer:.100}".rstrip()
-        self._proxy = Proxy(self._backend.open(replace(request, trainer=name)))
+        self._proxy = PoolHandler(self._backend.open(replace(request, trainer=name)))
         self._name = name
         return m.Opened(self._proxy.link.layout.plan)
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from envserver.protocol.spec import EnvSpec, Space
 from envserver.toolchain.compiler import imported_names
-from envserver.worker.c_host import CHost
 from envserver.worker.checks.runs import Attempt, Bench, Subject, attempt, leaf_name
 from envserver.worker.checks.slips import Oddities, saved_pointer, unnamed_log
-from envserver.worker.probe import bare_rate
+from envserver.worker.hosts.c.host import CHost
+from envserver.worker.hosts.c.probe import bare_rate
 
 _ROWS = 67  # One whole block and a part of another.
 _ROW_BYTES = 1 << 18  # Of observations, in a run of several envs.
@@ -57,7 +57,7 @@ def examine(subject: Subject) -> Iterator[Finding]:
         yield Finding("FAULT", loaded.fault)
         return
     yield Finding("ok", f"{spec.name} loads: {_describe(spec)}")
-    imports = imported_names(Path(subject.path))
+    imports = imported_names(Path(subject.source.target))
     if streams := ", ".join(f"{name}()" for name in sorted(imports & _GLOBAL_STREAMS)):
         yield _global_stream(streams, spec)
 

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from envserver._native.runner import EnvFailed, Runner
 from envserver.protocol.errors import EnvServerError
-from envserver.protocol.spec import EnvSpec, Plan, Space
+from envserver.protocol.spec import EnvSpec, Plan, Source, Space
 from envserver.shm.columns import column_arrays
 from envserver.shm.layout import Layout
-from envserver.worker.c_host import CHost, OwnLibrary
 from envserver.worker.forked import run_forked
+from envserver.worker.hosts.c.host import CHost, OwnLibrary
 
 _Result = TypeVar("_Result")
 
@@ -30,7 +30,7 @@ _PATTERN = 0xA5
 class Subject(Struct, frozen=True):
     """The env to check, and how hard."""
 
-    path: str
+    source: Source
     options: bytes
     steps: int
     timeout: float
@@ -144,7 +144,7 @@ def attempt(
 
         doing("setup")
         try:
-            made = Attempt(work(CHost(subject.path, subject.options), doing))
+            made = Attempt(work(CHost(subject.source, subject.options), doing))
         except (EnvFailed, EnvServerError) as error:
             made = Attempt(fault=str(error))
         os.pwrite(out, pickle.dumps(made), 64)

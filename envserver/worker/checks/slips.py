@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from envserver.worker.c_host import CHost, OwnLibrary
 from envserver.worker.checks.runs import Bench, leaf_name
+from envserver.worker.hosts.c.host import CHost, OwnLibrary
 
 _HIGH_ADDRESS = 1 << 46  # Below it, only the heap holds what an env points to.
 _RUNNER_BYTES = 40  # Of an entry in snapshot.c, apart from its seats and its observation.

@@ -16,7 +16,8 @@
 
 #define ES_STORE_HEADER_BYTES 256
 
-/* The segment's first bytes, written under the lock. envserver/replay/tally.py has its twin. */
+/* The segment's first bytes, written under the lock. envserver/replay/service/tally.py has its
+ * twin. */
 typedef struct es_tally {
     int64_t written, size, first_id;
     int64_t batches, sampled, updated, dropped;

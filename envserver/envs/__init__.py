@@ -1,0 +1,1 @@
+"""The built-in envs, by family. No env code is loaded here."""

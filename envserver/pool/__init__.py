@@ -1,0 +1,1 @@
+"""Pool, its batches, and the interface to whatever carries its commands."""

@@ -1,0 +1,92 @@
+"""Actions that the board would not take as they came: convert them, or say what is wrong."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver.pool import spaces
+from envserver.pool.arguments import numeric_array
+from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidRequest
+from envserver.protocol.spec import Space
+from envserver.shm.layout import Layout
+
+_BOARD_DTYPES = {"float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"}
+
+
+def conform(actions: object, layout: Layout, rows: slice) -> NDArray[Any]:
+    """The same values in a form that the board reads. No bad value is rounded into a good one."""
+    space = layout.plan.spec.action
+    if space.stands_for and not space.stands_for.is_leaf:
+        array = np.concatenate(list(_flatten("actions", actions, space.stands_for, rows)), axis=1)
+    else:
+        array = _rows_of("actions", actions, space, rows)
+    with np.errstate(over="ignore"):
+        dtype = array.dtype.name if array.dtype.name in _BOARD_DTYPES else "float64"
+        return np.require(array, dtype, ["C", "ALIGNED"])
+
+
+def _rows_of(name: str, actions: object, space: Space, rows: slice) -> NDArray[Any]:
+    shape = (rows.stop - rows.start, *space.shape)
+    if isinstance(actions, tuple) and actions and getattr(actions[0], "shape", None) == shape:
+        raise InvalidRequest(
+            f"{name} must be one array, not a tuple that starts with one; from sample_legal or a "
+            "model's predict, take [0]"
+        )
+    array = numeric_array(name, actions)
+    if array.shape != shape:
+        raise InvalidRequest(
+            f"{name} must have shape {shape}, one row each for envs {rows.start}-{rows.stop - 1}, "
+            f"not {array.shape}"
+        )
+    return array
+
+
+def _flatten(name: str, actions: Any, space: Space, rows: slice) -> Iterator[NDArray[np.float64]]:
+    """Each array of a Dict's or Tuple's actions, as columns."""
+    if space.is_leaf:
+        array = _rows_of(name, actions, space, rows).astype(np.float64)
+        if space.dtype.startswith("float"):
+            fits, wanted = np.abs(array) <= np.finfo(space.dtype).max, f"finite {space.dtype}s"
+        else:
+            low, high = spaces.bounds(space)
+            fits = (array >= low) & (array <= high) & (array == np.floor(array))
+            wanted = f"whole numbers from {low} to {high}"
+        if not fits.all():
+            place = tuple(np.argwhere(~fits)[0])
+            raise InvalidRequest(
+                f"{name} must be {wanted}, not {array[place]:g} for env {rows.start + place[0]}. "
+                "No env was stepped."
+            )
+        yield array.reshape(len(array), -1)
+        return
+    keys: Sequence[str | int] = space.names or range(len(space.parts))
+    if space.kind == "dict" and not (isinstance(actions, Mapping) and set(actions) == set(keys)):
+        raise InvalidRequest(f"{name} must be a dict of {list(keys)}, each with a row per env")
+    if space.kind == "tuple" and not (isinstance(actions, tuple) and len(actions) == len(keys)):
+        raise InvalidRequest(f"{name} must be a tuple of {len(keys)}, each with a row per env")
+    for key, part in zip(keys, space.parts, strict=True):
+        yield from _flatten(f"{name}[{key!r}]", actions[key], part, rows)
+
+
+def explain(
+    reason: str, culprit: int, actions: NDArray[Any], layout: Layout, rows: slice
+) -> EnvServerError:
+    """The error for the board's refusal of `actions.flat[culprit]`."""
+    row, part = divmod(culprit, layout.action_size)
+    env, value = rows.start + row, actions.flat[culprit].item()
+    if reason == "finished":
+        return CallOrderError(
+            f"env {env}'s episode is over and autoreset is disabled; reset it first, with "
+            'reset(where=...) on a pool or options={"reset_mask": ...} on a vector env'
+        )
+    action = f"action {value}" + (f" (part {part})" if layout.action_size > 1 else "")
+    if reason == "masked":
+        fault = "is illegal now; choose one that its mask allows (see sample_legal, MaskablePPO)"
+    elif layout.action_low:
+        low, high = layout.action_low[part], layout.action_high[part]
+        fault = f"must be a whole number from {low} to {high}"
+    else:
+        fault = f"must be a finite {layout.columns['action'].dtype}"
+    return InvalidRequest(f"{action} for env {env} {fault}. No env was stepped.")

@@ -1,0 +1,169 @@
+"""A batch's notes -> `batch.info` and `batch.ended.info`, batched as Gymnasium does it.
+
+Each key holds an array with a row per env, and `_key` says which rows mean anything.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver.pool.batch import Batch
+from envserver.protocol import notes, values
+
+Info = dict[Any, Any]
+_Part = tuple[NDArray[np.int64], notes.Entries]  # With the rows that the entries go to.
+
+
+class InfoReader:
+    """A finisher. `fetch` gets the record that a run, named by its first env, had no room for."""
+
+    def __init__(
+        self, same_step: bool, as_gymnasium: bool, trusted: bool, fetch: Callable[[int], bytes]
+    ) -> None:
+        self._same_step = same_step
+        self._as_gymnasium = as_gymnasium
+        self._trusted = trusted
+        self._fetch = fetch
+
+    def __call__(self, batch: Batch) -> None:
+        ended = batch.ended
+        if not batch.info:
+            batch.info, ended.info = {}, {}
+            return
+        current: dict[bytes, list[_Part]] = {}
+        final: dict[bytes, list[_Part]] = {}
+        first = int(batch.env_ids[0])
+        for entries in self._read(batch.info):
+            ids = np.frombuffer(entries.ids, np.int64)
+            if entries.final:
+                rows = np.searchsorted(ended.env_ids, ids)
+            else:
+                rows = ids - first if first else ids
+            (final if entries.final else current).setdefault(entries.path, []).append(
+                (rows, entries)
+            )
+        batch.info = self._gather(current, len(batch.env_ids))
+        if self._same_step:
+            ended.info = self._gather(final, len(ended.env_ids))
+        else:
+            ended.info = _select(batch.info, ended.rows) if len(ended.rows) else {}
+
+    def _read(self, data: bytes) -> list[notes.Entries]:
+        found: list[notes.Entries] = []
+        for record in notes.read(data):
+            if not isinstance(record, notes.Spill):
+                found += record
+            elif spilled := self._fetch(record.first):
+                found += self._read(spilled)
+            else:  # The worker has died since, and been replaced.
+                ids = np.arange(record.first, record.first + record.count).tobytes()
+                path, marks = values.pack(("info_lost",)), b"\1" * record.count
+                found.append(notes.Entries(False, path, ids, "number", "|b1", (), marks))
+        return found
+
+    def _gather(self, by_path: dict[bytes, list[_Part]], count: int) -> Info:
+        """A dict's own entries come before those within it."""
+        dicts: dict[tuple[Any, ...], Info] = {(): {}}
+        mixed = []
+        for packed, parts in by_path.items():
+            path = _unpack_path(packed)
+            present = np.zeros(count, bool)
+            for rows, _ in parts:
+                present[rows] = True
+            plain = [part for part in parts if part[1].form != "dict"]
+            if len(plain) == len(parts):
+                column: Any = self._column(plain, count)
+            else:
+                column = dicts[path] = {}
+                if plain:
+                    mixed.append((path, parts, plain))
+            dicts[path[:-1]] |= {path[-1]: column, f"_{path[-1]}": present}
+        for path, parts, plain in reversed(mixed):  # A dict in some envs, and not in others.
+            column = dicts[path[:-1]][path[-1]] = self._objects(plain, count)
+            for row in np.concatenate([rows for rows, each in parts if each.form == "dict"]):
+                column[row] = one_env(dicts[path], row)
+        return dicts[()]
+
+    def _column(self, parts: list[_Part], count: int) -> NDArray[Any]:
+        lead = parts[0][1]
+        dtypes = {entries.dtype for _, entries in parts}
+        if "" in dtypes or any(entries.shape != lead.shape for _, entries in parts):
+            return self._objects(parts, count)
+        dtype: Any = lead.dtype
+        if len(dtypes) > 1:
+            if len({np.dtype(each).kind in "SU" for each in dtypes}) > 1:
+                return self._objects(parts, count)
+            if self._as_gymnasium:  # The first env decides, though the rest be rounded.
+                dtype = min(parts, key=lambda part: part[0][0])[1].dtype
+            elif any(_is_huge(_array(entries, len(rows))) for rows, entries in parts):
+                return self._objects(parts, count)
+            else:
+                dtype = np.result_type(*dtypes)
+        column = np.zeros((count, *lead.shape), dtype)
+        for rows, entries in parts:
+            column[rows] = _array(entries, len(rows))
+        return column
+
+    def _objects(self, parts: list[_Part], count: int) -> NDArray[np.object_]:
+        column = np.empty(count, object)
+        for rows, entries in parts:
+            items: Any
+            if entries.form == "object":
+                items = [values.unpack(each, trusted=self._trusted) for each in entries.objects]
+            else:
+                array = _array(entries, len(rows))
+                items = array.tolist() if entries.form == "number" else array.copy()
+            column[rows] = np.fromiter(items, object, len(rows))
+        return column
+
+
+def one_env(info: Info, row: int) -> Info:
+    """One row of a batched info, as the dict that its env returned."""
+    return {
+        key: one_env(column, row) if isinstance(column, dict) else column[row]
+        for key, column, present in _columns(info)
+        if present[row]
+    }
+
+
+def spread(info: Info, rows: NDArray[np.int64], count: int) -> Info:
+    """An info with a row for each of `rows` -> one with `count` rows."""
+    wide: Info = {}
+    for key, column in info.items():
+        if isinstance(column, dict):
+            wide[key] = spread(column, rows, count)
+        else:
+            blank = np.empty if column.dtype == object else np.zeros
+            wide[key] = blank((count, *column.shape[1:]), column.dtype)
+            wide[key][rows] = column
+    return wide
+
+
+def _select(info: Info, rows: NDArray[np.int64]) -> Info:
+    chosen: Info = {}
+    for key, column, present in _columns(info):
+        if (marks := present[rows]).any():
+            chosen[key] = _select(column, rows) if isinstance(column, dict) else column[rows]
+            chosen[f"_{key}"] = marks
+    return chosen
+
+
+def _columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
+    return [(key, column, info[f"_{key}"]) for key, column in info.items() if f"_{key}" in info]
+
+
+def _array(entries: notes.Entries, count: int) -> NDArray[Any]:
+    return np.frombuffer(entries.data, entries.dtype).reshape(count, *entries.shape)
+
+
+def _is_huge(array: NDArray[Any]) -> bool:
+    """Whether a float64 might round it."""
+    return array.dtype.kind in "iu" and bool((np.abs(array.astype(float)) >= 2**53).any())
+
+
+@functools.lru_cache(4096)
+def _unpack_path(packed: bytes) -> tuple[Any, ...]:
+    return tuple(values.unpack(packed))

@@ -1,8 +1,0 @@
-"""`python -m envserver.replay LIFELINE_FD`, which only the coordinator runs."""
-
-import socket
-import sys
-
-from envserver.replay.keeper import Keeper
-
-Keeper(socket.socket(fileno=int(sys.argv[1]))).run()

@@ -1,0 +1,174 @@
+"""The arrays given to Replay.add -> a schema, and rows in it. Whatever is wrong is refused here."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver.pool.arguments import numeric_array
+from envserver.protocol.arrays import convert
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.replay_spec import Schema, check_schema
+from envserver.protocol.spec import Space
+from envserver.replay.rows import RowLayout, describe
+
+_Array = NDArray[Any]
+
+
+class Transitions(NamedTuple):
+    """As the user gave them."""
+
+    obs: Any
+    action: Any
+    reward: Any
+    next_obs: Any
+    discount: Any
+    next_mask: Any
+    player: Any
+
+
+def rows_axis(reward: object) -> tuple[int, ...]:
+    """What the shape of each array starts with: the number of rows, or nothing for one alone."""
+    shape = numeric_array("reward", reward).shape
+    if len(shape) > 1:
+        raise InvalidRequest(f"reward must have one number for each row, not shape {shape}")
+    return shape
+
+
+def infer_schema(given: Transitions) -> Schema:
+    axes = len(rows_axis(given.reward))
+    action = numeric_array("action", given.action)
+    floats = "float64" if action.itemsize >= 8 else "float32"
+    mask = None if given.next_mask is None else numeric_array("next_mask", given.next_mask)
+    if mask is not None and (mask.ndim != axes + 1 or not mask.shape[-1]):
+        raise InvalidRequest(
+            f"next_mask must have a bool for each row and action, not shape {mask.shape}"
+        )
+    schema = Schema(
+        _infer("obs", given.obs, axes),
+        Space("box", floats if action.dtype.kind == "f" else "int64", action.shape[axes:]),
+        0 if mask is None else mask.shape[-1],
+        given.player is not None,
+    )
+    check_schema(schema)
+    return schema
+
+
+def pack(
+    given: Transitions, layout: RowLayout, low: tuple[int, ...], high: tuple[int, ...]
+) -> NDArray[np.uint8]:
+    """One row of bytes for each transition. `low` and `high` bound the actions, if known."""
+    schema, axis = layout.schema, rows_axis(given.reward)
+    count, number = axis[0] if axis else 1, Space("box", "float32")
+    action = _fit("action", given.action, schema.action, axis)
+    reward = _fit("reward", given.reward, number, axis)
+    discount = _discounts(given.discount, axis)
+    for name, values in (("action", action), ("reward", reward)):
+        if not np.isfinite(values).all():
+            raise InvalidRequest(f"{name} must be finite, not {values[~np.isfinite(values)][0]}")
+    parts = action.reshape(count, schema.action.size)
+    if low and (outside := (parts < low) | (parts > high)).any():
+        part = np.argwhere(outside)[0][1]
+        raise InvalidRequest(
+            f"action must be from {low[part]} to {high[part]} in this replay, not "
+            f"{parts[outside][0]}"
+        )
+    columns = [
+        *_leaves("obs", given.obs, schema.observation, axis),
+        action,
+        *_leaves("next_obs", given.next_obs, schema.observation, axis),
+        reward,
+        discount,
+    ]
+    if _is_expected("player", given.player, schema.has_player):
+        columns.append(_fit("player", given.player, Space("box", "int32"), axis))
+    if _is_expected("next_mask", given.next_mask, schema.mask_size > 0):
+        mask = _fit("next_mask", given.next_mask, Space("box", "bool", (schema.mask_size,)), axis)
+        mask = mask | (discount == 0)[..., None]
+        if not mask.any(axis=-1).all():
+            raise InvalidRequest("next_mask must allow some action wherever discount is not 0")
+        columns.append(np.packbits(mask, axis=-1, bitorder="little"))
+    rows = np.empty((count, layout.row_bytes), np.uint8)
+    for column, offset, width in zip(columns, layout.offsets, layout.widths, strict=True):
+        if width and count:  # As one item for each row, which NumPy copies far faster.
+            target = np.ndarray(count, f"V{width}", rows, offset, (layout.row_bytes,))
+            target[:] = np.frombuffer(np.ascontiguousarray(column).data, f"V{width}")
+    return rows
+
+
+def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[np.float64]:
+    given = numeric_array("errors", errors)
+    if given.shape != shape:
+        raise InvalidRequest(
+            f"errors must have shape {shape}, one for each {each}, not {given.shape}"
+        )
+    values = np.ascontiguousarray(given, np.float64).reshape(-1)
+    if not (finite := np.isfinite(values)).all():
+        place = int(finite.argmin())
+        raise InvalidRequest(
+            f"errors must be finite, and errors[{place}] is {values[place]}. Nothing has changed."
+        )
+    return values
+
+
+def _infer(name: str, value: object, axes: int) -> Space:
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise InvalidRequest(f"the keys of {name} must be strings")
+        names = tuple(sorted(value))
+        parts = tuple(_infer(f"{name}[{key!r}]", value[key], axes) for key in names)
+        return Space("dict", parts=parts, names=names)
+    if isinstance(value, tuple):
+        parts = tuple(_infer(f"{name}[{i}]", part, axes) for i, part in enumerate(value))
+        return Space("tuple", parts=parts)
+    array = numeric_array(name, value)
+    return Space("box", array.dtype.name, array.shape[axes:])
+
+
+def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> Iterator[_Array]:
+    if space.is_leaf and not isinstance(value, Mapping):
+        yield _fit(name, value, space, axis)
+        return
+    keys: Any = space.names if space.kind == "dict" else range(len(space.parts))
+    if space.kind == "dict":
+        fits = isinstance(value, Mapping) and set(value) == set(keys)
+    else:
+        fits = isinstance(value, tuple | list) and len(value) == len(keys)
+    if not fits:
+        raise InvalidRequest(f"{name} must be {describe(space):.400} in this replay, for each row")
+    for key, part in zip(keys, space.parts, strict=True):
+        yield from _leaves(f"{name}[{key!r}]", value[key], part, axis)
+
+
+def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array:
+    """In the leaf's dtype. Floats may be rounded, and nothing else may change."""
+    given, shape = numeric_array(name, value), (*axis, *leaf.shape)
+    if given.shape != shape:
+        raise InvalidRequest(f"{name} must have shape {shape} in this replay, not {given.shape}")
+    if given.dtype == leaf.dtype:
+        return given
+    array, kept = convert(given, leaf.dtype)
+    if not kept.all():
+        raise InvalidRequest(
+            f"{name} is {leaf.dtype} in this replay, which cannot hold {given[~kept][0]}"
+        )
+    return array
+
+
+def _discounts(value: object, axis: tuple[int, ...]) -> NDArray[np.float32]:
+    given = numeric_array("discount", value)
+    if given.dtype == bool or not ((given >= 0) & (given <= 1)).all():
+        raise InvalidRequest(
+            f"discount must be numbers from 0 to 1, such as gamma * ~terminated, not {value!r:.60}"
+        )
+    given = given if given.ndim else np.broadcast_to(given, axis)
+    return _fit("discount", given, Space("box", "float32"), axis)
+
+
+def _is_expected(name: str, value: object, expected: bool) -> bool:
+    if expected and value is None:
+        raise InvalidRequest(f"this replay's rows have a {name}; pass one")
+    if value is not None and not expected:
+        raise InvalidRequest(f"this replay's rows have no {name}; leave it out")
+    return expected

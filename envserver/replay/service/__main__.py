@@ -1,0 +1,8 @@
+"""`python -m envserver.replay.service LIFELINE_FD`, which only the coordinator runs."""
+
+import socket
+import sys
+
+from envserver.replay.service.keeper import Keeper
+
+Keeper(socket.socket(fileno=int(sys.argv[1]))).run()

@@ -1,0 +1,332 @@
+"""One pool, as the coordinator sees it: a segment, and the workers that it keeps alive on it."""
+
+import asyncio
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from msgspec.structs import replace
+
+from envserver.protocol import messages as m
+from envserver.protocol import planning, text
+from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
+from envserver.protocol.replay_spec import Origin
+from envserver.protocol.spec import Source
+from envserver.protocol.status import PoolStatus, WorkerStatus
+from envserver.replay.rows import pool_schema
+from envserver.server.budget import Budget, pool_bytes
+from envserver.server.replays.served_replay import ServedReplay
+from envserver.server.router import Router
+from envserver.server.workers import Worker
+from envserver.shm import segment
+from envserver.shm.layout import TICKETS, Layout, completed_ticket
+
+_log = logging.getLogger("envserver")
+_Result = TypeVar("_Result")
+
+_LEAST_START_SECONDS = 60.0  # A short step_timeout is no reason to cut imports short.
+_MAX_QUICK_CRASHES = 5
+_STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
+_FIRST_STEPS = 4  # More than one, since orders are counted among them.
+_REVIVE = "Call reset() to start the pool again."
+_TOO_OFTEN = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
+
+
+class ServedPool:
+    """`alert` is called when the pool fails. `layout` and `segment` exist once `start` returns."""
+
+    layout: Layout
+    segment: BinaryIO
+
+    def __init__(
+        self,
+        number: int,
+        request: m.Open,
+        source: Source,
+        router: Router,
+        alert: Callable[[], None],
+        replay: ServedReplay | None = None,
+    ) -> None:
+        self.number = number
+        self.request = request
+        self.failure: m.Failure | None = None
+        self._source = source
+        self._router = router
+        self._alert = alert
+        self._replay = replay
+        self._recording = True  # As the trainer last asked, for workers that start later.
+        self._workers: list[Worker] = []  # By slot.
+        self._living: set[Worker] = set()  # With those that are still starting.
+        self._restarts: dict[int, asyncio.Task[None]] = {}
+        self._quick_crashes: dict[int, int] = {}
+        self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
+        self._grace: dict[int, float] = {}  # Seconds that a replacement may yet delay a step.
+        self._code = _fingerprint(source)
+        self._restart_count = self._past_steps = self._past_episodes = 0
+        self._closing = False
+        self._reviving = asyncio.Lock()
+
+    def __str__(self) -> str:
+        label = f" {self.request.label!r}" if self.request.label else ""
+        return f"pool {self.number}{label} ({self.request.num_envs} x {self.request.env!r:.80})"
+
+    async def start(self, budget: Budget, cores: int) -> None:
+        """The first worker reports the spec; then comes the segment, and the other workers."""
+        request, share = self.request, budget.core_share()
+        first = self._spawn()
+        loaded = await self._starting(self._load(first, request.workers is None and share > 1))
+        # A Python worker then need not make an extra env of its own, to learn the spec from.
+        self._source = replace(self._source, spec=loaded.spec)
+        workers = request.workers or planning.choose_workers(
+            request, loaded.spec, loaded.cost_ns, share, cores
+        )
+        self.layout = Layout(planning.make_plan(request, loaded.spec, workers))
+        n_step = self._replay.contents.parameters.n_step if self._replay else 0
+        budget.reserve(self, pool_bytes(self.layout, n_step), "the pool")
+        self.segment = await asyncio.to_thread(segment.create, self.layout.size)
+        self._workers = [first] + [self._spawn() for _ in range(1, self.layout.plan.slots)]
+        slots = range(len(self._workers))
+        await self._starting(_all([self._attach(slot, loaded=slot == 0) for slot in slots]))
+        if self._replay:
+            origin = await self._starting(self._origin(first))
+            await self._replay.bind(pool_schema(self.layout), origin)
+        await self._starting(_all([self._set_going(slot) for slot in slots]))
+
+    async def close(self) -> None:
+        self._closing = True
+        for restart in self._restarts.values():
+            restart.cancel()
+        await asyncio.gather(*(worker.stop() for worker in self._living))
+        if hasattr(self, "segment"):
+            self.segment.close()
+        if self._replay:
+            self._replay.pools.discard(self.number)
+
+    async def order(self, request: m.Orders) -> m.Answers:
+        """Every living worker gets its order come what may: the ring makes it wait for one."""
+        if len(request.orders) != len(self._workers):
+            raise InvalidRequest("there must be one order for each worker")
+        if request.orders[0].verb == "record":
+            self._recording = request.orders[0].name == "on"
+        asked = [self._order(s, m.Work(request.number, o)) for s, o in enumerate(request.orders)]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        if self.failure:
+            raise self.failure.error()
+        for answer in answers:
+            if isinstance(answer, BaseException):
+                raise answer
+        return m.Answers(tuple(m.expect(answer, m.Answer) for answer in answers))
+
+    async def abort(self, slots: tuple[int, ...]) -> m.Failure | m.Done:
+        """Kill the workers that the trainer has given up on. Done says to wait some more."""
+        late = [slot for slot in range(len(self._workers)) if slot in slots]
+        if not (stuck := [slot for slot in late if not self._spend_grace(slot)]):
+            return self.failure or m.Done()
+        envs = ", ".join(self.layout.describe_slot(slot) for slot in stuck)
+        self._fail(
+            StepTimeout(
+                f"envs {envs} of {self.request.env} did not answer within step_timeout="
+                f"{self.request.step_timeout:g} s, so their workers were killed. {_REVIVE}"
+            )
+        )
+        for slot in stuck:
+            self._workers[slot].kill()
+        await asyncio.gather(*(self._workers[slot].stop() for slot in stuck))
+        assert self.failure
+        return self.failure
+
+    async def revive(self) -> None:
+        """Replace each dead worker with one that skips the commands left on the ring."""
+        # After Ctrl-C the trainer asks again, and must ring nothing that a new worker would skip.
+        async with self._reviving:
+            while self._restarts and not self._closing:
+                await asyncio.wait(self._restarts.values())
+            if not self._closing:
+                await self._replace_the_dead()
+
+    async def _replace_the_dead(self) -> None:
+        dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
+        self.failure = None
+        self._quick_crashes.clear()
+        self._grace = {slot: left for slot, left in self._grace.items() if slot not in dead}
+        try:
+            await self._starting(_all([self._replace(slot, resume=False) for slot in dead]))
+        except EnvServerError as error:
+            self._fail(error)
+            await asyncio.gather(*(self._workers[slot].stop() for slot in dead))
+            raise
+
+    def status(self) -> PoolStatus:
+        vitals = [worker.vitals for worker in self._workers]
+        recent = sum(each.recent_episodes for each in vitals)
+        mean = sum(each.recent_returns for each in vitals) / recent if recent else math.nan
+        return PoolStatus(
+            id=self.number,
+            env=self.request.env,
+            label=self.request.label,
+            trainer=self.request.trainer,
+            num_envs=self.request.num_envs,
+            buffers=len(self.layout.runs),
+            failure=self.failure.message if self.failure else None,
+            shared_bytes=self.layout.size,
+            steps=self._past_steps + sum(each.totals.steps for each in vitals),
+            episodes=self._past_episodes + sum(each.totals.episodes for each in vitals),
+            steps_per_second=sum(each.rates()[0] for each in vitals),
+            mean_return=mean if math.isfinite(mean) else None,
+            restarts=self._restart_count,
+            workers=[
+                WorkerStatus(
+                    pid=worker.pid,
+                    alive=worker.alive,
+                    envs=self.layout.describe_slot(slot),
+                    cpu=worker.vitals.rates()[1],
+                    cpu_seconds=worker.vitals.totals.cpu_seconds,
+                )
+                for slot, worker in enumerate(self._workers)
+            ],
+        )
+
+    # ---- Starting a worker. ----
+
+    def _spawn(self) -> Worker:
+        worker = Worker(self._router)
+        self._living.add(worker)
+        worker.death.add_done_callback(lambda _: self._living.discard(worker))
+        return worker
+
+    async def _starting(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        seconds = max(self.request.step_timeout, _LEAST_START_SECONDS)
+        try:
+            return await asyncio.wait_for(work, seconds)
+        except TimeoutError:
+            message = f"{self.request.env} did not start within {seconds:g} s; raise step_timeout"
+            raise StepTimeout(message) from None
+        except WorkerCrashed as error:
+            raise WorkerCrashed(f"while starting {self.request.env}, a worker {error}") from None
+
+    async def _load(self, worker: Worker, measure: bool) -> m.Loaded:
+        return m.expect(
+            await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded
+        )
+
+    async def _attach(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
+        worker, plan = self._workers[slot], self.layout.plan
+        spec = plan.spec if loaded else (await self._load(worker, measure=False)).spec
+        if m.encode(spec) != m.encode(plan.spec) or _fingerprint(self._source) != self._code:
+            raise InvalidRequest(
+                f"{plan.env} differs between two workers; its set-up must not be random, and after "
+                "its file changes you must open a new pool"
+            )
+        attach = m.Attach(plan, slot, resume, worker.last_order, self._replay is not None)
+        m.expect(await worker.ask(attach, [self.segment.fileno()]), m.Done)
+
+    async def _origin(self, worker: Worker) -> Origin:
+        layout, spec = self.layout, self.layout.plan.spec
+        payloads = m.expect(await worker.ask(m.ReadTables()), m.Answer).payloads
+        bounds = tuple(layout.action_low), tuple(layout.action_high)
+        return Origin(spec.name, spec.seats, *bounds, dict(zip(spec.tables, payloads, strict=True)))
+
+    async def _set_going(self, slot: int) -> None:
+        worker, replay = self._workers[slot], self._replay
+        if replay:
+            assert replay.segment
+            record = m.Record(replace(replay.contents, origin=None), self._recording)
+            m.expect(await worker.ask(record, [replay.segment.fileno()]), m.Done)
+        worker.death.add_done_callback(lambda _: self._on_exit(slot, worker))
+
+    async def _replace(self, slot: int, resume: bool) -> None:
+        dead, self._workers[slot] = self._workers[slot], self._spawn()
+        self._workers[slot].last_order = dead.last_order
+        self._past_steps += dead.vitals.totals.steps
+        self._past_episodes += dead.vitals.totals.episodes
+        self._restart_count += 1
+        await self._attach(slot, resume=resume)
+        await self._set_going(slot)
+
+    # ---- Losing one. ----
+
+    async def _order(self, slot: int, work: m.Work) -> m.FromWorker:
+        while slot in self._restarts:
+            await asyncio.wait([self._restarts[slot]])
+        worker = self._workers[slot]
+        worker.last_order = work.number
+        try:
+            return await worker.ask(work)
+        except WorkerCrashed:
+            raise WorkerCrashed(f"{self._obituary(slot, worker)}\n{_REVIVE}") from None
+
+    def _obituary(self, slot: int, worker: Worker) -> str:
+        envs = self.layout.describe_slot(slot)
+        return f"the worker for envs {envs} of {self.request.env} {worker.death.result()}"
+
+    def _on_exit(self, slot: int, worker: Worker) -> None:
+        if self._closing or self.failure or worker is not self._workers[slot]:
+            return
+        story = self._obituary(slot, worker)
+        if self.request.on_crash == "raise":
+            self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
+            return
+        steady = self._steps_since_crash(slot) >= _STEADY_STEPS
+        self._crashed_at[slot] = completed_ticket(self.segment, slot)
+        self._grace[slot] = _LEAST_START_SECONDS
+        self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
+        if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
+            self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
+            return
+        _log.error("%s: restarting, as %s", self, text.plain(story))
+        self._restarts[slot] = asyncio.create_task(self._restart(slot))
+
+    def _steps_since_crash(self, slot: int) -> float:
+        commands = (completed_ticket(self.segment, slot) - self._crashed_at.get(slot, 0)) % TICKETS
+        return commands / len(self.layout.runs)
+
+    def _spend_grace(self, slot: int) -> bool:
+        """A replacement makes its envs within its first steps, and gets as long as any start."""
+        if slot not in self._grace or self._steps_since_crash(slot) >= _FIRST_STEPS:
+            return False
+        self._grace[slot] -= self.request.step_timeout
+        return self._grace[slot] > 0
+
+    async def _restart(self, slot: int) -> None:
+        try:
+            while True:
+                try:
+                    return await self._starting(self._replace(slot, resume=True))
+                except WorkerCrashed:
+                    self._quick_crashes[slot] += 1
+                    if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
+                        story = self._obituary(slot, self._workers[slot])
+                        return self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
+        except (EnvServerError, OSError) as error:
+            self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
+            await self._workers[slot].stop()
+        finally:
+            # A replacement that died at once may have been mourned, and its restart begun.
+            if self._restarts.get(slot) is asyncio.current_task():
+                del self._restarts[slot]
+
+    def _fail(self, error: EnvServerError) -> None:
+        if not self.failure:
+            self.failure = m.Failure.of(error)
+            _log.warning("%s failed: %s", self, text.plain(str(error)))
+            self._alert()
+
+
+def _fingerprint(source: Source) -> bytes:
+    """A library can be rebuilt under a running pool, whose new workers would run other code."""
+    if source.kind != "c" or not Path(source.target).is_file():
+        return b""
+    return hashlib.sha256(Path(source.target).read_bytes()).digest()
+
+
+async def _all(works: list[Coroutine[Any, Any, None]]) -> None:
+    """Run these together; the first error cancels the rest."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

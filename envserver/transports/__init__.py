@@ -1,0 +1,1 @@
+"""The ways in which a pool's commands reach its envs."""

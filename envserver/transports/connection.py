@@ -1,0 +1,177 @@
+"""One conversation with a coordinator on this machine: a lifeline and a DEALER."""
+
+import contextlib
+import itertools
+import os
+import socket
+import threading
+import weakref
+
+import zmq
+
+from envserver.pool.forks import disown_on_fork
+from envserver.pool.transport import SLICE_NS, Timeout
+from envserver.protocol import frames
+from envserver.protocol import messages as m
+from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
+
+
+class NobodyListening(ServerUnavailable):
+    """There is no server on the socket, or none yet."""
+
+
+class Connection:
+    """One thread at a time may talk; any may close. The server frees its pool when it closes."""
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self._address = f"ipc://{path}"
+        self._timeout = timeout
+        self._numbers = itertools.count()
+        self._talking = threading.RLock()
+        self._alerted = False
+        self._descriptors: list[int] = []
+        self._sockets = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, self._sockets.close)
+        self._finalizer.atexit = False  # Other threads may still be using it.
+        disown_on_fork(self)
+        try:
+            self._connect(path)
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def ask(self, request: m.Request, timeout: float | None = None) -> m.Reply:
+        """Send a request, and return the reply."""
+        return self.await_reply(self.post(request), timeout)
+
+    def await_reply(self, number: bytes, timeout: float | None = None) -> m.Reply:
+        """As `reply_to`, but silence is an error."""
+        timeout = timeout or self._timeout
+        if (reply := self.reply_to(number, timeout)) is None:
+            raise self._silence(timeout)
+        return reply
+
+    def post(self, request: m.Request) -> bytes:
+        """Send a request, and return its number."""
+        number = b"%d" % next(self._numbers)
+        with self._talking:
+            self._read_lifeline()
+            try:
+                self._dealer.send_multipart([number, m.encode(request)], zmq.DONTWAIT)
+            except zmq.Again:
+                raise self._silence(self._timeout) from None
+        return number
+
+    def reply_to(self, number: bytes, timeout: float) -> m.Reply | None:
+        """None if it takes too long. Replies to earlier requests, once interrupted, are dropped."""
+        patience = Timeout(timeout)
+        with self._talking:
+            self._read_lifeline()
+            while True:
+                if self._dealer in dict(self._poller.poll(SLICE_NS // 1_000_000)):
+                    *answered, body = self._dealer.recv_multipart()  # Ctrl-C may have halved it.
+                    if answered == [number]:
+                        return m.decode_reply(body)
+                self._read_lifeline()
+                if patience.is_spent():
+                    return None
+
+    def take_alert(self) -> bool:
+        """Whether the server has had bad news since the last call. Raises if it is gone."""
+        with self._talking:
+            self._read_lifeline()
+            alerted, self._alerted = self._alerted, False
+        return alerted
+
+    def segment_descriptor(self) -> int:
+        """The one that came before the latest reply. It closes with this connection."""
+        with self._talking:
+            self._read_lifeline()
+        if not self._descriptors:
+            raise OutOfCapacity("this process has too many open files; raise `ulimit -n`")
+        return self._descriptors[-1]
+
+    def close(self, farewell: m.Request | None = None) -> None:
+        """Hang up, after awaiting the reply to `farewell` if no other thread is talking."""
+        try:
+            if farewell and self._talking.acquire(blocking=False):
+                with contextlib.ExitStack() as stack, contextlib.suppress(ServerUnavailable):
+                    stack.callback(self._talking.release)
+                    self.ask(farewell)
+        finally:
+            if self._finalizer.alive:
+                with contextlib.suppress(OSError):
+                    self._lifeline.shutdown(socket.SHUT_RDWR)  # Wakes a thread that is talking.
+                with self._talking:
+                    self._finalizer()
+
+    def disown(self) -> None:
+        self._talking = threading.RLock()
+        if self._finalizer.detach() and hasattr(self, "_lifeline"):
+            self._lifeline.close()
+            for descriptor in self._descriptors:
+                os.close(descriptor)
+
+    def _connect(self, path: str) -> None:
+        try:
+            self._lifeline = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            self._sockets.enter_context(self._lifeline).settimeout(self._timeout)
+            self._lifeline.connect(path + m.LIFELINE_SUFFIX)
+            greeting = self._lifeline.recv(4096)
+            self._lifeline.setblocking(False)
+            self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+            self._sockets.enter_context(self._dealer)
+        except TimeoutError:
+            raise self._silence(self._timeout) from None
+        except PermissionError:
+            raise AccessDenied(
+                f"{self._address} is private to another user; run as that user, or start the "
+                "server with --share-with-group and join its group"
+            ) from None
+        except (FileNotFoundError, ConnectionError, BlockingIOError):
+            raise NobodyListening(
+                f"no server is running at {self._address}; start one with `envserver serve`, or "
+                "check the address"
+            ) from None
+        except (OSError, zmq.ZMQError) as error:
+            raise ServerUnavailable(f"cannot connect to {self._address}: {error}") from None
+        if not greeting:
+            raise self._loss()
+        hello = m.decode_hello(greeting)
+        if hello.version != m.VERSION:
+            older = "server" if hello.version < m.VERSION else "client"
+            raise ServerUnavailable(
+                f"{self._address} speaks protocol {hello.version} and this client {m.VERSION}; "
+                f"upgrade envserver on the {older}"
+            )
+        frames.join(self._dealer, hello.token, path)
+        self._poller = zmq.Poller()
+        self._poller.register(self._dealer, zmq.POLLIN)
+        self._poller.register(self._lifeline, zmq.POLLIN)
+
+    def _read_lifeline(self) -> None:
+        while True:
+            try:
+                news, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
+            except BlockingIOError:
+                return
+            except OSError:
+                news, descriptors = b"", []
+            if not news:
+                raise self._loss()
+            self._alerted |= news == b"!"
+            self._descriptors += descriptors
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+                self._sockets.callback(os.close, descriptor)
+
+    def _loss(self) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"the server at {self._address} has stopped, and its pools with it; start it again, "
+            "then open a new pool"
+        )
+
+    def _silence(self, seconds: float) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"the server at {self._address} did not answer within {seconds:g} s; is it suspended?"
+        )

@@ -1,0 +1,64 @@
+"""A private server that runs as this process's child."""
+
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+
+from envserver.pool.forks import disown_on_fork
+from envserver.protocol.errors import ServerUnavailable
+from envserver.protocol.processes import describe_exit, python_command, reap
+from envserver.replay.files import lock_directory
+from envserver.transports.local import LocalBackend
+
+_LONGEST_TEMP_PATH = 70  # A socket's whole path has 107 bytes.
+_LEAST_TIMEOUT_SECONDS = 60.0  # It is certainly coming, however busy the machine.
+_STOP_SECONDS = 600.0  # It may have replays to save.
+
+
+class EmbeddedBackend(LocalBackend):
+    """The server stops when its standard input closes, so it cannot outlive this process."""
+
+    embedded = True
+
+    def __init__(self, timeout: float, state_dir: Path | None) -> None:
+        if state_dir:
+            lock_directory(
+                state_dir
+            ).close()  # The server would refuse it too, but only in its log.
+        short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_PATH
+        directory = tempfile.mkdtemp(prefix="envserver-", dir=None if short else "/tmp")
+        super().__init__(f"{directory}/socket", max(timeout, _LEAST_TIMEOUT_SECONDS))
+        self._process = subprocess.Popen(
+            python_command("envserver.server", directory, *([str(state_dir)] if state_dir else [])),
+            stdin=subprocess.PIPE,
+            process_group=0,  # Ctrl-C is for the trainer alone.
+        )
+        self._finalizer = weakref.finalize(self, _stop, self._process)
+        disown_on_fork(self)
+        try:
+            self.await_server(self._check_alive)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def disown(self) -> None:
+        if self._finalizer.detach() and self._process.stdin:
+            self._process.stdin.close()
+            self._process.returncode = 0  # It is not this process's child to wait for.
+
+    def _check_alive(self) -> None:
+        if (code := self._process.poll()) is not None:
+            raise ServerUnavailable(
+                f"the embedded server {describe_exit(code)} as it started; the cause is on "
+                "standard error"
+            )
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin
+    process.stdin.close()
+    reap(process, _STOP_SECONDS)

@@ -1,0 +1,71 @@
+"""A server on another machine, or in another container: pools over TCP."""
+
+import contextlib
+from collections.abc import Sequence
+
+from envserver.pool.transport import Frame
+from envserver.protocol import messages as m
+from envserver.protocol import wire
+from envserver.protocol.access import AccessKey, Endpoint
+from envserver.protocol.spec import Plan
+from envserver.protocol.status import Status
+from envserver.shm.layout import Layout
+from envserver.transports.mirror import MirrorTransport
+from envserver.transports.remote.session import RemoteSession
+from envserver.transports.sessions import Call, Session, complete
+
+
+class RemoteBackend:
+    """See Backend. It keeps no session of its own, so it outlives a restart of the server."""
+
+    embedded = False
+
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
+        self.address = str(endpoint)
+        self._way = endpoint, key, timeout
+        RemoteSession(*self._way).close()
+
+    def open(self, request: m.Open) -> MirrorTransport:
+        line, plan = self.lease(request)
+        return MirrorTransport([line], [plan])
+
+    def lease(self, request: m.Open) -> tuple[Session, Plan]:
+        """A pool, or one server's part of it."""
+        line = RemoteSession(*self._way)
+        try:
+            line.hold()
+            plan = m.expect(complete(line, Call(request))[0], m.Opened).plan
+            columns = Layout(plan).columns
+            row_bytes = max(columns["action"].row_bytes, columns["seed"].row_bytes)
+            line.require_frame(plan.num_envs * row_bytes, "a step or a reset of this pool")
+        except BaseException:
+            line.close()
+            raise
+        return line, plan
+
+    def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
+        with contextlib.closing(RemoteSession(*self._way)) as line:
+            reply = complete(line, Call(request))[0]
+        return reply if isinstance(reply, Status) else m.expect(reply, m.Envs)
+
+    def replay_channel(self) -> "RemoteChannel":
+        return RemoteChannel(RemoteSession(*self._way))
+
+    def close(self) -> None:
+        pass
+
+
+class RemoteChannel:
+    """See Channel."""
+
+    def __init__(self, line: RemoteSession) -> None:
+        self._line = line
+        line.hold()
+
+    def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+        reply, returned = complete(self._line, Call(wire.Tunnel(), (header, *map(bytes, frames))))
+        m.expect(reply, wire.Tunnel)
+        return bytes(returned[0]), [frame.buffer for frame in returned[1:]]
+
+    def close(self) -> None:
+        self._line.close()

@@ -1,0 +1,123 @@
+"""One TCP connection to a gateway, which ZeroMQ keeps making again, and why it may fail."""
+
+import contextlib
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from envserver.pool.transport import SLICE_NS
+from envserver.protocol import frames, wire
+from envserver.protocol.access import AccessKey, Endpoint
+from envserver.protocol.errors import OutOfCapacity
+
+JOINED = zmq.EVENT_HANDSHAKE_SUCCEEDED
+REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+DROPPED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL  # As a server with another key does.
+
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03"  # The start of ZMTP's, to which a peer adds its own.
+_MECHANISM = slice(12, 32)
+_OPTIONS = {
+    zmq.IPV6: 1,
+    zmq.LINGER: 0,
+    zmq.SNDHWM: 0,  # The protocol's window bounds it.
+    zmq.RCVHWM: 0,  # A full queue would leave the gateway's heartbeats unanswered.
+    zmq.RCVTIMEO: SLICE_NS // 1_000_000,
+    zmq.CONNECT_TIMEOUT: 2000,  # The kernel's retries would grow too far apart.
+    zmq.RECONNECT_IVL_MAX: 500,
+    zmq.HEARTBEAT_IVL: 2000,
+    zmq.HEARTBEAT_TIMEOUT: 20_000,
+}
+
+
+def knock(endpoint: Endpoint, seconds: float) -> tuple[Endpoint, str]:
+    """Where the name led, and the security that ZeroMQ offers there, if that is what answered.
+
+    ZeroMQ hides why a connection failed. This raises the OSError.
+    """
+    with socket.create_connection((endpoint.host, endpoint.port), seconds) as peer:
+        reached = Endpoint(*peer.getpeername()[:2])
+        peer.sendall(_GREETING)
+        with peer.makefile("rb") as stream:
+            if not (first := stream.read(1)):
+                raise ConnectionResetError("the connection was closed at once")
+            greeting = first + stream.read(_MECHANISM.stop - 1) if first == b"\xff" else b""
+    return reached, greeting[_MECHANISM].rstrip(b"\0").decode(errors="replace")
+
+
+class ReconnectingSocket:
+    """One thread at a time. Its own context gives each connection a thread to decrypt on."""
+
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, token: bytes = b"") -> None:
+        self._endpoint, self._key = endpoint, key
+        self.token = token or secrets.token_hex(wire.TOKEN_BYTES // 2).encode()
+        self._sockets = contextlib.ExitStack()
+        self._torn = True  # An interruption may have left half a message in the socket.
+        try:
+            self._context = zmq.Context()
+            self.redial()
+        except zmq.ZMQError as error:
+            raise OutOfCapacity(f"cannot make a socket: {error}; raise `ulimit -n`") from None
+
+    def redial(self) -> None:
+        """A new connection to the same session."""
+        self._torn = True
+        self.is_joined = self.is_cut = False  # As far as `events` has read.
+        self._sockets.close()
+        self._dealer = dealer = self._sockets.enter_context(self._context.socket(zmq.DEALER))
+        for option, value in _OPTIONS.items():
+            dealer.set(option, value)
+        dealer.set(zmq.ROUTING_ID, self.token)
+        if self._key:
+            dealer.curve_serverkey = self._key.server_public
+            dealer.curve_secretkey = self._key.client_secret
+            dealer.curve_publickey = zmq.curve_public(z85.encode(self._key.client_secret))
+        events = f"inproc://{secrets.token_hex(8)}"
+        dealer.monitor(events, JOINED | REFUSED | DROPPED | zmq.EVENT_DISCONNECTED)
+        self._monitor = self._sockets.enter_context(self._context.socket(zmq.PAIR))
+        self._monitor.set(zmq.RCVHWM, 0)  # When it is full, the connection's thread stops.
+        self._monitor.connect(events)
+        self._sockets.callback(dealer.monitor, None, 0)
+        dealer.connect(str(self._endpoint))
+        self._torn = False
+
+    def send(self, message: Sequence[Any]) -> None:
+        """It may be lost, but then a JOINED or REFUSED event follows."""
+        if self._torn:
+            self.redial()
+        self._torn = True
+        with contextlib.suppress(zmq.Again):
+            frames.send(self._dealer, message)
+        self._torn = False
+
+    def receive(self) -> list[Any] | None:
+        """None after a slice of time."""
+        if self._torn:
+            self.redial()
+        self._torn = True
+        try:
+            message = frames.receive(self._dealer)
+        except zmq.Again:
+            message = None
+        self._torn = False
+        return message
+
+    def events(self) -> Iterator[int]:
+        """How each handshake since the last call ended."""
+        while self._monitor.poll(0):
+            self._torn = True
+            event = recv_monitor_message(self._monitor)["event"]
+            self.is_joined, self.is_cut = event == JOINED, event != JOINED
+            self._torn = False
+            if event != zmq.EVENT_DISCONNECTED:
+                yield event
+
+    def close(self, linger_ms: int = 0) -> None:
+        if not self._dealer.closed:
+            self._dealer.set(zmq.LINGER, linger_ms)
+        self._sockets.close()
+        self._context.destroy()

@@ -1,0 +1,271 @@
+"""One session with a gateway: numbered requests, sent again after a cut, and run exactly once."""
+
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from envserver.pool.forks import disown_on_fork
+from envserver.pool.transport import Timeout
+from envserver.protocol import messages as m
+from envserver.protocol import text, wire
+from envserver.protocol.access import AccessKey, Endpoint
+from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
+from envserver.transports.handler import Outcome
+from envserver.transports.remote.keepalive import sitter
+from envserver.transports.remote.reconnecting import JOINED, REFUSED, ReconnectingSocket, knock
+from envserver.transports.sessions import Call, Watch
+
+_HANDSHAKES = 3  # A server that is there and drops this many has another key.
+_KNOCK_SECONDS = 1.0
+_RETRY_SECONDS = 0.05
+_LINGER_MS = 500
+_BYE = (wire.encode((0, 0, wire.Bye())),)
+_HELLO = (wire.encode((0, 0, wire.Hello(wire.VERSION))),)
+
+
+class RemoteSession:
+    """See Session. A server that is just starting has the length of the timeout."""
+
+    transport = "tcp"
+
+    def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
+        self.address = str(endpoint)
+        self.pending: deque[Call] = deque()
+        self._key, self._timeout = key, timeout
+        self._talking = threading.RLock()
+        self._numbered = self._sent = self._heard = 0
+        self._busy = self._closing = False
+        self._failed_handshakes = 0
+        self._ended: m.Failure | None = None
+        self._endpoint = self._find(endpoint, key)
+        self._dialer = ReconnectingSocket(self._endpoint, key)
+        self._finalizer = weakref.finalize(self, _abandon, self._dialer, self._talking)
+        disown_on_fork(self)
+        try:
+            self._terms = self._greet()
+        except BaseException:
+            self._finalizer.detach()
+            self._dialer.close()
+            raise
+
+    def hold(self) -> None:
+        """Keep the session even while this process is stopped."""
+        sitter.add(self._dialer.token, self._endpoint, self._key, self._terms.grace_seconds)
+
+    def transmit(self) -> None:
+        self._talk(self._transmit)
+
+    def settle(self, watch: Watch = None) -> Outcome:
+        call = self.pending[0]
+        while not call.outcome:
+            self._talk(self._await, call, watch)
+        return call.outcome
+
+    def close(self) -> None:
+        self._end(f"the connection to {self.address} is closed")
+        self._closing = True
+        with self._talking:  # A thread that is waiting gives it up within a slice.
+            if not self._busy and self._finalizer.detach():
+                with contextlib.closing(self._dialer):
+                    sitter.remove(self._dialer.token)
+                    self._say_bye()
+
+    def disown(self) -> None:
+        self._talking = threading.RLock()
+        self._finalizer.detach()
+        self._end("this connection belongs to the parent process; connect again after the fork")
+
+    def require_frame(self, size: int, what: str) -> None:
+        """The gateway would hang up on a longer frame, without a word."""
+        if size > (limit := self._terms.max_frame_bytes):
+            raise OutOfCapacity(
+                f"{what} takes {text.size(size)} ({size:,} bytes), and {self.address} accepts "
+                f"{text.size(limit)} at a time; send less, or raise `envserver serve --max-frame`"
+            )
+
+    # ---- Starting. ----
+
+    def _find(self, endpoint: Endpoint, key: AccessKey | None) -> Endpoint:
+        patience = Timeout(self._timeout)
+        while True:
+            try:
+                reached, mechanism = knock(endpoint, min(self._timeout, 3600))
+                break
+            except TimeoutError:
+                raise self._no_answer() from None
+            except OSError as error:
+                if patience.is_spent():
+                    raise ServerUnavailable(
+                        f"no server is running at {self.address} ({error.strerror or error}); "
+                        "start one with `envserver serve --listen`, or check the address"
+                    ) from None
+            time.sleep(_RETRY_SECONDS)
+        if mechanism not in ("CURVE", "NULL"):
+            raise ServerUnavailable(f"what answers at {self.address} is not an envserver")
+        if mechanism == "CURVE" and not key:
+            raise AccessDenied(
+                f"{self.address} needs its access key; set ENVSERVER_KEY (or key=, or --key) to "
+                "what `envserver key` prints on the server"
+            )
+        if mechanism == "NULL" and key:
+            raise AccessDenied(
+                f"{self.address} runs with --plaintext, so it cannot prove that it is the server "
+                'of this key; if you trust the network, connect with key=""'
+            )
+        return reached
+
+    def _greet(self) -> wire.Welcome:
+        patience, failures = Timeout(self._timeout), 0
+        self._dialer.send(_HELLO)
+        while not (message := self._dialer.receive()):
+            for event in list(self._dialer.events()):
+                if event != JOINED:
+                    failures += 1
+                    self._dialer.redial()
+                self._dialer.send(_HELLO)
+            if failures >= _HANDSHAKES:
+                raise AccessDenied(
+                    f"{self.address} refused the access key; pass what `envserver key` prints on "
+                    "that server, with the same --state-dir as `envserver serve`"
+                )
+            if patience.is_spent():
+                raise self._no_answer()
+        list(self._dialer.events())  # Nothing is unanswered, so none calls for sending again.
+        try:
+            return m.expect(wire.decode_reply(message[0])[1], wire.Welcome)
+        except wire.MALFORMED:
+            raise ServerUnavailable(f"what answers at {self.address} is not an envserver") from None
+
+    def _no_answer(self) -> ServerUnavailable:
+        return ServerUnavailable(
+            f"the server at {self.address} did not answer within {self._timeout:g} s; check the "
+            "address, and any firewall on the way"
+        )
+
+    # ---- Talking. ----
+
+    def _talk(self, work: Callable[..., None], *arguments: object) -> None:
+        """A signal handler that closes the line meanwhile leaves the sockets for this to close."""
+        with self._talking:
+            try:
+                self._busy = True
+                work(*arguments)
+            finally:
+                self._busy = False
+                if self._closing:
+                    self.close()
+
+    def _transmit(self) -> None:
+        for call in self.pending:
+            if call.outcome or self._ended or (call.number or math.inf) <= self._sent:
+                continue
+            if call.number is None:
+                if refusal := self._refusal(call):
+                    call.outcome = refusal, ()
+                    continue
+                call.number = self._numbered = self._numbered + 1
+            self._dialer.send((wire.encode((call.number, self._heard, call.request)), *call.frames))
+            self._sent = call.number
+
+    def _await(self, call: Call, watch: Watch) -> None:
+        """Until a message comes, which may be the call's reply."""
+        silence = absence = None
+        while True:
+            if self._sent < self._numbered or not self.pending[-1].number:
+                self._transmit()
+            if call.outcome:
+                return
+            if self._ended:
+                raise self._ended.error()
+            if message := self._dialer.receive():
+                number, reply = wire.decode_reply(message[0])
+                if number == call.number:
+                    call.outcome, self._heard = (reply, message[1:]), number
+                else:
+                    self._overhear(number, reply)
+                return
+            self._follow_handshakes()
+            if watch:
+                watch()
+            absence = None if self._dialer.is_joined else absence or Timeout(self._timeout)
+            if absence and absence.is_spent():
+                absence = None
+                self._check_presence()
+            silence = silence or Timeout(self._terms.grace_seconds)
+            if silence.is_spent():
+                raise ServerUnavailable(
+                    f"the server at {self.address} has been silent for "
+                    f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
+                    "check the network, then open a new pool"
+                )
+
+    def _refusal(self, call: Call) -> m.Failure | None:
+        if not isinstance(call.request, wire.Step):  # Its size was checked when the pool opened.
+            try:
+                sizes = len(wire.encode((2**62, 2**62, call.request))), *map(len, call.frames)
+                self.require_frame(max(sizes), "the request")
+            except OutOfCapacity as error:
+                return m.Failure.of(error)
+        return None
+
+    def _overhear(self, number: int, reply: wire.Reply) -> None:
+        """Replies come in order, so news of a later one means that the awaited one was lost."""
+        if isinstance(reply, m.Failure) and not number:
+            self._end(f"{self.address}: {reply.message}")
+        elif isinstance(reply, wire.Pulse) and reply.answered > self._heard:
+            self._sent = 0
+
+    def _follow_handshakes(self) -> None:
+        for event in self._dialer.events():
+            self._sent = 0 if event == JOINED else self._sent
+            self._failed_handshakes = 0 if event == JOINED else self._failed_handshakes + 1
+            if event & REFUSED:
+                self._end(self._replaced())
+
+    def _check_presence(self) -> None:
+        """Silence may be a cut, which can heal. A host that refuses the port has no gateway."""
+        try:
+            knock(self._endpoint, _KNOCK_SECONDS)
+        except (ConnectionRefusedError, ConnectionResetError):
+            raise ServerUnavailable(
+                f"the server at {self.address} has stopped, and its pools with it; start it "
+                "again, then open a new pool"
+            ) from None
+        except OSError:
+            self._failed_handshakes = 0
+        if self._failed_handshakes >= _HANDSHAKES:
+            raise ServerUnavailable(self._replaced())
+
+    def _replaced(self) -> str:
+        return f"{self.address} now has a server with another key; connect again"
+
+    def _end(self, why: str) -> None:
+        self._ended = self._ended or m.Failure.of(ServerUnavailable(why))
+
+    def _say_bye(self) -> None:
+        patience = Timeout(min(self._timeout, self._terms.grace_seconds))
+        self._dialer.send(_BYE)
+        while not patience.is_spent():
+            if message := self._dialer.receive():
+                number, reply = wire.decode_reply(message[0])
+                if not number and isinstance(reply, m.Done | m.Failure):
+                    return
+            elif JOINED in list(self._dialer.events()):
+                self._dialer.send(_BYE)
+            elif self._dialer.is_cut:
+                return  # The server is gone, or the lease will run out.
+
+
+def _abandon(dialer: ReconnectingSocket, talking: "threading.RLock") -> None:
+    """For a line that was never closed: free its pool now, not after the grace time."""
+    sitter.remove(dialer.token)
+    if talking.acquire(blocking=False):
+        try:
+            dialer.send(_BYE)
+            dialer.close(_LINGER_MS)
+        finally:
+            talking.release()

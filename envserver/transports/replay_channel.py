@@ -1,0 +1,105 @@
+"""Replay requests on this machine: to the coordinator, or straight to the replay's process."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Sequence
+
+from envserver.pool.forks import disown_on_fork
+from envserver.pool.transport import Frame
+from envserver.protocol import messages as m
+from envserver.protocol import replay_messages as r
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest, ServerUnavailable, WorkerCrashed
+from envserver.replay import wire
+from envserver.transports.connection import Connection
+
+_MAX_STREAMS = 16
+
+
+class LocalChannel:
+    """See Channel. A gateway passes it whatever a remote client sent."""
+
+    def __init__(self, path: str, timeout: float) -> None:
+        self._path = path
+        self._timeout = timeout
+        self._streams: dict[tuple[str, str], socket.socket] = {}  # The idle ones, oldest first.
+        self._lock = threading.Lock()
+        self._closed = False
+        disown_on_fork(self)
+
+    def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
+        if self._closed:
+            raise ServerUnavailable("the connection to the server's replays is closed")
+        try:
+            request = r.decode_request(header)
+            if wire.payload_bytes(frames) > r.MAX_PAYLOAD_BYTES:
+                raise InvalidRequest(f"one call may carry {text.size(r.MAX_PAYLOAD_BYTES)}")
+        except InvalidRequest as error:
+            return m.encode(m.Failure.of(error)), []
+        if not isinstance(request, r.Direct):
+            with contextlib.closing(Connection(self._path, self._timeout)) as connection:
+                reply = connection.ask(m.ReplayCall(bytes(header)))
+            return reply.header if isinstance(reply, m.ReplayAnswer) else m.encode(reply), []
+        with self._lock:
+            idle = self._streams.pop((request.name, request.uid), None)
+        stream = idle or self._connect(request)
+        if not isinstance(stream, socket.socket):
+            return m.encode(stream), []
+        return self._exchange(stream, request, header, frames)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._streams:
+                self._streams.popitem()[1].close()
+
+    __del__ = close
+
+    def disown(self) -> None:
+        self._lock = threading.Lock()
+        self.close()
+
+    def _connect(self, request: r.Direct) -> socket.socket | m.Reply:
+        with contextlib.closing(Connection(self._path, self._timeout)) as connection:
+            reply = connection.ask(m.ReplayConnect(request.name, request.uid))
+            if not isinstance(reply, m.Done):
+                return reply
+            stream = socket.socket(fileno=os.dup(connection.segment_descriptor()))
+        stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
+        return stream
+
+    def _exchange(
+        self, stream: socket.socket, request: r.Direct, header: bytes, frames: Sequence[Frame]
+    ) -> tuple[bytes, list[Frame]]:
+        """A stream is kept only after a whole exchange, so no reply can go to the wrong request."""
+        sent = answered = False
+        try:
+            wire.send(stream, header, frames)
+            sent = True
+            reply, payload = wire.receive(stream)
+            answered = True
+        except TimeoutError:
+            silence = ServerUnavailable(
+                f"replay {request.name!r} did not answer within {self._timeout:g} s; is its "
+                "process suspended?"
+            )
+            return m.encode(m.Failure.of(silence)), []
+        except ConnectionError as error:
+            # Only an add is unsafe to repeat. A reset means that the request was left unread.
+            if not (sent and isinstance(request, r.Add)) or isinstance(error, ConnectionResetError):
+                return m.encode(m.Later(lost=True)), []
+            doubt = WorkerCrashed(
+                f"the process of replay {request.name!r} ended during add(); its rows are kept"
+            )
+            return m.encode(m.Failure.of(doubt)), []
+        finally:
+            with self._lock:
+                if answered and not self._closed:
+                    self._streams[request.name, request.uid] = stream
+                else:
+                    stream.close()
+                if len(self._streams) > _MAX_STREAMS:
+                    self._streams.pop(next(iter(self._streams))).close()
+        return bytes(reply), [payload] if payload else []

@@ -1,0 +1,1 @@
+"""A host for each kind of env."""

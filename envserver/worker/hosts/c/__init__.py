@@ -1,0 +1,1 @@
+"""Envs written against envserver.h."""

@@ -1,0 +1,81 @@
+"""Times a C env in the runner's own loop, with no server and no trainer."""
+
+import array
+import mmap
+import os
+import random
+import struct
+import time
+
+from envserver._native.runner import Runner
+from envserver.protocol.spec import Plan, Source
+from envserver.shm.layout import Layout
+from envserver.worker.forked import run_forked
+from envserver.worker.hosts.c.host import CHost
+
+_PROBE_ENVS = 2048  # With fewer, the calls would cost as much as a fast env's steps.
+_PROBE_BYTES = 1 << 22
+_PROBE_SECONDS = 0.004
+_PATIENCE_SECONDS = 0.25
+_UNKNOWN_COST_NS = 1e6  # An env that could not be timed so quickly is taken to be slow.
+_TAPE_SLACK = 61
+
+
+def bare_rate(library: CHost | str | os.PathLike[str], num_envs: int, seconds: float) -> float:
+    """Env steps per second in this process, under random actions."""
+    host = library if isinstance(library, CHost) else CHost(Source("c", os.fspath(library)))
+    steps, durations = _run(host, num_envs, seconds)
+    return steps * len(durations) / sum(durations)
+
+
+def cost_ns(host: CHost) -> float:
+    """One env step's cost. It is timed in a fork, so that the worker's own state is untouched."""
+    row_bytes = host.spec.observation.nbytes + host.spec.state_bytes
+    groups = max(1, min(_PROBE_ENVS, _PROBE_BYTES // row_bytes) // host.spec.row_multiple)
+
+    def measure(out: int) -> None:
+        steps, durations = _run(host, groups * host.spec.row_multiple, _PROBE_SECONDS)
+        os.write(out, struct.pack("d", sorted(durations)[len(durations) // 2] / steps * 1e9))
+
+    result = run_forked(measure, _PATIENCE_SECONDS).written
+    return float(struct.unpack("d", result)[0]) if result else _UNKNOWN_COST_NS
+
+
+def _run(host: CHost, num_envs: int, seconds: float) -> tuple[int, list[float]]:
+    spec = host.spec
+    layout = Layout(
+        Plan(
+            env=spec.name,
+            spec=spec,
+            runs=((num_envs,),),
+            first_ids=(0,),
+            max_episode_steps=spec.max_episode_steps,
+        )
+    )
+    memory = mmap.mmap(-1, layout.size)
+    runner = Runner(memory, layout, 0, host.driver(memory, layout, 0), 0)
+    actions, flags = layout.columns["action"], layout.columns["reset"].offset
+    tape, size = _action_tape(layout, num_envs + _TAPE_SLACK), num_envs * actions.row_bytes
+    memory[flags : flags + num_envs] = b"\1" * num_envs
+    runner.execute("reset", 0)
+    durations: list[float] = []
+    start = now = time.perf_counter()
+    while not durations or now < start + seconds:
+        first = random.randrange(_TAPE_SLACK) * actions.row_bytes
+        memory[actions.offset : actions.offset + size] = tape[first : first + size]
+        runner.execute("step", 0)
+        before, now = now, time.perf_counter()
+        durations.append(now - before)
+    runner.close()
+    return num_envs, durations
+
+
+def _action_tape(layout: Layout, rows: int) -> memoryview:
+    tape: array.array[int] | array.array[float]
+    if layout.action_low:
+        bounds = list(zip(layout.action_low, layout.action_high, strict=True)) * rows
+        code = "B" if layout.columns["action"].dtype == "uint8" else "i"
+        tape = array.array(code, (random.randint(low, high) for low, high in bounds))
+    else:
+        tape = array.array("f", (random.uniform(-1, 1) for _ in range(rows * layout.action_size)))
+    return memoryview(tape).cast("B")

@@ -1,0 +1,164 @@
+"""Hosts Gymnasium envs."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+
+from envserver._native.python_driver import PythonDriver
+from envserver._native.runner import Runner
+from envserver.protocol import values
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.messages import Answer, Order
+from envserver.protocol.spec import VECTOR_OPTION, Source
+from envserver.shm.layout import Layout
+from envserver.worker.hosts.gymnasium import faults, guards, sample
+from envserver.worker.hosts.gymnasium.envs import PythonEnvs
+from envserver.worker.hosts.gymnasium.making import Env, Maker
+
+_THE_POOL_CALLS = ("step", "reset", "close")
+# Any other method may change its env, so no row of a replay may span a call to it.
+_READERS = ("render", "action_masks", "get_wrapper_attr", "has_wrapper_attr", "__str__")
+
+
+class PythonHost:
+    """See Host."""
+
+    def __init__(self, source: Source, packed: bytes) -> None:
+        self._source = source
+        options = _read_options(packed)
+        vector = options.pop(VECTOR_OPTION, None)
+        wishes = vector if isinstance(vector, dict) else {}
+        if wishes.get("render_mode") is not None:
+            options["render_mode"] = wishes["render_mode"]
+        self._check_options(options)
+        self._sample: Env | None = None
+        with _blaming(source.target):
+            self._maker = Maker(source, options)
+            if source.spec:
+                self.spec = source.spec
+            else:
+                self._sample = self._maker(0)
+                masks = bool(wishes.get("masks", True))
+                self.spec = sample.read_spec(self._sample, source, options, bool(wishes), masks)
+
+    def cost_ns(self) -> float:
+        assert self._sample
+        return sample.cost_ns(self._sample)
+
+    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
+        if self._sample is not None:
+            with _blaming(self._source.target):
+                self._sample.close()
+            self._sample = None
+        self._envs = PythonEnvs(self._maker, layout.plan, self._source.trusted)
+        self._runs = [runs[slot] for runs in layout.runs]
+        self._driver = PythonDriver(self._envs, slot)
+        return self._driver.capsule
+
+    def carry_out(self, order: Order, runner: Runner) -> Answer:
+        envs, ids = self._envs, memoryview(order.ids or b"").cast("q").tolist()
+        match order.verb:
+            case "call" | "get_attr" | "has_attr" | "set_attr":
+                return self._reach(order, ids, runner)
+            case "is_wrapped":
+                found = (order.name in _wrapper_classes(env) for env in self._own(ids))
+                return Answer(items=tuple(map(values.pack, found)))
+            case "notes":
+                return Answer(items=tuple(envs.spilled.get(env_id, b"") for env_id in ids))
+            case "reset_options":
+                options = self._unpack(order.payload)
+                self._check_options(options)
+                had, envs.reset_options = envs.reset_options is not None, options
+                return Answer(payloads=(bytes([had]),))
+            case "pickle" if envs.trusted:
+                try:
+                    with _blaming(self.spec.name):
+                        envs.save(ids)
+                    return Answer(items=tuple(runner.save(order.ids or b"")))
+                finally:
+                    envs.saved.clear()
+            case "log":
+                return Answer()
+        raise InvalidRequest(f"{order.verb!r} is not something that a Python env does here")
+
+    def _own(self, ids: list[int]) -> list[Env]:
+        for env_id in ids:
+            if not any(0 <= env_id - run.index < run.count for run in self._runs):
+                raise InvalidRequest("the env is another worker's")
+            with _blaming(f"env {env_id}"):  # After a restart, its buffer may not have run yet.
+                self._envs.make(env_id, replacing=True)
+        return [self._envs.envs[env_id] for env_id in ids]
+
+    def _reach(self, order: Order, ids: list[int], runner: Runner) -> Answer:
+        """Each item of the answer is a packed result, or empty if the env has no such name."""
+        name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
+        if name in _THE_POOL_CALLS and order.verb != "has_attr":
+            raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
+        envs = self._own(ids)
+        sent = [self._unpack(each) for each in order.items or [order.payload] * len(ids)]
+        if not trusted and name not in guards.open_names(self.spec):
+            for env, each in zip(envs, sent, strict=True):
+                guards.check_access(env, name, each, setting)
+        results = []
+        for env_id, env, each in zip(ids, envs, sent, strict=True):
+            with _blaming(f"{name!r} of env {env_id}"):
+                if setting:
+                    runner.cut(env_id)
+                    env.set_wrapper_attr(name, each)
+                    result = None
+                elif order.verb == "has_attr":
+                    result = _find(env, name) is not _MISSING
+                elif (result := _find(env, name)) is _MISSING:
+                    results.append(b"")
+                    continue
+                elif callable(result) and order.verb == "call":
+                    if name not in _READERS:
+                        runner.cut(env_id)
+                    result = result(*each[0], **each[1])
+            results.append(values.pack(result, f"{name!r} of env {env_id}", trusted=trusted))
+        return Answer(items=tuple(results))
+
+    def _unpack(self, data: bytes) -> Any:
+        with _blaming("reading what was sent"):
+            return values.unpack(data, trusted=self._source.trusted)
+
+    def _check_options(self, options: object) -> None:
+        if self._source.kind == "gym" and not self._source.trusted:
+            guards.check_gym_options(options)
+
+
+_MISSING = object()
+
+
+def _find(env: Env, name: str) -> Any:
+    try:
+        return env.get_wrapper_attr(name)
+    except AttributeError:
+        return _MISSING
+
+
+def _wrapper_classes(env: Env) -> Iterator[str]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield from (f"{each.__module__}.{each.__name__}" for each in type(env).__mro__)
+        env = env.env
+
+
+def _read_options(packed: bytes) -> dict[str, Any]:
+    options = values.unpack(packed)
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise InvalidRequest("options are the env's keyword arguments, so their keys are strings")
+    return options
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    """What env code raises becomes a refusal, and the worker lives on."""
+    try:
+        yield
+    except InvalidRequest:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InvalidRequest(faults.explain(subject, error)) from None

@@ -1,0 +1,59 @@
+"""An env's whole state as a pickle, or a refusal where a pickle would not be its whole state."""
+
+import io
+import pickle
+import random
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import EzPickle
+
+from envserver.protocol import pickles
+from envserver.worker.hosts.gymnasium.faults import Fault
+from envserver.worker.hosts.gymnasium.making import Env
+
+
+def global_streams() -> bytes:
+    """The state of the random streams that all of a worker's envs share."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def blank_attributes(env: Env) -> set[str]:
+    """Those that a new env has not filled yet."""
+    return {name for name, value in vars(env.unwrapped).items() if value is None}
+
+
+def dumps(env: Env, blank: set[str], beside: object) -> bytes:
+    """A pickle of (env, beside)."""
+    attributes = vars(env.unwrapped)
+    whole = dict(attributes)
+    # Gymnasium's own envs keep pygame objects once they have drawn, and make them again at need.
+    if type(env.unwrapped).__module__.startswith("gymnasium.envs."):
+        for name in [name for name, value in whole.items() if _is_drawing(value)]:
+            del attributes[name]
+            if name in blank:
+                attributes[name] = None
+    try:
+        _Pickler(out := io.BytesIO()).dump((env, beside))
+    except (TypeError, AttributeError, ValueError, pickle.PicklingError) as error:
+        raise Fault(
+            f"cannot be pickled ({error}); give it a __getstate__ and __setstate__"
+        ) from None
+    finally:
+        attributes.update(whole)
+    return out.getvalue()
+
+
+def _is_drawing(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return type(first).__module__.startswith("pygame")
+
+
+class _Pickler(pickles.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if type(value).__getstate__ is EzPickle.__getstate__:
+            raise Fault(
+                f"cannot be saved: a pickle of {type(value).__name__} holds its arguments and not "
+                "its state; give it a __getstate__ and __setstate__ that do"
+            )
+        return super().reducer_override(value)

@@ -1,0 +1,155 @@
+"""A Gymnasium space -> a Space, and single values -> what the segment holds, or back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from envserver.protocol.spec import ITEM_BYTES, MAX_LEAVES, Space
+from envserver.worker.hosts.gymnasium.faults import Fault
+
+_INT32 = np.iinfo(np.int32)
+
+
+def observation_space(space: object) -> Space:
+    described = _describe(space, "observation")
+    if len(list(described.leaves())) > MAX_LEAVES:
+        raise Fault(
+            f"has more than {MAX_LEAVES} arrays in an observation; join some, as "
+            "gymnasium.wrappers.FlattenObservation does"
+        )
+    return described
+
+
+def action_space(space: object) -> Space:
+    """A single array that the board can check, which may stand for a space that is not one."""
+    real = _describe(space, "action")
+    if real.is_leaf and real.dtype.startswith("float"):
+        return real
+    leaves = list(real.leaves())
+    size = sum(leaf.size for leaf in leaves)
+    if any(leaf.dtype.startswith("float") for leaf in leaves):
+        return Space("box", "float64", (size,), (-np.inf,), (np.inf,), stands_for=real)
+    low, high = (
+        tuple(
+            min(max(x, _INT32.min), _INT32.max) for leaf in leaves for x in leaf.whole_bounds()[i]
+        )
+        for i in (0, 1)
+    )
+    if not real.is_leaf:
+        return Space("multi_discrete", "int64", (size,), low, high, stands_for=real)
+    if (list(low), list(high)) == real.whole_bounds():
+        return real
+    return replace(real, low=low, high=high, stands_for=real)
+
+
+def _describe(space: Any, role: str) -> Space:
+    if isinstance(space, spaces.Dict) and space and all(isinstance(key, str) for key in space):
+        parts = tuple(_describe(part, role) for part in space.values())
+        return Space("dict", parts=parts, names=tuple(map(str.__str__, space)))
+    if isinstance(space, spaces.Tuple) and space:
+        return Space("tuple", parts=tuple(_describe(part, role) for part in space))
+    array: Any = space
+    if getattr(getattr(space, "dtype", None), "name", None) in ITEM_BYTES and all(
+        array.shape or ()
+    ):
+        form = array.dtype.name, tuple(map(int, array.shape or ()))
+        if isinstance(space, spaces.Box):
+            return Space("box", *form, _bound(space.low), _bound(space.high))
+        if isinstance(space, spaces.Discrete):
+            first = int(space.start)
+            return Space("discrete", *form, (first,), (first + int(space.n) - 1,))
+        if isinstance(space, spaces.MultiDiscrete):
+            last = space.start + (space.nvec - 1)
+            return Space("multi_discrete", *form, _bound(space.start), _bound(last))
+        if isinstance(space, spaces.MultiBinary):
+            return Space("multi_binary", *form, (0,), (1,))
+    raise Fault(
+        f"has {space!r:.100} in its {role} space, which has no fixed array to share; wrap the env "
+        "so that it uses only Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Tuple and "
+        "Dict (with string keys), none of them empty"
+    )
+
+
+def _bound(bound: NDArray[Any]) -> tuple[int | float, ...]:
+    flat = bound.ravel().astype(np.uint8) if bound.dtype == bool else bound.ravel()
+    return tuple((flat[:1] if (flat == flat[0]).all() else flat).tolist())
+
+
+class Leaf:
+    """One array of an observation, and the keys that lead to it."""
+
+    def __init__(self, space: Space, path: tuple[str | int, ...]) -> None:
+        self.path = path
+        self.dtype = np.dtype(space.dtype)
+        self.shape = space.shape
+        self._name = "observation" + "".join(f"[{key!r}]" for key in path)
+
+    def fit(self, obs: Any) -> NDArray[Any]:
+        """Its part of `obs`, in the space's dtype. Only a float may be rounded on the way."""
+        try:
+            for key in self.path:
+                obs = obs[key]
+        except (LookupError, TypeError):
+            raise Fault(f"returned no {self._name}, which its space has") from None
+        try:
+            given = np.asarray(obs)
+        except ValueError:
+            given = np.array(None)
+        if given.dtype.kind not in "biuf":
+            raise Fault(f"returned {obs!r:.80} as {self._name}, which is no array of numbers")
+        if given.shape != self.shape:
+            raise Fault(
+                f"returned {self._name} with shape {given.shape}, but its space has {self.shape}"
+            )
+        if given.dtype == self.dtype or self.dtype.kind == "f":
+            return np.asarray(given, self.dtype)
+        with np.errstate(invalid="ignore"):
+            array = given.astype(self.dtype)
+        if (changed := given[array != given]).size:
+            raise Fault(
+                f"returned {changed[0]} in {self._name}, which its space's {self.dtype} cannot hold"
+            )
+        return array
+
+
+def leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
+    if space.is_leaf:
+        yield Leaf(space, path)
+    for number, part in enumerate(space.parts):
+        yield from leaves(part, (*path, space.names[number] if space.names else number))
+
+
+def unflatten(space: Space, row: NDArray[Any]) -> Any:
+    """A Dict's or Tuple's action, from its numbers end to end."""
+    if space.is_leaf:
+        part = row.reshape(space.shape).astype(space.dtype)
+        if part.dtype.kind != "f" and (part.ravel() != row).any():
+            raise Fault(f"was sent {row} as whole numbers; give step() a dict or tuple of arrays")
+        return part[()]
+    parts, start = [], 0
+    for each in space.parts:
+        end = start + sum(leaf.size for leaf in each.leaves())
+        parts.append(unflatten(each, row[start:end]))
+        start = end
+    return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
+
+
+def pack_mask(mask: Any, size: int) -> bytes:
+    """info["action_mask"] as bits. A MultiDiscrete's may come as one array for each part."""
+    try:
+        if isinstance(mask, tuple | list) and mask and np.ndim(mask[0]):
+            mask = np.concatenate([np.ravel(part) for part in mask])
+        given = np.asarray(mask)
+        allowed = given == 1
+        if given.size == size and np.count_nonzero(allowed) == np.count_nonzero(given):
+            return np.packbits(allowed, bitorder="little").tobytes()
+    except (TypeError, ValueError):
+        pass
+    raise Fault(
+        f'returned {mask!r:.80} as info["action_mask"], which must be {size} zeros and ones; with '
+        'masks="off" it is an info like any other'
+    )
