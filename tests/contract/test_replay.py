@@ -72,6 +72,12 @@ def test_priorities_weights_and_stale_updates(client, make_replay):
     assert expected.items() <= status_of(client, replay.name).items()
 
 
+def test_one_error_of_zero_leaves_the_other_weights_alone(make_replay):
+    add_numbered(replay := make_replay(beta=1, seed=0), 0, 1000)
+    replay.update(replay.sample(1).ids, [0.0])
+    assert replay.sample(64).weights.tolist() == [1] * 64
+
+
 def test_the_ids_of_another_replay_are_refused(make_replay):
     replays = [make_replay(seed=seed) for seed in (0, 1)]
     for replay in replays:

@@ -88,7 +88,7 @@ def test_it_acts_as_a_dict_of_priorities_does(capacity, alpha, max_error, script
             written += len(new)
             model = {id: p for id, p in model.items() if id >= written - capacity}
         ids, weights, rows = ring.sample(50)
-        beta, lowest = min(1, 0.3 + 0.1 * batches), min(model.values())
+        beta, lowest = min(1, 0.3 + 0.1 * batches), min(model[id] for id in ids)
         assert rows[:, 0].tolist() == ids.tolist()
         assert weights == pytest.approx([(model[id] / lowest) ** -beta for id in ids], rel=1e-6)
         assert ring.store.total() == pytest.approx(math.fsum(model.values()), rel=1e-14)

@@ -241,7 +241,8 @@ es_outcome es_store_sample(es_store *store, int64_t min_size, const es_sample *s
     if (tally->size < min_size || !tally->size)
         return unlock(store, ES_TOO_FEW);
     const es_tree *tree = &store->tree;
-    const double slice = es_tree_total(tree) / (double)sample->count, lowest = es_tree_lowest(tree);
+    const double slice = es_tree_total(tree) / (double)sample->count;
+    double lowest = MOST_PRIORITY;
     const double beta = fmin(store->beta + store->beta_increment * (double)tally->batches, 1);
     const int64_t cursor = tally->written % store->capacity;
     const int64_t lap = tally->first_id + tally->written - cursor; /* Slot 0's id, on this lap. */
@@ -253,6 +254,12 @@ es_outcome es_store_sample(es_store *store, int64_t min_size, const es_sample *s
         for (int32_t i = 0; i < count; i++)
             points[i] = ((double)(first + i) + es_uniform(&rng, 0, 1)) * slice;
         es_tree_find(tree, points, slots, count);
+        for (int32_t i = 0; i < count; i++)
+            lowest = fmin(lowest, tree->sum[0][slots[i]]);
+    }
+    for (int64_t first = 0; first < sample->count; first += CHUNK) {
+        const int32_t count = (int32_t)least(CHUNK, sample->count - first);
+        int64_t *slots = sample->ids + first;
         for (int32_t i = 0; i < count; i++) {
             __builtin_prefetch(row_at(store, slots[i]));
             __builtin_prefetch(row_at(store, slots[i] + 1) - 1);
