@@ -1,7 +1,6 @@
 """`Actors`: the loop on a thread of its own."""
 
 import atexit
-import queue
 import threading
 import weakref
 from typing import Any, Self
@@ -31,11 +30,6 @@ def require_free(pool: Pool) -> None:
         raise CallOrderError("Actors are running this pool; stop() them, or open another pool")
 
 
-def _bounded_queue_behind(callback: object) -> "queue.Queue[Any] | None":
-    owner = getattr(callback, "__self__", None)
-    return owner if isinstance(owner, queue.Queue) and owner.maxsize > 0 else None
-
-
 class Actors:
     """Plays a pool in the background, calling `policy(batch) -> actions` on each buffer in turn.
 
@@ -60,7 +54,6 @@ class Actors:
         self._quota = None if episodes_per_env is None else Quota(pool, episodes_per_env)
         self._loop = Loop(pool, combine(pool, policy), self._quota, on_experience)
         self._gate = self._loop.gate
-        self._inbox = _bounded_queue_behind(on_experience)
         self._ended = threading.Event()
         self._error: BaseException | None = None
         self._told = False
@@ -79,17 +72,18 @@ class Actors:
         return self
 
     def pause(self) -> None:
-        """Return once no policy call is running. Until `resume`, the loop leaves the pool alone."""
+        """Return once no policy call is running. The loop goes on when every pause is lifted."""
         self._gate.pause()
         self._raise_new_error()
 
     def resume(self) -> None:
+        """Lift one pause: this thread's own if it has one, or else the oldest."""
         self._gate.resume()
         self._raise_new_error()
 
     def stop(self, timeout: float | None = None) -> bool:
         """End the loop, and wait as `join` does. The steps in flight are seen through first."""
-        self._ask_to_stop()
+        self._gate.stop()
         ended = self._wait(timeout)
         self._raise_new_error()
         return ended
@@ -99,7 +93,7 @@ class Actors:
 
         The thread that paused the loop would wait for itself, so it gets its answer at once.
         """
-        holding = self._gate.pauser is threading.current_thread() and not self._gate.stopping
+        holding = threading.current_thread() in self._gate.pauses and not self._gate.stopping
         ended = self._wait(0 if holding and timeout is None else timeout)
         self._told = False
         self._raise_new_error()
@@ -153,18 +147,9 @@ class Actors:
             atexit.unregister(self._stop_at_exit)
             self._ended.set()
 
-    def _ask_to_stop(self) -> None:
-        """A queue's reader may be the thread that now waits, so make room for the last steps."""
-        self._gate.stop()
-        inbox, self._inbox = self._inbox, None
-        if inbox and self.running:
-            with inbox.not_full:
-                inbox.maxsize += len(self.pool.buffer_slices) + 1
-                inbox.not_full.notify_all()
-
     def _stop_at_exit(self) -> None:
         """A thread that is still inside native code as the interpreter ends would abort it."""
-        self._ask_to_stop()
+        self._gate.stop()
         if self._gate.runner and self._gate.runner.is_alive():  # Not so in a forked child.
             self._wait(_EXIT_SECONDS)
 

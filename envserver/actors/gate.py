@@ -12,7 +12,7 @@ class Gate:
     def __init__(self) -> None:
         self.attention = False  # Paused or stopping.
         self.stopping = False
-        self.pauser: threading.Thread | None = None
+        self.pauses: list[threading.Thread] = []  # The thread behind each, oldest first.
         self.runner: threading.Thread | None = None
         self._inside = False
         self._changed = threading.Condition()
@@ -20,7 +20,7 @@ class Gate:
     def enter(self) -> None:
         """For the loop: come in, once it is not paused."""
         with self._changed:
-            self._changed.wait_for(lambda: self.pauser is None or self.stopping)
+            self._changed.wait_for(lambda: not self.pauses or self.stopping)
             self._inside = True
 
     def leave(self) -> None:
@@ -31,13 +31,21 @@ class Gate:
 
     def pause(self) -> None:
         with self._changed:
-            self.pauser, self.attention = threading.current_thread(), True
-            if self.pauser is not self.runner:
-                self._changed.wait_for(lambda: not self._inside or self.pauser is None)
+            self.pauses.append(thread := threading.current_thread())
+            self.attention = True
+            try:
+                if thread is not self.runner:
+                    self._changed.wait_for(lambda: not self._inside or not self.pauses)
+            except BaseException:  # Ctrl-C. The caller has no pause, and will not lift one.
+                self.resume()
+                raise
 
     def resume(self) -> None:
         with self._changed:
-            self.pauser, self.attention = None, self.stopping
+            thread = threading.current_thread()
+            if self.pauses:
+                self.pauses.remove(thread if thread in self.pauses else self.pauses[0])
+            self.attention = self.stopping or bool(self.pauses)
             self._changed.notify_all()
 
     def stop(self) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from envserver.actors import rows
 from envserver.actors.experience import Decision, Experience
 from envserver.actors.gate import Gate
+from envserver.actors.queues import unblocked_by_stop
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policy
 from envserver.pool.batch import Batch
@@ -33,7 +34,7 @@ class Loop:
         self.gate = Gate()
         self.loops = self.steps = self.episodes = self.lost = 0
         self._pool, self._policy, self._quota = pool, policy, quota
-        self._on_experience = on_experience
+        self._on_experience = on_experience and unblocked_by_stop(on_experience, self.gate)
         self._mode = pool.plan.autoreset
         self._tracing = False
         # For each buffer that is stepping: what led to it, and which envs use their actions.

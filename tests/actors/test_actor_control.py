@@ -87,9 +87,27 @@ def test_join_waits_through_another_threads_pause(pool):
     assert not actors.start().join()
     (other := threading.Thread(target=actors.pause)).start()
     other.join()
+    actors.resume()
     assert actors.loops == 0 and np.isnan(actors.returns).all()
     threading.Timer(0.05, actors.resume).start()
     assert actors.join() and actors.episodes == 12
+
+
+@pytest.mark.parametrize("inner_thread", [False, True])
+def test_a_pause_holds_until_its_own_resume(pool, inner_thread):
+    def look():
+        actors.pause()
+        actors.resume()
+
+    with Actors(pool, zeros) as actors:
+        actors.pause()
+        other = threading.Thread(target=look)
+        (other.start(), other.join()) if inner_thread else look()
+        loops = actors.loops
+        time.sleep(0.1)
+        assert actors.loops == loops
+        actors.resume()
+        eventually(lambda: actors.loops > loops)
 
 
 def test_a_policy_may_pause_and_stop_its_own_loop(pool):
@@ -203,3 +221,14 @@ def test_stopping_with_a_full_queue_ends_and_loses_no_step(embedded, mode):
         eventually(lambda: inbox.full() and actors.loops > 1)
         assert actors.stop(timeout=20)
     assert sum(len(each.env_ids) for each in inbox.queue) == actors.steps > 0
+    assert inbox.maxsize == 1
+
+
+def test_two_loops_that_fill_one_queue_both_stop(embedded, pool):
+    inbox = queue.Queue(2)
+    with open_countdown(embedded) as other:
+        both = [Actors(each, zeros, on_experience=inbox.put).start() for each in (pool, other)]
+        eventually(lambda: inbox.full() and all(actors.steps for actors in both))
+        assert all(actors.stop(timeout=20) for actors in both)
+    assert sum(len(each.env_ids) for each in inbox.queue) == sum(each.steps for each in both)
+    assert inbox.maxsize == 2
