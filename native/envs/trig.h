@@ -9,7 +9,8 @@
 #include "envserver.h"
 
 #define PI 3.14159265358979323846
-#define MAX_ANGLE 1e9 /* The most that put accepts; sine_cosine is within 2e-7 there. */
+#define MAX_ANGLE 1e9       /* The most that put accepts; sine_cosine is within 2e-7 there. */
+#define MAX_SINE (1 + 1e-6) /* The most that sine_cosine returns, with its error. */
 
 /* Adding this rounds a double to an integer, which then stands in the low bits of the sum. */
 #define ROUNDER 0x1.8p52

@@ -123,6 +123,15 @@ static void reset(es_env *env) {
     put(env, 0, state);
 }
 
+static const char *check_state(const es_env *env) {
+    double low[COLUMNS], high[COLUMNS];
+    for (int k = 0; k < COLUMNS; k++) {
+        low[k] = k < STATE_SIZE ? state_low[k] : -MAX_SINE;
+        high[k] = k < STATE_SIZE ? state_high[k] : MAX_SINE;
+    }
+    return check_lane(env, COLUMNS, low, high, OBS_SIZE, obs_low, obs_high);
+}
+
 static void render(const es_env *env, uint8_t *rgb) {
     const double link = SIDE / 4.4, goal = SIDE / 2 - link;
     double state[STATE_SIZE];
@@ -147,4 +156,4 @@ ES_EXPORT(.name = "Acrobot-v1", .summary = "Swing a two-link arm above a line",
                    .render_height = SIDE,
                    .render_width = SIDE},
           .reset = reset, .step_block = step_block, .get = get, .put = put, .render = render,
-          .plain_state = true);
+          .plain_state = true, .check_state = check_state);

@@ -157,6 +157,12 @@ static void put(es_env *env, int32_t value, const void *in) {
     place(env, in);
 }
 
+/* Wider than what put takes, since one step from there can square a speed. */
+static const char *check_state(const es_env *env) {
+    static const double low[] = {-2e9, -1e17, -2e9, -1e17}, high[] = {2e9, 1e17, 2e9, 1e17};
+    return check_lane(env, COLUMNS, low, high, COLUMNS, low, high);
+}
+
 static void render(const es_env *env, uint8_t *rgb) {
     const double scale = WIDTH / (2 * X_LIMIT), track = 300;
     double state[COLUMNS];
@@ -182,4 +188,4 @@ ES_EXPORT(.name = "CartPole-v1", .summary = "Balance a pole on a cart",
                        .max = 1,
                        .help = "Reward -1 for falling and 0 otherwise, in place of 1 a step"}},
           .reset = reset, .step_block = step_block, .get = get, .put = put, .render = render,
-          .plain_state = true);
+          .plain_state = true, .check_state = check_state);

@@ -30,4 +30,19 @@ static inline void write_lane(es_env *env, int size, const double *in) {
         state[i][env->lane] = in[i];
 }
 
+/* For check_state. The comparisons are written so that NaN fails them. */
+static inline const char *check_lane(const es_env *env, int columns, const double *state_low,
+                                     const double *state_high, int obs_size, const double *obs_low,
+                                     const double *obs_high) {
+    column *state = env->state;
+    const float *obs = env->obs[0];
+    for (int i = 0; i < columns; i++)
+        if (!(state[i][env->lane] >= state_low[i] && state[i][env->lane] <= state_high[i]))
+            return "an env's state is out of range";
+    for (int i = 0; i < obs_size; i++)
+        if (!(obs[i] >= (float)obs_low[i] && obs[i] <= (float)obs_high[i]))
+            return "an env's observation is out of range";
+    return NULL;
+}
+
 #endif

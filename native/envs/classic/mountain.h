@@ -38,6 +38,10 @@ static void get(const es_env *env, int32_t value, void *out) {
 
 static void reset(es_env *env) { put(env, 0, (double[]){es_uniform(env->rng, -0.6, -0.4), 0}); }
 
+static const char *check_state(const es_env *env) {
+    return check_lane(env, COLUMNS, lows, highs, COLUMNS, lows, highs);
+}
+
 static point on_road(double position) {
     const double scale = WIDTH / (MAX_POSITION - MIN_POSITION);
     return (point){(position - MIN_POSITION) * scale,
@@ -73,6 +77,7 @@ static void render(const es_env *env, uint8_t *rgb) {
              __VA_ARGS__},                                                                         \
     .options = {{.name = "goal_velocity",                                                          \
                  .help = "The least velocity at which reaching the flag counts"}},                 \
-    .reset = reset, .get = get, .put = put, .render = render, .plain_state = true
+    .reset = reset, .get = get, .put = put, .render = render, .plain_state = true,                 \
+    .check_state = check_state
 
 #endif

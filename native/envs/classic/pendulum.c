@@ -64,6 +64,13 @@ static void reset(es_env *env) {
     put(env, 0, state);
 }
 
+/* The angle is never wrapped, so play can carry it past what put takes. */
+static const char *check_state(const es_env *env) {
+    static const double low[] = {-1e3 * MAX_ANGLE, -MAX_SPEED, -MAX_SINE};
+    static const double high[] = {1e3 * MAX_ANGLE, MAX_SPEED, MAX_SINE};
+    return check_lane(env, COLUMNS, low, high, OBS_SIZE, obs_low, obs_high);
+}
+
 static void render(const es_env *env, uint8_t *rgb) {
     double state[STATE_SIZE];
     read_lane(env, STATE_SIZE, state);
@@ -87,4 +94,4 @@ ES_EXPORT(.name = "Pendulum-v1", .summary = "Swing a pendulum upright",
                        .max = 1e6,
                        .help = "Acceleration of gravity"}},
           .reset = reset, .step_block = step_block, .get = get, .put = put, .render = render,
-          .plain_state = true);
+          .plain_state = true, .check_state = check_state);

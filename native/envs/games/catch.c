@@ -46,7 +46,7 @@ static void step(es_env *env) {
     if (heading < 0 || heading >= CELLS)
         state->drift = -state->drift;
     state->ball_column += state->drift;
-    state->ball_row++;
+    state->ball_row += state->ball_row < FLOOR; /* A forged snapshot may play on from the floor. */
     paint(env, state->ball_row, state->ball_column, BALL);
 
     if (state->ball_row == FLOOR) {
@@ -56,6 +56,16 @@ static void step(es_env *env) {
         env->terminated = true;
         es_log(env->log, CAUGHT, caught);
     }
+}
+
+static const char *check_state(const es_env *env) {
+    const game *state = env->state;
+    if (state->ball_row < 0 || state->ball_row > FLOOR || state->ball_column < 0 ||
+        state->ball_column >= CELLS || state->drift < -1 || state->drift > 1)
+        return "the ball is off the screen, or too fast";
+    if (state->paddle < 0 || state->paddle > CELLS - PADDLE_CELLS)
+        return "the paddle is off the screen";
+    return NULL;
 }
 
 static void render(const es_env *env, uint8_t *rgb) {
@@ -72,4 +82,5 @@ ES_EXPORT(.name = "Catch-v0", .summary = "Catch a falling ball, from 84x84 pixel
                    .log = {[CAUGHT] = "caught"},
                    .render_height = ZOOM * SIDE,
                    .render_width = ZOOM * SIDE},
-          .reset = reset, .step = step, .render = render, .plain_state = true);
+          .reset = reset, .step = step, .render = render, .plain_state = true,
+          .check_state = check_state);

@@ -73,6 +73,18 @@ static void mask(const es_env *env, uint64_t *bits) {
     *bits = (FULL_BOARD ^ state->stones[0] ^ state->stones[1]) >> 8 * (ROWS - 1);
 }
 
+static const char *check_state(const es_env *env) {
+    const game *state = env->state;
+    const uint8_t *view = (const uint8_t *)state->view, *obs = env->obs[0];
+    uint64_t taken = state->stones[0] | state->stones[1];
+    if (state->stones[0] & state->stones[1] || taken & ~FULL_BOARD || taken >> 8 & ~taken)
+        return "a stone is off the board, in the air, or in another's cell";
+    uint8_t wrong = 0;
+    for (int i = 0; i < 2 * CELLS; i++)
+        wrong |= (view[i] & 0xfe) | (view[i] ^ obs[i]);
+    return wrong ? "the observation is not a picture of a board" : NULL;
+}
+
 static void render(const es_env *env, uint8_t *rgb) {
     const game *state = env->state;
     canvas picture = blank_canvas(rgb, ROWS * TILE, COLUMNS * TILE, BLUE);
@@ -96,4 +108,5 @@ ES_EXPORT(
                  .log = {[FIRST_SEAT_WINS] = "first_seat_wins", [DRAWS] = "draws"},
                  .render_height = ROWS * TILE,
                  .render_width = COLUMNS * TILE},
-        .reset = reset, .step = step, .mask = mask, .render = render, .plain_state = true);
+        .reset = reset, .step = step, .mask = mask, .render = render, .plain_state = true,
+        .check_state = check_state);

@@ -120,6 +120,34 @@ static void put(es_env *env, int32_t value, const void *in) {
     ((cover *)env->state)->pinned = *(const int32_t *)in;
 }
 
+/* All of the state follows from the graph and the picked nodes, so this works it out again. */
+static const char *check_state(const es_env *env) {
+    const graph_set *set = env->shared;
+    const cover *state = env->state;
+    if (state->graph < 0 || state->graph >= set->count || state->pinned < -1 ||
+        state->pinned >= set->count || *(const int32_t *)env->obs[GRAPH_FIELD] != state->graph)
+        return "an env is on a graph that this pool does not have";
+
+    const graph *g = &set->graphs[state->graph];
+    const uint8_t *picked = env->obs[PICKED_FIELD];
+    const int32_t *uncovered = uncovered_edges(env);
+    int32_t num_picked = 0, num_legal = 0;
+    bool agrees = true;
+    for (int32_t node = 0; node < set->max_nodes; node++) {
+        int32_t edges = 0;
+        if (node < g->num_nodes && !picked[node])
+            for (int32_t i = g->starts[node]; i < g->starts[node + 1]; i++)
+                edges += !picked[g->neighbours[i]];
+        agrees &= picked[node] <= (node < g->num_nodes) && uncovered[node] == edges &&
+                  (state->legal[node / 64] >> node % 64 & 1) == (edges > 0);
+        num_picked += picked[node];
+        num_legal += edges > 0;
+    }
+    if (!agrees || num_picked != state->num_picked || num_legal != state->num_legal)
+        return "an env's uncovered edges do not follow from its picked nodes";
+    return NULL;
+}
+
 static point on_ring(const graph *g, int32_t node) {
     return point_toward((point){SIDE / 2, SIDE / 2}, 2 * PI * node / g->num_nodes, 0.46 * SIDE);
 }
@@ -161,4 +189,4 @@ ES_EXPORT(.name = "MinVertexCover-v0", .summary = "Cover every edge of a graph w
                       {"graphs", ES_ARRAYS, .dtype = ES_INT64,
                        .help = "Your own (E, 2) edge arrays, in place of generated graphs"}},
           .setup = setup, .init = init, .reset = reset, .step = step, .mask = mask, .get = get,
-          .put = put, .render = render, .plain_state = true);
+          .put = put, .render = render, .plain_state = true, .check_state = check_state);
