@@ -21,6 +21,7 @@ from benchmarks.peers import CARTPOLE
 from benchmarks.pufferlib_peer import pufferlib_modes
 from benchmarks.serving import Server, confined_to, doublings, running_server, running_trainers
 from envserver.envs import registry
+from envserver.worker.hosts.c.host import CHost
 from envserver.worker.hosts.c.probe import bare_rate
 
 ACROBOT = "Acrobot-v1"
@@ -83,7 +84,7 @@ def overhead(report: Report) -> None:
         server.pool(ACROBOT, NUM_ENVS, workers=1) as one,
         server.pool(ACROBOT, NUM_ENVS, workers=2) as two,
     ):
-        bare = functools.partial(bare_rate, registry.find(ACROBOT).target, NUM_ENVS)
+        bare = functools.partial(bare_rate, CHost(registry.find(ACROBOT)), NUM_ENVS)
         contenders = {"C loop, no server": bare, "workers=1": one, "workers=2": two}
         rates = report.compare("Acrobot, 8,192 envs", contenders, rounds=9)
     share = rates["workers=1"] / rates["C loop, no server"]

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import select
 import signal
+import tempfile
 import traceback
 from collections.abc import Callable
 
@@ -21,32 +22,31 @@ class Outcome(Struct):
     output: str  # The end of its stdout and stderr.
     death: str  # Such as "was killed by SIGSEGV"; empty if the work returned.
 
-    def obituary(self) -> str:
+    def describe_death(self) -> str:
         return self.death + (f". Its last output:\n{self.output}" if self.output else "")
 
 
 def run_forked(work: Callable[[int], object], seconds: float | None = None) -> Outcome:
     """`work` gets a descriptor to write its results to."""
-    with open(os.memfd_create("results"), "rb") as results:
-        with open(os.memfd_create("output"), "rb") as output:
-            reader, writer = os.pipe()
-            if (child := os.fork()) == 0:
-                _work(work, results.fileno(), output.fileno())
-            os.close(writer)
-            finished = False
-            try:
-                finished = bool(select.select([reader], [], [], seconds)[0])
-            finally:
-                os.close(reader)
-                if not finished:
-                    os.kill(child, signal.SIGKILL)
-                code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
-            said = output.read().decode(errors="replace").strip()
+    with tempfile.TemporaryFile() as results, tempfile.TemporaryFile() as output:
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            _work(work, results.fileno(), output.fileno())
+        os.close(writer)
+        finished = False
+        try:
+            finished = bool(select.select([reader], [], [], seconds)[0])
+        finally:
+            os.close(reader)
+            if not finished:
+                os.kill(child, signal.SIGKILL)
+            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+        printed = output.read().decode(errors="replace").strip()
         results.seek(0)
         if not finished:
-            return Outcome(results.read(), said, f"did not finish within {seconds:g} s")
-        return Outcome(results.read(), said, "" if code == _RETURNED else describe_exit(code))
+            return Outcome(results.read(), printed, f"did not finish within {seconds:g} s")
+        return Outcome(results.read(), printed, "" if code == _RETURNED else describe_exit(code))
 
 
 def _work(work: Callable[[int], object], results: int, output: int) -> None:

@@ -64,7 +64,7 @@ public:
         hosted.action_high = action_high;
     }
 
-    nb::capsule make_driver(int32_t agents, int64_t pool_envs, bool alone,
+    nb::capsule make_driver(int32_t agents, int64_t pool_envs, bool alone, bool keeps_terminals,
                             std::vector<std::string> value_names) {
         names = std::move(value_names);
         values.clear();
@@ -73,6 +73,7 @@ public:
         hosted.agents = agents;
         hosted.pool_envs = pool_envs;
         hosted.alone = alone;
+        hosted.keeps_terminals = keeps_terminals;
         hosted.values = values.data();
         driver = es_hosted_driver(&hosted);
         return nb::capsule(&driver);

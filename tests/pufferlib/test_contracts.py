@@ -129,6 +129,14 @@ def test_a_restart_in_the_step_after_an_ending_is_no_episode(embedded):
     assert [length for batch in batches for length in batch.ended.lengths] == [3, 3, 3]
 
 
+@pytest.mark.parametrize("length, inline_restart", [(10, 0), (10, 1), (1, 1)])
+def test_a_terminal_that_is_never_cleared_ends_one_episode(embedded, length, inline_restart):
+    options = dict(observation_shape=1, actions=2, length=length, inline_restart=inline_restart)  # noqa: C408
+    with embedded.open(ENVS / "sticky" / "binding.c", 70, workers=1, options=options) as pool:
+        scores = envserver.evaluate(pool, lambda batch: [0] * 70, 3, seed=0)
+    assert scores.returns.tolist() == scores.lengths.tolist() == [[length] * 3] * 70
+
+
 @pytest.mark.parametrize(
     ("env", "options", "settings", "message"),
     [

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.utils import EzPickle
 
+import envserver
 from envserver import InvalidRequest, sample_legal
 from tests.python_envs import Orchard, Scripted, assert_same
 from tests.support import plain, trajectory, worker_pids
@@ -133,3 +134,11 @@ def test_a_snapshot_that_would_be_wrong_is_refused(embedded, kind, complaint):
         with pytest.raises(InvalidRequest, match=complaint):
             pool.snapshot()
         pool.step([0])
+
+
+def test_a_python_without_memfd_create(tmp_path, monkeypatch):
+    """conda-forge's builds lack it. Choosing the workers times a C env in a fork."""
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with envserver.make_vec("CartPole-v1", 4096) as envs:
+        assert envs.reset(seed=0)[0].shape == (4096, 4)

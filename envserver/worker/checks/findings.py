@@ -10,10 +10,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from envserver.pool.spaces import bounds
 from envserver.protocol.spec import EnvSpec, Space
 from envserver.toolchain.compiler import imported_names
 from envserver.worker.checks.runs import Attempt, Bench, Subject, attempt, leaf_name
-from envserver.worker.checks.slips import Oddities, saved_pointer, unnamed_log
+from envserver.worker.checks.warnings import WarningWatcher, saved_pointer, unnamed_log
 from envserver.worker.hosts.c.host import CHost
 from envserver.worker.hosts.c.probe import bare_rate
 
@@ -33,7 +34,7 @@ class Finding(Struct):
     words: str
 
 
-class _Solo(Struct):
+class _SingleRun(Struct):
     """What a run of one env showed."""
 
     fault: str = ""
@@ -47,7 +48,7 @@ class _Survey(Struct):
     trace: _Trace
     again: _Trace  # After a second reset with the same seeds.
     faults: list[str]
-    notes: list[str]
+    warnings: list[str]
 
 
 def examine(subject: Subject) -> Iterator[Finding]:
@@ -62,13 +63,15 @@ def examine(subject: Subject) -> Iterator[Finding]:
         yield _global_stream(streams, spec)
 
     fenced = attempt(subject, lambda host, doing: _fenced(host, doing, subject.steps))
-    solo = fenced.result or _Solo(fenced.fault)
-    if solo.fault:
-        yield Finding("FAULT", solo.fault)
+    single = fenced.result or _SingleRun(fenced.fault)
+    if single.fault:
+        yield Finding("FAULT", single.fault)
         return
     yield Finding("ok", "it stays within its own rows and state")
 
-    count = max(2, min(_envs_within(spec, _ROWS, _ROW_BYTES), _affordable(subject, solo.seconds)))
+    count = max(
+        2, min(_envs_within(spec, _ROWS, _ROW_BYTES), _envs_in_time(subject, single.seconds))
+    )
     first = attempt(subject, lambda host, doing: _survey(host, doing, count, subject.steps))
     if not (survey := first.result):
         yield Finding("FAULT", first.fault)
@@ -78,12 +81,12 @@ def examine(subject: Subject) -> Iterator[Finding]:
         yield Finding("ok", "observations are within their space, and no value is NaN or infinite")
     if spec.has_mask:
         yield Finding("ok", "every mask allows an action")
-    yield from (Finding("note", note) for note in survey.notes)
+    yield from (Finding("note", warning) for warning in survey.warnings)
 
     if "time" in imports:
         time.sleep(1)  # So that a seed taken from the clock differs.
     yield _determinism(subject, survey, count, alone=not (streams and spec.resets_itself))
-    yield _speed(subject, spec, _affordable(subject, solo.first_seconds))
+    yield _speed(subject, spec, _envs_in_time(subject, single.first_seconds))
 
 
 def _describe(spec: EnvSpec) -> str:
@@ -112,7 +115,7 @@ def _envs_within(spec: EnvSpec, rows: int, size: int) -> int:
     return max(1, min(rows, size // spec.observation.nbytes) // spec.row_multiple)
 
 
-def _affordable(subject: Subject, seconds_each: float) -> int:
+def _envs_in_time(subject: Subject, seconds_each: float) -> int:
     """A slow env gets fewer copies, so that it is not taken for one that hangs."""
     return max(1, int(subject.timeout * _TIMEOUT_SHARE / max(seconds_each, 1e-9)))
 
@@ -120,18 +123,18 @@ def _affordable(subject: Subject, seconds_each: float) -> int:
 # ---- Writes out of bounds. ----
 
 
-def _fenced(host: CHost, doing: _Doing, steps: int) -> _Solo:
+def _fenced(host: CHost, doing: _Doing, steps: int) -> _SingleRun:
     """One env, with no neighbour to hide what it writes."""
     bench, first_seconds = Bench(host, 0, 1, doing, guarded=True), 0.0
     for step in bench.play(steps):
         if step == 1:
             first_seconds = bench.seconds
-        for place in bench.strayed():
+        for place in bench.stray_writes():
             words = f"it writes {place}, into another env's; is .shape too small?"
-            return _Solo(f"{_when(step)}, {words}")
+            return _SingleRun(f"{_when(step)}, {words}")
     doing("close")
     bench.runner.close()
-    return _Solo("", first_seconds, bench.seconds)
+    return _SingleRun("", first_seconds, bench.seconds)
 
 
 def _overfilled(bench: Bench) -> Iterator[str]:
@@ -159,10 +162,10 @@ def _survey(host: CHost, doing: _Doing, count: int, steps: int) -> _Survey:
         for number, space in enumerate(spec.observation.leaves())
     ]
     watched.append(("its reward", bench.rows["reward"], (np.array(-np.inf), np.array(np.inf))))
-    oddities = Oddities(bench)
+    watcher = WarningWatcher(bench)
     for step in bench.play(steps):
         trace.append(bench.digests())
-        oddities.watch(step)
+        watcher.watch(step)
         for name, rows, (low, high) in watched:
             finite = np.isfinite(rows)
             for bounded, wrong in (
@@ -179,15 +182,14 @@ def _survey(host: CHost, doing: _Doing, count: int, steps: int) -> _Survey:
                         words += ", outside its space of {!s} to {!s}".format(*ends)
                     faults[name, bounded] = f"{words} (env {row})"
     found = [*faults.values(), *_overfilled(bench), *unnamed_log(host), *saved_pointer(bench)]
-    notes = list(oddities.notes(steps))
-    return _Survey(trace, [bench.digests() for _ in bench.play(steps)], found, notes)
+    warnings = list(watcher.warnings(steps))
+    return _Survey(trace, [bench.digests() for _ in bench.play(steps)], found, warnings)
 
 
 def _bounds(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
     """In the observation's own dtype, as the trainer's Box has them."""
     with np.errstate(over="ignore"):
-        low, high = (np.array(ends, space.dtype) for ends in (space.low, space.high))
-    return np.resize(low, space.shape), np.resize(high, space.shape)
+        return bounds(space)
 
 
 def _when(step: int) -> str:
@@ -208,23 +210,27 @@ def _determinism(subject: Subject, survey: _Survey, count: int, alone: bool) -> 
     repeat = trace(0, count)
     if repeat.result != survey.trace:
         cause = "does it read the clock, the system's entropy or memory that it never set?"
-        return _parting("two runs with the same seed", survey.trace, repeat, cause)
+        return _first_difference("two runs with the same seed", survey.trace, repeat, cause)
     if alone:
         last = trace(count - 1, 1)
         among = [rows[-len(rows) // count :] for rows in survey.trace]
         if last.result != among:
             cause = "does it keep state in a global or static variable?"
-            return _parting("an env alone and the same env among others", among, last, cause)
+            return _first_difference(
+                "an env alone and the same env among others", among, last, cause
+            )
     if survey.again != survey.trace:
         cause = "reset leaves something as the last episode had it"
         subjects = "a new env and a used one, reset with the same seed,"
-        return _parting(subjects, survey.trace, Attempt(survey.again), cause)
+        return _first_difference(subjects, survey.trace, Attempt(survey.again), cause)
     return Finding(
         "ok", "the same seed gives the same run" + ", whatever the other envs do" * alone
     )
 
 
-def _parting(subjects: str, expected: _Trace, other: Attempt[_Trace], cause: str) -> Finding:
+def _first_difference(
+    subjects: str, expected: _Trace, other: Attempt[_Trace], cause: str
+) -> Finding:
     if other.result is None:
         return Finding("FAULT", other.fault)
     step = next(i for i, rows in enumerate(other.result) if rows != expected[i])

@@ -44,7 +44,7 @@ class Attempt(Struct, Generic[_Result]):
 
 
 class Bench:
-    """Envs `first` to `first + count` of a pool, between rows that belong to nobody."""
+    """Envs `first` to `first + count` of a pool, with unused rows on both sides."""
 
     def __init__(
         self, host: CHost, first: int, count: int, doing: Callable[[str], None], guarded: bool
@@ -108,7 +108,7 @@ class Bench:
             for row in range(len(self.ids))
         ]
 
-    def strayed(self) -> Iterator[str]:
+    def stray_writes(self) -> Iterator[str]:
         """Where the envs have written outside their observation rows."""
         for number, side, margin_bytes in self._margins:
             if (margin_bytes != _PATTERN).any():
@@ -153,7 +153,8 @@ def attempt(
     if outcome.death:
         if outcome.death.startswith("did not finish"):
             outcome.death += " (if it is only slow, raise --timeout or lower --steps)"
-        return Attempt(fault=f"in {outcome.written[:64].decode().strip()}, it {outcome.obituary()}")
+        stage = outcome.written[:64].decode().strip()
+        return Attempt(fault=f"in {stage}, it {outcome.describe_death()}")
     made: Attempt[_Result] = pickle.loads(outcome.written[64:])
     return made
 

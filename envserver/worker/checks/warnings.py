@@ -1,4 +1,4 @@
-"""Slips that crash nothing and leave every value within its space."""
+"""Likely mistakes in an env that crash nothing and leave every value within its space."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +13,8 @@ _HIGH_ADDRESS = 1 << 46  # Below it, only the heap holds what an env points to.
 _RUNNER_BYTES = 40  # Of an entry in snapshot.c, apart from its seats and its observation.
 
 
-class Oddities:
-    """Watches a run for what is seldom meant, though a sound env might do it."""
+class WarningWatcher:
+    """Watches a run for behaviour that is usually a mistake, but not always."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -35,7 +35,7 @@ class Oddities:
                 self._subnormal.add(number)
         self._going = (rows["terminated"] | rows["truncated"]) == 0
 
-    def notes(self, steps: int) -> Iterator[str]:
+    def warnings(self, steps: int) -> Iterator[str]:
         if not self._changed:
             yield "no step changed an observation; does step write it?"
         for number in sorted(self._subnormal):

@@ -8,23 +8,23 @@
 
 #define SLACK_BYTES 64
 
-struct es_herd {
-    es_herd *next;
+struct es_env_array {
+    es_env_array *next;
     int64_t row, count; /* The first row, and the number of envs. */
     char *envs, *buffers[ES_PUFFER_BUFFERS];
     float *actions, *rewards;      /* Per row. */
     uint8_t *terminals;            /* Per row. */
     uint8_t *restarted, *finished; /* Per env. Finished: it ended, and has yet to call c_reset. */
-    uint8_t *late;                 /* Per env: this step only made up for that. */
+    uint8_t *late;                 /* Per env: this step only made that late call. */
 };
 
-static const char *say(es_hosted *hosted, const char *message) {
+static const char *set_error(es_hosted *hosted, const char *message) {
     if (!*hosted->message)
         snprintf(hosted->message, sizeof hosted->message, "%s", message);
     return hosted->message;
 }
 
-static const char *verdict(es_hosted *hosted) { return *hosted->message ? hosted->message : NULL; }
+static const char *error_of(es_hosted *hosted) { return *hosted->message ? hosted->message : NULL; }
 
 static const es_item *find(const es_dict *dict, const char *key) {
     for (int i = 0; i < dict->size; i++)
@@ -45,15 +45,16 @@ static void asked(void *self, const char *key) {
 static double missing(void *self, const char *key) {
     es_hosted *hosted = self;
     const es_puffer_definition *definition = hosted->definition;
-    const es_item *now =
-        hosted->patient && definition->get ? find(definition->get(hosted->patient), key) : NULL;
+    const es_item *now = hosted->put_target && definition->get
+                             ? find(definition->get(hosted->put_target), key)
+                             : NULL;
     if (now)
         return now->value;
     snprintf(hosted->message, sizeof hosted->message, "the env also needs '%s'", key);
     longjmp(hosted->escape, 1);
 }
 
-static void failed(void *self, const char *message) { say(self, message); }
+static void failed(void *self, const char *message) { set_error(self, message); }
 
 /* ---- Making envs. ---- */
 
@@ -90,64 +91,64 @@ void es_hosted_init(es_hosted *hosted, void *env, int64_t number) {
     hosted->definition->init(env, &hosted->kwargs);
 }
 
-static void *env_at(const es_hosted *hosted, const es_herd *herd, int64_t number) {
-    return herd->envs + (size_t)number * hosted->definition->env_bytes;
+static void *env_at(const es_hosted *hosted, const es_env_array *array, int64_t number) {
+    return array->envs + (size_t)number * hosted->definition->env_bytes;
 }
 
-static void bind(const es_hosted *hosted, const es_herd *herd, int64_t number) {
+static void bind(const es_hosted *hosted, const es_env_array *array, int64_t number) {
     void *buffers[ES_PUFFER_BUFFERS];
     for (int i = 0; i < ES_PUFFER_BUFFERS; i++)
-        buffers[i] = herd->buffers[i] + (size_t)number * es_hosted_bytes(hosted, i);
-    hosted->definition->bind(env_at(hosted, herd, number), buffers);
+        buffers[i] = array->buffers[i] + (size_t)number * es_hosted_bytes(hosted, i);
+    hosted->definition->bind(env_at(hosted, array, number), buffers);
 }
 
 static void *zeroed(es_hosted *hosted, int64_t count, size_t bytes) {
     void *memory = calloc(1, (size_t)count * bytes + SLACK_BYTES);
     if (!memory) {
-        say(hosted, "there is not enough memory for the envs");
+        set_error(hosted, "there is not enough memory for the envs");
         longjmp(hosted->escape, 1);
     }
     return memory;
 }
 
-static void make_herd(es_hosted *hosted, const es_run *run) {
+static void make_array(es_hosted *hosted, const es_run *run) {
     const es_puffer_definition *definition = hosted->definition;
-    es_herd *herd = zeroed(hosted, 1, sizeof *herd);
-    herd->row = run->row;
-    herd->count = run->count / hosted->agents;
-    herd->buffers[ES_OBSERVATIONS] =
+    es_env_array *array = zeroed(hosted, 1, sizeof *array);
+    array->row = run->row;
+    array->count = run->count / hosted->agents;
+    array->buffers[ES_OBSERVATIONS] =
         (char *)hosted->rows->obs[0] + (size_t)run->row * hosted->rows->obs_bytes[0];
     for (int i = ES_ACTIONS; i < ES_PUFFER_BUFFERS; i++)
-        herd->buffers[i] = zeroed(hosted, herd->count, es_hosted_bytes(hosted, i));
-    herd->actions = zeroed(hosted, run->count * hosted->action_size, sizeof(float));
-    herd->rewards = zeroed(hosted, run->count, sizeof(float));
-    herd->terminals = zeroed(hosted, run->count, 1);
-    herd->restarted = zeroed(hosted, herd->count, 1);
-    herd->finished = zeroed(hosted, herd->count, 1);
-    herd->late = zeroed(hosted, herd->count, 1);
+        array->buffers[i] = zeroed(hosted, array->count, es_hosted_bytes(hosted, i));
+    array->actions = zeroed(hosted, run->count * hosted->action_size, sizeof(float));
+    array->rewards = zeroed(hosted, run->count, sizeof(float));
+    array->terminals = zeroed(hosted, run->count, 1);
+    array->restarted = zeroed(hosted, array->count, 1);
+    array->finished = zeroed(hosted, array->count, 1);
+    array->late = zeroed(hosted, array->count, 1);
 
     es_hosted_share(hosted);
     if (definition->make_all) {
         int32_t made = 0;
         srand((uint32_t)(hosted->seed * hosted->pool_envs + run->index / hosted->agents));
-        herd->envs = definition->make_all(&hosted->kwargs, (int32_t)run->count, &made);
-        if (!herd->envs || made != herd->count)
-            say(hosted, "my_vec_init did not make one env for each `agents` rows");
+        array->envs = definition->make_all(&hosted->kwargs, (int32_t)run->count, &made);
+        if (!array->envs || made != array->count)
+            set_error(hosted, "my_vec_init did not make one env for each `agents` rows");
     } else {
-        herd->envs = zeroed(hosted, herd->count, definition->env_bytes);
+        array->envs = zeroed(hosted, array->count, definition->env_bytes);
     }
-    for (int64_t i = 0; i < herd->count && !verdict(hosted); i++) {
-        bind(hosted, herd, i);
+    for (int64_t i = 0; i < array->count && !error_of(hosted); i++) {
+        bind(hosted, array, i);
         if (definition->init)
-            es_hosted_init(hosted, env_at(hosted, herd, i), run->index / hosted->agents + i);
+            es_hosted_init(hosted, env_at(hosted, array, i), run->index / hosted->agents + i);
         if (definition->contract == 4)
-            bind(hosted, herd, i);
-        if (definition->agents && definition->agents(env_at(hosted, herd, i)) != hosted->agents)
-            say(hosted, "its envs differ in num_agents; a pool needs them all alike");
+            bind(hosted, array, i);
+        if (definition->agents && definition->agents(env_at(hosted, array, i)) != hosted->agents)
+            set_error(hosted, "its envs differ in num_agents; a pool needs them all alike");
     }
-    if (!verdict(hosted)) {
-        herd->next = hosted->herds;
-        hosted->herds = herd;
+    if (!error_of(hosted)) {
+        array->next = hosted->arrays;
+        hosted->arrays = array;
     }
 }
 
@@ -157,12 +158,12 @@ static const char *init(void *self, const es_rows *rows, es_run *run) {
     *hosted->message = '\0';
     *hosted->definition->host = (es_puffer_host){hosted, asked, missing, failed};
     if (!setjmp(hosted->escape))
-        make_herd(hosted, run);
-    return verdict(hosted);
+        make_array(hosted, run);
+    return error_of(hosted);
 }
 
-static es_herd **link_to(es_hosted *hosted, int64_t row) {
-    es_herd **link = &hosted->herds;
+static es_env_array **link_to(es_hosted *hosted, int64_t row) {
+    es_env_array **link = &hosted->arrays;
     while (row < (*link)->row || row >= (*link)->row + (*link)->count * hosted->agents)
         link = &(*link)->next;
     return link;
@@ -171,15 +172,15 @@ static es_herd **link_to(es_hosted *hosted, int64_t row) {
 static void close_run(void *self, es_run *run) {
     es_hosted *hosted = self;
     const es_puffer_definition *definition = hosted->definition;
-    es_herd **link = link_to(hosted, run->row), *herd = *link;
-    *link = herd->next;
-    for (int64_t i = 0; i < herd->count; i++)
-        definition->close(env_at(hosted, herd, i));
+    es_env_array **link = link_to(hosted, run->row), *array = *link;
+    *link = array->next;
+    for (int64_t i = 0; i < array->count; i++)
+        definition->close(env_at(hosted, array, i));
     if (definition->close_all)
-        definition->close_all(herd->envs);
-    if (!hosted->herds && definition->unshare)
-        definition->unshare(herd->envs);
-    hosted->shared &= hosted->herds != NULL;
+        definition->close_all(array->envs);
+    if (!hosted->arrays && definition->unshare)
+        definition->unshare(array->envs);
+    hosted->shared &= hosted->arrays != NULL;
     /* The rest is left to the process's exit: some envs free their buffers in c_close. */
 }
 
@@ -188,7 +189,7 @@ static void close_run(void *self, es_run *run) {
 static const char *begin(void *self, es_run *run, es_op op) {
     es_hosted *hosted = self;
     (void)op;
-    hosted->herd = *link_to(hosted, run->row);
+    hosted->array = *link_to(hosted, run->row);
     return NULL;
 }
 
@@ -211,9 +212,9 @@ static void take_actions(const es_hosted *hosted, float *restrict to, int64_t ro
 }
 
 /* Some envs flag an ending and call c_reset only in the next step, which then ends nothing. */
-ES_INLINE void note_endings(es_herd *herd, int64_t first, int64_t stop, int32_t agents) {
-    uint8_t *restrict late = herd->late, *restrict finished = herd->finished;
-    const uint8_t *restrict restarted = herd->restarted, *restrict terminals = herd->terminals;
+ES_INLINE void note_endings(es_env_array *array, int64_t first, int64_t stop, int32_t agents) {
+    uint8_t *restrict late = array->late, *restrict finished = array->finished;
+    const uint8_t *restrict restarted = array->restarted, *restrict terminals = array->terminals;
     for (int64_t i = first; i < stop; i++) {
         uint8_t all = 1;
         for (int32_t agent = 0; agent < agents; agent++)
@@ -225,19 +226,24 @@ ES_INLINE void note_endings(es_herd *herd, int64_t first, int64_t stop, int32_t 
 
 /* A group may end within an env. Each env is stepped with the group that has its first row. */
 ES_INLINE void step_envs(es_hosted *hosted, es_group *group, es_turn *turn, int32_t agents) {
-    es_herd *herd = hosted->herd;
-    const int64_t offset = group->row - herd->row, count = group->count;
+    es_env_array *array = hosted->array;
+    const int64_t offset = group->row - array->row, count = group->count;
     const int64_t first = (offset + agents - 1) / agents;
     const int64_t stop = (offset + count + agents - 1) / agents, row = first * agents;
-    take_actions(hosted, herd->actions, herd->row + row, (stop - first) * agents);
+    take_actions(hosted, array->actions, array->row + row, (stop - first) * agents);
+    if (hosted->keeps_terminals) {
+        const size_t bytes = es_hosted_bytes(hosted, ES_TERMINALS);
+        memset(array->buffers[ES_TERMINALS] + (size_t)first * bytes, 0,
+               (size_t)(stop - first) * bytes);
+    }
     hosted->definition->step(&(es_puffer_step){
-        env_at(hosted, herd, first), stop - first, agents, hosted->action_size, herd->actions,
-        herd->rewards + row, herd->terminals + row, herd->restarted + first});
-    note_endings(herd, first, stop, agents);
+        env_at(hosted, array, first), stop - first, agents, hosted->action_size, array->actions,
+        array->rewards + row, array->terminals + row, array->restarted + first});
+    note_endings(array, first, stop, agents);
 
-    memcpy(turn->reward, herd->rewards + offset, (size_t)count * sizeof(float));
-    const uint8_t *restrict terminals = herd->terminals + offset;
-    const uint8_t *restrict restarted = herd->restarted, *restrict late = herd->late;
+    memcpy(turn->reward, array->rewards + offset, (size_t)count * sizeof(float));
+    const uint8_t *restrict terminals = array->terminals + offset;
+    const uint8_t *restrict restarted = array->restarted, *restrict late = array->late;
     uint8_t any_late = 0;
     for (int64_t lane = 0; lane < count; lane++) {
         int64_t env = (offset + lane) / agents;
@@ -261,20 +267,20 @@ static const char *step(void *self, es_group *group, es_turn *turn) {
 
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
     es_hosted *hosted = self;
-    es_herd *herd = hosted->herd;
-    const int64_t row = group->row + lane - herd->row, number = row / hosted->agents;
+    es_env_array *array = hosted->array;
+    const int64_t row = group->row + lane - array->row, number = row / hosted->agents;
     if (row % hosted->agents)
         return NULL;
-    void *env = env_at(hosted, herd, number);
+    void *env = env_at(hosted, array, number);
     uint8_t *seeded = (uint8_t *)group->state + lane;
     if (seed || !*seeded)
         seed_env(hosted, env, seed ? *seed : es_random(&group->rng[lane]));
     *seeded = true;
     for (int i = ES_REWARDS; i <= ES_TERMINALS; i++) {
         size_t bytes = es_hosted_bytes(hosted, i);
-        memset(herd->buffers[i] + (size_t)number * bytes, 0, bytes);
+        memset(array->buffers[i] + (size_t)number * bytes, 0, bytes);
     }
-    herd->finished[number] = false;
+    array->finished[number] = false;
     hosted->definition->reset(env);
     /* glibc's streams for the seeds 0 and 1 are the same, and two workers must not share one. */
     if (seed && !*seed && !hosted->alone)
@@ -284,11 +290,11 @@ static const char *reset(void *self, es_group *group, int lane, const uint64_t *
 
 static void mask(void *self, es_group *group, int lane, uint64_t *bits) {
     es_hosted *hosted = self;
-    const es_herd *herd = *link_to(hosted, group->row);
-    const int64_t row = group->row + lane - herd->row;
+    const es_env_array *array = *link_to(hosted, group->row);
+    const int64_t row = group->row + lane - array->row;
     const int32_t size = hosted->definition->mask_size;
-    const bool finished = herd->finished[row / hosted->agents];
-    const char *allowed = herd->buffers[ES_MASK] + row * size;
+    const bool finished = array->finished[row / hosted->agents];
+    const char *allowed = array->buffers[ES_MASK] + row * size;
     bool any = false;
     for (int32_t action = 0; action < size; action++)
         if (allowed[action]) {
@@ -302,8 +308,8 @@ static void mask(void *self, es_group *group, int lane, uint64_t *bits) {
 /* ---- Named values and the log. ---- */
 
 static void *env_of(es_hosted *hosted, const es_group *group, int lane) {
-    const es_herd *herd = *link_to(hosted, group->row);
-    return env_at(hosted, herd, (group->row + lane - herd->row) / hosted->agents);
+    const es_env_array *array = *link_to(hosted, group->row);
+    return env_at(hosted, array, (group->row + lane - array->row) / hosted->agents);
 }
 
 static void get(void *self, es_group *group, int lane, int32_t value, void *out) {
@@ -318,14 +324,14 @@ static const char *put(void *self, es_group *group, int lane, int32_t value, con
     es_item item = {.key = hosted->putting = hosted->values[value]};
     memcpy(&item.value, in, sizeof item.value);
     *hosted->message = '\0';
-    hosted->patient = env_of(hosted, group, lane);
+    hosted->put_target = env_of(hosted, group, lane);
     if (!setjmp(hosted->escape))
-        hosted->definition->put(hosted->patient, &(es_dict){&item, 1, 1});
+        hosted->definition->put(hosted->put_target, &(es_dict){&item, 1, 1});
     if (hosted->putting)
-        say(hosted, "my_put does not read it");
+        set_error(hosted, "my_put does not read it");
     hosted->putting = NULL;
-    hosted->patient = NULL;
-    return verdict(hosted);
+    hosted->put_target = NULL;
+    return error_of(hosted);
 }
 
 const es_dict *es_hosted_take_log(es_hosted *hosted, double *count) {
@@ -333,9 +339,9 @@ const es_dict *es_hosted_take_log(es_hosted *hosted, double *count) {
     double *sums = calloc(definition->log_floats, sizeof *sums);
     if (!sums)
         return NULL;
-    for (es_herd *herd = hosted->herds; herd; herd = herd->next)
-        for (int64_t i = 0; i < herd->count; i++) {
-            float *log = definition->log_of(env_at(hosted, herd, i));
+    for (es_env_array *array = hosted->arrays; array; array = array->next)
+        for (int64_t i = 0; i < array->count; i++) {
+            float *log = definition->log_of(env_at(hosted, array, i));
             for (size_t field = 0; field < definition->log_floats; field++)
                 sums[field] += log[field];
             memset(log, 0, definition->log_floats * sizeof *log);

@@ -7,27 +7,28 @@
 #include "../../pufferlib/es_pufferlib.h"
 #include "driver.h"
 
-typedef struct es_herd es_herd; /* The envs of one run. */
+typedef struct es_env_array es_env_array; /* The envs of one run. */
 
 typedef struct es_hosted {
     /* Zero it and fill these. */
     const es_puffer_definition *definition;
     es_dict kwargs; /* Its items come from malloc, since an env may add to them. */
     int64_t seed;   /* For my_init, as the `seed` of a PufferLib env's constructor. */
-    int32_t agents; /* For the trial: 0 if the env is to say. */
+    int32_t agents; /* For the trial: 0 if the env decides. */
     int32_t observation_size, action_size;
     double action_low, action_high; /* Box actions are clipped to these. */
 
     /* These too, before the driver is used. */
     int64_t pool_envs;
     bool alone;                /* This is the pool's only worker. */
+    bool keeps_terminals;      /* The env never clears its terminals, so the driver does. */
     const char *const *values; /* What get and put reach. */
 
     const es_rows *rows;
-    es_herd *herds, *herd; /* A list of them all, and the one that a command is for. */
+    es_env_array *arrays, *array; /* A list of them all, and the one that a command is for. */
     bool shared;
     const char *putting; /* Until my_put asks for it. */
-    void *patient;       /* The env in my_put. */
+    void *put_target;    /* The env in my_put. */
     jmp_buf escape;
     char message[1024];
 } es_hosted;

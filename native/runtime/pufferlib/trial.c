@@ -1,4 +1,4 @@
-/* One env, with each of its buffers hard against memory that cannot be touched. */
+/* One env, with each of its buffers followed by memory that faults when touched. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdio.h>
@@ -17,7 +17,7 @@
 static int report;
 static const char *stage = "option";
 static char *fences[ES_PUFFER_BUFFERS];
-static bool spoilt;
+static bool has_failed;
 
 static void asked(void *self, const char *key) {
     (void)self;
@@ -28,7 +28,7 @@ static void asked(void *self, const char *key) {
 static double missing(void *self, const char *key) {
     (void)self;
     dprintf(report, "missing-%s %s\n", stage, key);
-    spoilt = true;
+    has_failed = true;
     alarm(SECONDS_ON_STAND_INS);
     return 1;
 }
@@ -36,7 +36,7 @@ static double missing(void *self, const char *key) {
 static void failed(void *self, const char *message) {
     (void)self;
     dprintf(report, "failed-%s %.*s\n", stage, (int)strcspn(message, "\n"), message);
-    spoilt = true;
+    has_failed = true;
 }
 
 static void on_fault(int number, siginfo_t *info, void *context) {
@@ -87,7 +87,19 @@ static void choose(const es_hosted *hosted, const char *mask, float *actions) {
     }
 }
 
-static void play(const es_hosted *hosted, void *env, const char *mask) {
+/* A 3.0 env may read its terminals back, to restart one step late, so the driver cannot clear them
+ * for every env. Such an env clears them itself, which shows when they are set before a step. */
+static bool clears_terminals(const es_hosted *hosted, const es_puffer_step *step, void *terminals) {
+    for (int i = 0; i < STEPS; i++) {
+        memset(terminals, 1, es_hosted_bytes(hosted, ES_TERMINALS));
+        hosted->definition->step(step);
+        if (memchr(step->terminals, 0, (size_t)hosted->agents))
+            return true;
+    }
+    return false;
+}
+
+static void play(const es_hosted *hosted, void *env, void *const *buffers) {
     const size_t agents = (size_t)hosted->agents;
     float *actions = zeroed(agents * (size_t)hosted->action_size * sizeof(float));
     es_puffer_step step = {env,
@@ -102,9 +114,12 @@ static void play(const es_hosted *hosted, void *env, const char *mask) {
     hosted->definition->reset(env);
     dprintf(report, "in c_step\n");
     for (int i = 0; i < STEPS; i++) {
-        choose(hosted, mask, actions);
+        choose(hosted, buffers[ES_MASK], actions);
         hosted->definition->step(&step);
     }
+    if (hosted->definition->contract == 3 &&
+        !clears_terminals(hosted, &step, buffers[ES_TERMINALS]))
+        dprintf(report, "keeps-terminals\n");
 }
 
 void es_hosted_trial(es_hosted *hosted, int out) {
@@ -130,7 +145,7 @@ void es_hosted_trial(es_hosted *hosted, int out) {
         failed(NULL, "my_vec_init made no env; give the number in one as the option 'agents'");
     else if (definition->agents && (hosted->agents = definition->agents(env)) < 1)
         failed(NULL, "my_init must set env->num_agents");
-    if (spoilt)
+    if (has_failed)
         return;
     dprintf(report, "agents %d\n", hosted->agents);
     if (definition->contract == 4) {
@@ -143,7 +158,7 @@ void es_hosted_trial(es_hosted *hosted, int out) {
         }
         bind_fenced(hosted, env, buffers);
     }
-    play(hosted, env, buffers[ES_MASK]);
+    play(hosted, env, buffers);
 
     dprintf(report, "in my_get\n");
     const es_dict *values = definition->get ? definition->get(env) : &(es_dict){0};

@@ -11,6 +11,7 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Answer, Order
 from envserver.protocol.spec import Source
 from envserver.shm.layout import Layout
+from envserver.worker.hosts.c import probe
 from envserver.worker.hosts.c.options import check_options
 from envserver.worker.hosts.c.spec import read_spec
 
@@ -29,9 +30,7 @@ class CHost:
         self.spec = self.env.spec
 
     def cost_ns(self) -> float:
-        from envserver.worker.hosts.c.probe import cost_ns
-
-        return cost_ns(self)
+        return probe.cost_ns(self)
 
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
         return self.env.driver(layout)

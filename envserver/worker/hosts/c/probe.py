@@ -6,29 +6,36 @@ import os
 import random
 import struct
 import time
+from typing import Protocol
 
 from envserver._native.runner import Runner
-from envserver.protocol.spec import Plan, Source
+from envserver.protocol.spec import EnvSpec, Plan
 from envserver.shm.layout import Layout
 from envserver.worker.forked import run_forked
-from envserver.worker.hosts.c.host import CHost
 
 _PROBE_ENVS = 2048  # With fewer, the calls would cost as much as a fast env's steps.
 _PROBE_BYTES = 1 << 22
 _PROBE_SECONDS = 0.004
-_PATIENCE_SECONDS = 0.25
+_TIMEOUT_SECONDS = 0.25
 _UNKNOWN_COST_NS = 1e6  # An env that could not be timed so quickly is taken to be slow.
 _TAPE_SLACK = 61
 
 
-def bare_rate(library: CHost | str | os.PathLike[str], num_envs: int, seconds: float) -> float:
+class LoadedEnv(Protocol):
+    """The part of a CHost that timing needs."""
+
+    spec: EnvSpec
+
+    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object: ...
+
+
+def bare_rate(host: LoadedEnv, num_envs: int, seconds: float) -> float:
     """Env steps per second in this process, under random actions."""
-    host = library if isinstance(library, CHost) else CHost(Source("c", os.fspath(library)))
     steps, durations = _run(host, num_envs, seconds)
     return steps * len(durations) / sum(durations)
 
 
-def cost_ns(host: CHost) -> float:
+def cost_ns(host: LoadedEnv) -> float:
     """One env step's cost. It is timed in a fork, so that the worker's own state is untouched."""
     row_bytes = host.spec.observation.nbytes + host.spec.state_bytes
     groups = max(1, min(_PROBE_ENVS, _PROBE_BYTES // row_bytes) // host.spec.row_multiple)
@@ -37,11 +44,11 @@ def cost_ns(host: CHost) -> float:
         steps, durations = _run(host, groups * host.spec.row_multiple, _PROBE_SECONDS)
         os.write(out, struct.pack("d", sorted(durations)[len(durations) // 2] / steps * 1e9))
 
-    result = run_forked(measure, _PATIENCE_SECONDS).written
+    result = run_forked(measure, _TIMEOUT_SECONDS).written
     return float(struct.unpack("d", result)[0]) if result else _UNKNOWN_COST_NS
 
 
-def _run(host: CHost, num_envs: int, seconds: float) -> tuple[int, list[float]]:
+def _run(host: LoadedEnv, num_envs: int, seconds: float) -> tuple[int, list[float]]:
     spec = host.spec
     layout = Layout(
         Plan(
