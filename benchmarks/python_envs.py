@@ -10,6 +10,7 @@ import ale_py
 import gymnasium
 
 import envserver
+from benchmarks import python_costs
 from benchmarks.harness import Report, chosen_cases
 from benchmarks.peers import CARTPOLE, vector_env
 
@@ -23,6 +24,7 @@ CASES = {
     "pong": (PONG, 16, {ASYNC: 1}),
     "infos": ("Taxi-v4", 64, {}),
 }
+COSTS = {"share": python_costs.worker_share, "opening": python_costs.opening}
 _MOST_PROCESSES = 16
 
 
@@ -45,11 +47,14 @@ def compare(report: Report, env: str, num_envs: int, targets: dict[str, int]) ->
 
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/python_envs.json."""
-    names = chosen_cases("python_envs", CASES)
+    names = chosen_cases("python_envs", [*CASES, *COSTS])
     gymnasium.register_envs(ale_py)
     report = Report("-".join(["python_envs", *names]))
-    for name in names or CASES:
-        compare(report, *CASES[name])
+    for name in names or [*CASES, *COSTS]:
+        if name in COSTS:
+            COSTS[name](report)
+        else:
+            compare(report, *CASES[name])
     report.finish()
 
 

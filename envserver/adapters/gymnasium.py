@@ -1,17 +1,18 @@
 """A pool as a Gymnasium vector env."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, registry
+from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from envserver.client import addresses, sources
 from envserver.client.client import Client, connect
-from envserver.pool import arguments, infos
+from envserver.pool import arguments, infos, spaces
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.pool import Pool
 from envserver.pool.seeds import Seed
@@ -55,19 +56,19 @@ def make_vec(
     small = not isinstance(num_envs, int) or num_envs < _TWO_BUFFERS_FROM
     settings.setdefault("buffers", 1 if small else 2)
     if isinstance(options := settings.get("options"), Mapping | None):
-        # Gymnasium lets a Python env decide what a masked action does, so no mask binds unasked.
-        wishes = {"render_mode": render_mode, "masks": settings.get("masks") is not None}
-        settings["options"] = {**(options or {}), VECTOR_OPTION: wishes}
+        for_host = {"adapter": "gymnasium", "render_mode": render_mode}
+        settings["options"] = {**(options or {}), VECTOR_OPTION: for_host}
     client = connect(address, key)
     try:
         pool = client.open(env, num_envs, autoreset=autoreset, **settings)
         if not pool.plan.spec.python and render_mode not in (None, "rgb_array"):
             raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
+        kind = PoolVectorEnv
         if pool.device:
             from envserver.adapters.device_vector import DeviceVectorEnv
 
-            return DeviceVectorEnv(pool, client)
-        return PoolVectorEnv(pool, client)
+            kind = DeviceVectorEnv
+        return kind(pool, client, render_mode, bool(settings.get("copy", True)))
     except BaseException:
         client.close()
         raise
@@ -76,7 +77,13 @@ def make_vec(
 class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     """Results are as SyncVectorEnv gives them. `pool` reaches what Gymnasium has no name for."""
 
-    def __init__(self, pool: Pool, client: Client | None = None) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        client: Client | None = None,
+        render_mode: str | None = None,
+        copy: bool = True,
+    ) -> None:
         if pool.seats > 1:
             raise InvalidRequest(
                 f"{pool.plan.env} has {pool.seats} seats, and a vector env has one agent; "
@@ -88,19 +95,43 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.num_envs = pool.num_envs
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
-        self.observation_space = batch_space(pool.observation_space, pool.num_envs)
-        self.action_space = batch_space(pool.action_space, pool.num_envs)
-        self.render_mode = "rgb_array" if pool.plan.spec.render_shape else None
+        self.observation_space = spaces.batched(pool.observation_space, pool.num_envs)
+        self.action_space = spaces.batched(pool.action_space, pool.num_envs)
+        self.copy, self.observation_mode = copy, "same"
+        self.autoreset_mode = _read_mode(pool.plan.autoreset)
+        self.render_mode = render_mode
+        self._seeds: list[int] = [-1] * pool.num_envs  # A C env's. Gymnasium's -1 is "unknown".
+        self._generators: tuple[np.random.Generator, ...] = ()
         self.metadata = {
-            "autoreset_mode": _read_mode(pool.plan.autoreset),
-            "render_modes": [self.render_mode] if self.render_mode else [],
+            "autoreset_mode": self.autoreset_mode,
+            "render_modes": ["rgb_array"] if pool.plan.spec.render_shape else [],
             "render_fps": _RENDER_FPS,
         }
         if traits := pool.plan.spec.traits:
             own = values.unpack(traits.description)
             self.render_mode = own["render_mode"]
-            self.metadata = own["metadata"] | {"autoreset_mode": self.metadata["autoreset_mode"]}
+            self.metadata = own["metadata"] | {"autoreset_mode": self.autoreset_mode}
             self.spec = own["spec"] and EnvSpec(**own["spec"])
+        elif registered := registry.get(pool.plan.env):  # A built-in under Gymnasium's own id.
+            limit = pool.plan.max_episode_steps or None
+            self.spec = dataclasses.replace(registered, max_episode_steps=limit)
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Each env's seed. A C env's is the one that reset() was last given for it, or -1."""
+        if self.pool.plan.spec.python:
+            return self.get_attr("np_random_seed")
+        return tuple(self._seeds)
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Copies of Python envs' generators. For C envs, others that have the same seeds."""
+        if self.pool.plan.spec.python:
+            return self.get_attr("np_random")
+        self._generators = self._generators or tuple(
+            seeding.np_random(None if seed < 0 else seed)[0] for seed in self._seeds
+        )
+        return self._generators
 
     def reset(self, *, seed: Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
         if not isinstance(options, Mapping | None):
@@ -110,8 +141,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         if where is not None:
             where = arguments.flags("reset_mask", where, self.num_envs)
         batch = self.pool.reset(seed, where, others)
-        if isinstance(seed, int):
-            super().reset(seed=seed)
+        if seed is not None:
+            self._remember_seeds(seed, where)
         return batch.obs, self._info(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, _Info]:
@@ -153,6 +184,13 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     def __repr__(self) -> str:
         return f"PoolVectorEnv({self.pool.plan.env}, num_envs={self.num_envs})"
+
+    def _remember_seeds(self, seed: Any, where: NDArray[np.bool_] | None) -> None:
+        seeds = seed if np.ndim(seed) else range(int(seed), int(seed) + self.num_envs)
+        for env in range(self.num_envs) if where is None else np.flatnonzero(where):
+            if seeds[env] is not None:
+                self._seeds[env] = int(seeds[env])
+        self._generators = ()
 
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 try:
     from stable_baselines3.common.monitor import Monitor, ResultsWriter
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
     from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 except ModuleNotFoundError as error:
     error.add_note("envserver.adapters.sb3 needs Stable-Baselines3: pip install 'envserver[sb3]'")
@@ -25,8 +26,9 @@ from envserver.pool import arguments
 from envserver.pool.batch import Batch
 from envserver.pool.infos import one_env
 from envserver.pool.pool import Pool
-from envserver.protocol import text
-from envserver.protocol.errors import InvalidRequest
+from envserver.protocol import text, values
+from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.protocol.spec import EACH_ENV_OPTION, VECTOR_OPTION
 from envserver.worker.hosts.gymnasium.making import make_registered
 
 _FIXED = ("autoreset", "buffers", "copy", "device", "staging")
@@ -40,10 +42,14 @@ def make_vec_env(
     env_id: sources.Env,
     n_envs: int | None = None,
     seed: int | None = None,
+    start_index: int = 0,
     *,
     monitor_dir: str | os.PathLike[str] | None = None,
     wrapper_class: _Wrapper | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    vec_env_cls: type[VecEnv] | None = None,
+    vec_env_kwargs: Mapping[str, Any] | None = None,
+    monitor_kwargs: Mapping[str, Any] | None = None,
     wrapper_kwargs: Mapping[str, Any] | None = None,
     address: addresses.Address = None,
     key: addresses.Key = None,
@@ -59,23 +65,32 @@ def make_vec_env(
         raise text.unknown("keyword", name, [*known, "n_envs"], "The env's own go in env_kwargs.")
     if env_kwargs is not None and settings.setdefault("options", env_kwargs) is not env_kwargs:
         raise InvalidRequest("env_kwargs= and options= mean the same; give one of them")
+    if vec_env_cls not in (None, DummyVecEnv, SubprocVecEnv) or {*(vec_env_kwargs or ())} - {
+        "start_method"
+    }:
+        raise InvalidRequest(
+            "a pool takes the place of DummyVecEnv and SubprocVecEnv, and of no other class; leave "
+            "out vec_env_cls and vec_env_kwargs, and set workers="
+        )
+    monitor = _read_monitor_kwargs(monitor_kwargs or {})
     if seed is not None:
         seed = arguments.whole("seed", seed, 0)
     if wrapper_class is not None:
         limit = settings.get("max_episode_steps")
         env_id = _wrapped(env_id, _wrapping(wrapper_class, dict(wrapper_kwargs or {}), limit))
+    if isinstance(options := settings.get("options"), Mapping | None):
+        settings["options"] = {**(options or {}), VECTOR_OPTION: {"adapter": "sb3"}}
     client = connect(address, key)
     try:
         pool = client.open(env_id, n_envs, buffers=1, **settings)
-        if pool.plan.spec.python and pool.plan.spec.has_mask and settings.get("masks") is None:
-            pool.close()  # Under SB3 a Python env decides for itself what a masked action does.
-            settings["masks"] = "off"
-            pool = client.open(env_id, n_envs, buffers=1, **settings)
-        envs = PoolVecEnv(pool, client, monitor_dir)
+        path = None if monitor_dir is None else os.path.join(monitor_dir, str(start_index))
+        envs = PoolVecEnv(pool, client, path, **monitor)
     except BaseException:
         client.close()
         raise
     envs.seed(seed)
+    if seed is not None:
+        envs.action_space.seed(seed + start_index)
     return envs
 
 
@@ -83,7 +98,14 @@ class PoolVecEnv(VecEnv):
     """Results are as DummyVecEnv gives them for envs in Monitors. `pool` reaches the rest."""
 
     def __init__(
-        self, pool: Pool, client: Client, monitor_dir: str | os.PathLike[str] | None = None
+        self,
+        pool: Pool,
+        client: Client,
+        monitor_path: str | None = None,
+        *,
+        allow_early_resets: bool = True,
+        info_keywords: Sequence[str] = (),
+        override_existing: bool = True,
     ) -> None:
         if pool.seats > 1:
             raise InvalidRequest(
@@ -95,7 +117,10 @@ class PoolVecEnv(VecEnv):
         self.pool = pool
         self._client = client
         self._python = pool.plan.spec.python
-        self._info_masks = self._python and pool.plan.spec.has_mask
+        traits = pool.plan.spec.traits
+        self._info_masks = bool(traits and values.unpack(traits.description)["offers_masks"])
+        self._allow_early_resets = allow_early_resets
+        self._info_keywords = tuple(info_keywords)
         self._current_infos: list[_Info] = []  # Those that go with `_obs`.
         self._obs: Any = None
         self._start = time.time()
@@ -104,24 +129,28 @@ class PoolVecEnv(VecEnv):
             _with_axes(pool.observation_space, pictures=not pool.plan.spec.python),
             pool.action_space,
         )
-        self._reshapes = self.observation_space != pool.observation_space
+        self._reshapes = self.observation_space is not pool.observation_space
         self._own_masks = self._env_has("action_masks")
         # Its own monitor may lie under wrappers that clip rewards, or end an episode at each life.
         self._own_monitor = any(map(self._env_has, _MONITOR_MARKS))
         self._writer = None
-        if monitor_dir is not None:
+        if monitor_path is not None:
             header: _Info = {"t_start": self._start, "env_id": pool.plan.env}
-            self._writer = ResultsWriter(os.path.join(monitor_dir, "0"), header)
+            self._writer = ResultsWriter(
+                monitor_path, header, self._info_keywords, override_existing
+            )
 
     def reset(self) -> Any:
-        seed, options = self._seeds[0], self._options
-        shared = options[0] if all(each is options[0] for each in options) else None
-        batch = self.pool.reset(seed, options=shared or None)
+        if self._obs is not None and not self._allow_early_resets:
+            raise CallOrderError(
+                "the envs are in mid-episode, and monitor_kwargs has allow_early_resets=False"
+            )
+        options = self._options[0] or None
+        if any(each is not self._options[0] for each in self._options) and any(self._options):
+            own = next(filter(None, self._options))  # A C env refuses it, by name.
+            options = {EACH_ENV_OPTION: self._options} if self._python else own
+        batch = self.pool.reset(self._seeds[0], options=options)
         infos = self._each_info(batch)
-        for env, own in enumerate(options):
-            if own and not shared:
-                batch = self.pool.reset(seed, np.arange(self.num_envs) == env, own)
-                infos[env] = one_env(batch.info or {}, env)
         self._reset_seeds()
         self._reset_options()
         self.reset_infos, self._current_infos = infos, infos.copy()
@@ -157,6 +186,7 @@ class PoolVecEnv(VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":
+            self._info_masks |= any("action_mask" in info for info in self._current_infos)
             return self._own_masks or self._info_masks or self.pool.plan.shows_mask
         if self._python:
             return self._env_has(attr_name)
@@ -216,13 +246,24 @@ class PoolVecEnv(VecEnv):
             unseen = "episode" not in info and length == self.pool.plan.max_episode_steps
             if not self._own_monitor or (unseen and not ended.terminated[row]):
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
-            if self._writer and "episode" in info:
-                episode = {"r": info["episode"]["r"], "l": info["episode"]["l"], "t": seconds}
-                self._writer.write_row(episode)
+            if "episode" in info:
+                self._log_episode(info, seconds)
             yield env, info
         for env in () if batch.restarted is None else np.flatnonzero(batch.restarted).tolist():
             # Bootstrapping from the last state seen keeps a crash from looking like a defeat.
             yield env, {"restarted": True, "terminal_observation": rows.take(self._obs, env)}
+
+    def _log_episode(self, info: _Info, seconds: float) -> None:
+        episode = info["episode"]
+        for name in self._info_keywords:
+            if name not in info:
+                raise InvalidRequest(
+                    f"info_keywords has {name!r}, which the info of an episode's last step lacks"
+                )
+            episode[name] = info[name]
+        if self._writer:
+            row = {name: episode[name] for name in ("r", "l", *self._info_keywords)}
+            self._writer.write_row(row | {"t": seconds})
 
     def _each_info(self, batch: Batch) -> list[_Info]:
         if batch.info:
@@ -240,13 +281,26 @@ class PoolVecEnv(VecEnv):
         return self._python and self.pool.has_attr(name, [0])[0]
 
 
+def _read_monitor_kwargs(given: Mapping[str, Any]) -> _Info:
+    known = PoolVecEnv.__init__.__kwdefaults__ or {}
+    if given.get("reset_keywords"):
+        raise InvalidRequest(
+            "leave out reset_keywords: autoresets pass no keywords, so it fails under SB3 too"
+        )
+    for name in given.keys() - {*known, "reset_keywords"}:
+        raise text.unknown("key of monitor_kwargs", name, known)
+    return {name: given[name] for name in given.keys() & known}
+
+
 def _with_axes(space: spaces.Space[Any], pictures: bool) -> spaces.Space[Any]:
     """SB3's networks cannot flatten a Box with no axis, nor convolve a picture with no channel."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(name, _with_axes(part, pictures)) for name, part in space.items()])
+        parts = [(name, _with_axes(part, pictures)) for name, part in space.items()]
+        return space if all(part is space[name] for name, part in parts) else spaces.Dict(parts)
     if not isinstance(space, spaces.Box):
         return space
-    grey = pictures and len(space.shape) == 2 and space == spaces.Box(0, 255, space.shape, np.uint8)
+    grey = pictures and len(space.shape) == 2 and space.dtype == np.uint8
+    grey = grey and space.low.max() == 0 and space.high.min() == 255
     if grey or not space.shape:
         return spaces.Box(space.low[None], space.high[None], dtype=space.low.dtype.type)
     return space

@@ -1,4 +1,4 @@
-"""A batch's notes -> `batch.info` and `batch.ended.info`, batched as Gymnasium does it.
+"""A batch's info records -> `batch.info` and `batch.ended.info`, batched as Gymnasium does it.
 
 Each key holds an array with a row per env, and `_key` says which rows mean anything.
 """
@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver.pool.batch import Batch
-from envserver.protocol import notes, values
+from envserver.protocol import info_records, values
 
 Info = dict[Any, Any]
-_Part = tuple[NDArray[np.int64], notes.Entries]  # With the rows that the entries go to.
+_Part = tuple[NDArray[np.int64], info_records.Entries]  # With the rows that the entries go to.
 
 
 class InfoReader:
-    """A finisher. `fetch` gets the record that a run, named by its first env, had no room for."""
+    """Fills in a batch's infos. `fetch(first env)` gets a run's record that had no room."""
 
     def __init__(
         self, same_step: bool, as_gymnasium: bool, trusted: bool, fetch: Callable[[int], bytes]
@@ -51,17 +51,17 @@ class InfoReader:
         else:
             ended.info = _select(batch.info, ended.rows) if len(ended.rows) else {}
 
-    def _read(self, data: bytes) -> list[notes.Entries]:
-        found: list[notes.Entries] = []
-        for record in notes.read(data):
-            if not isinstance(record, notes.Spill):
+    def _read(self, data: bytes) -> list[info_records.Entries]:
+        found: list[info_records.Entries] = []
+        for record in info_records.read(data):
+            if not isinstance(record, info_records.Spill):
                 found += record
             elif spilled := self._fetch(record.first):
                 found += self._read(spilled)
             else:  # The worker has died since, and been replaced.
                 ids = np.arange(record.first, record.first + record.count).tobytes()
                 path, marks = values.pack(("info_lost",)), b"\1" * record.count
-                found.append(notes.Entries(False, path, ids, "number", "|b1", (), marks))
+                found.append(info_records.Entries(False, path, ids, "number", "|b1", (), marks))
         return found
 
     def _gather(self, by_path: dict[bytes, list[_Part]], count: int) -> Info:
@@ -96,7 +96,7 @@ class InfoReader:
         if len(dtypes) > 1:
             if len({np.dtype(each).kind in "SU" for each in dtypes}) > 1:
                 return self._objects(parts, count)
-            if self._as_gymnasium:  # The first env decides, though the rest be rounded.
+            if self._as_gymnasium:  # The first env decides, even if that rounds the others.
                 dtype = min(parts, key=lambda part: part[0][0])[1].dtype
             elif any(_is_huge(_array(entries, len(rows))) for rows, entries in parts):
                 return self._objects(parts, count)
@@ -155,7 +155,7 @@ def _columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
     return [(key, column, info[f"_{key}"]) for key, column in info.items() if f"_{key}" in info]
 
 
-def _array(entries: notes.Entries, count: int) -> NDArray[Any]:
+def _array(entries: info_records.Entries, count: int) -> NDArray[Any]:
     return np.frombuffer(entries.data, entries.dtype).reshape(count, *entries.shape)
 
 

@@ -55,8 +55,7 @@ class SteppingPool:
         self.seats = self.plan.spec.seats
         self.buffer_slices = tuple(link.layout.buffer_slices)
         self.transport = link.transport
-        self.observation_space = spaces.to_gymnasium(self.plan.spec.observation)
-        self.action_space = spaces.to_gymnasium(self.plan.spec.action)
+        self.observation_space, self.action_space = spaces.of_env(self.plan.spec)
         if not self.plan.spec.observation.is_leaf:
             self._finishers.append(_assembler(self.plan.spec.observation))
         disown_on_fork(self)

@@ -18,6 +18,7 @@ MAX_MASK_SIZE = 1 << 24
 # make_vec cannot know an env's language beforehand. It puts what only a Python env needs under
 # this key of the options, which no env ever sees.
 VECTOR_OPTION = "envserver.make_vec"
+EACH_ENV_OPTION = "envserver-each-env"  # In the SB3 adapter's reset options: a list, by env id.
 
 ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
     f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -25,7 +26,7 @@ ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
 
 
 class Space(Struct, frozen=True, omit_defaults=True):
-    """A Gymnasium space, as data. Bounds are inclusive: one for all elements, or one for each."""
+    """A Gymnasium space, as data. Bounds are inclusive, and repeat to cover all the elements."""
 
     kind: Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
     dtype: str = ""
@@ -117,6 +118,7 @@ class Source(Struct, frozen=True):
     registry: tuple[bytes, ...] = ()  # The trainer's Gymnasium registrations, pickled.
     trusted: bool = False  # The server is the trainer's own, so pickles may pass between them.
     max_episode_steps: int | None = None  # In place of a Python env's own TimeLimit.
+    masks: Masks | None = None  # As the trainer asked. It tells a Python env's host to read them.
     spec: EnvSpec | None = None  # As the pool's first worker reported it.
     # For a library that serves several ids:
     name: str = ""  # The id, in place of the library's own name.

@@ -46,6 +46,7 @@ class Catalog:
             self._look_up(request),
             trusted=self._embedded,
             max_episode_steps=request.max_episode_steps,
+            masks=request.masks,
         )
 
     def _look_up(self, request: Open) -> Source:

@@ -6,25 +6,11 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
-#include <algorithm>
 #include <cmath>
-#include <cstring>
+
+#include "info_columns.h"
 
 namespace {
-
-nb::object owned(PyObject *made) {
-    if (!made)
-        throw nb::python_error();
-    return nb::steal(made);
-}
-
-PyArrayObject *as_array(nb::handle object) {
-    return reinterpret_cast<PyArrayObject *>(object.ptr());
-}
-
-PyArray_Descr *as_dtype(nb::handle object) {
-    return reinterpret_cast<PyArray_Descr *>(object.ptr());
-}
 
 // One array of an observation.
 struct Leaf {
@@ -74,9 +60,11 @@ class PythonDriver {
 public:
     PythonDriver(nb::object owner, int slot)
         : slot(slot), owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
-          saved(owner.attr("saved")), note(owner.attr("note")), start(owner.attr("reset")),
-          take_notes(owner.attr("take_notes")), action_dtype(owner.attr("action_dtype")),
+          saved(owner.attr("saved")), keep_mask(owner.attr("keep_mask")),
+          pack_infos(owner.attr("pack_infos")), action_dtype(owner.attr("action_dtype")),
           unflatten(owner.attr("unflatten")), step_name(owned(PyUnicode_InternFromString("step"))),
+          reset_name(owned(PyUnicode_InternFromString("reset"))),
+          infos(nb::cast<InfoColumns &>(owner.attr("infos"))),
           action_shape(attribute<std::vector<npy_intp>>(owner, "action_shape")) {
         for (nb::handle leaf : owner.attr("leaves"))
             leaves.emplace_back(leaf);
@@ -132,16 +120,25 @@ private:
 
     void close(es_run *run) { owner.attr("close")(run->index, run->count); }
 
-    void begin(es_run *, es_op op) { stepping = op == ES_STEP; }
+    void begin(es_run *run, es_op op) {
+        stepping = op == ES_STEP;
+        if (!stepping &&
+            std::all_of(rows->reset, rows->reset + attribute<int64_t>(owner, "num_envs"),
+                        [](uint8_t flag) { return flag == ES_RESEED; }))
+            owner.attr("seed_globals")(rows->seed[run->row], env_id = run->index);
+    }
 
     void end(es_run *run) {
         uint32_t size;
         size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
-        auto notes = nb::cast<nb::bytes>(take_notes(run->index, run->count, room - sizeof size));
-        size = uint32_t(std::min(notes.size(), room - sizeof size));
+        auto record =
+            infos.empty()
+                ? nb::bytes("")
+                : nb::cast<nb::bytes>(pack_infos(run->index, run->count, room - sizeof size));
+        size = uint32_t(std::min(record.size(), room - sizeof size));
         uint8_t *area = rows->notes + size_t(run->row) * rows->notes_bytes;
         std::memcpy(area, &size, sizeof size);
-        std::memcpy(area + sizeof size, notes.c_str(), size);
+        std::memcpy(area + sizeof size, record.c_str(), size);
     }
 
     // The group's actions in an array of their own, so that an env may keep or change its row.
@@ -176,9 +173,15 @@ private:
             turn->reward[lane] = float(rows->exact_reward[row] = reward);
             turn->terminated[lane] = is_true(items[2]);
             turn->truncated[lane] = is_true(items[3]);
-            if (PyDict_GET_SIZE(items[4]) || rows->mask_bits)
-                note(id, nb::handle(items[4]));
+            keep_info(items[4]);
         }
+    }
+
+    void keep_info(nb::handle info) {
+        if (rows->mask_bits)
+            keep_mask(env_id, info);
+        if (PyDict_GET_SIZE(info.ptr()))
+            infos.add(env_id, info);
     }
 
     static bool is_true(PyObject *flag) {
@@ -205,7 +208,19 @@ private:
 
     void reset(es_group *group, int lane, const uint64_t *seed) {
         env_id = group->index + lane;
-        store(start(env_id, seed ? nb::cast(*seed) : nb::none(), stepping), group->row + lane);
+        nb::object result;
+        if (stepping) { // An autoreset, which passes no arguments.
+            infos.end_episode(env_id);
+            nb::object env = envs[nb::int_(env_id)];
+            result = owned(PyObject_CallMethodNoArgs(env.ptr(), reset_name.ptr()));
+        } else {
+            result = owner.attr("reset")(env_id, seed ? nb::cast(*seed) : nb::none());
+        }
+        if (!PyTuple_Check(result.ptr()) || PyTuple_GET_SIZE(result.ptr()) != 2 ||
+            !PyDict_Check(PyTuple_GET_ITEM(result.ptr(), 1)))
+            result = owner.attr("fit_reset")(result);
+        store(PyTuple_GET_ITEM(result.ptr(), 0), group->row + lane);
+        keep_info(PyTuple_GET_ITEM(result.ptr(), 1));
     }
 
     void store(nb::handle obs, int64_t row) const {
@@ -231,13 +246,14 @@ private:
     }
 
     const int slot;
-    nb::object owner, envs, masks, saved, note, start, take_notes, action_dtype, unflatten,
-        step_name;
+    nb::object owner, envs, masks, saved, keep_mask, pack_infos, action_dtype, unflatten, step_name,
+        reset_name;
+    InfoColumns &infos;                 // The owner's.
     std::vector<npy_intp> action_shape; // Of a whole group's.
     std::vector<Leaf> leaves;
     const es_rows *rows = nullptr;
     bool stepping = false;
-    int64_t env_id = 0; // The one to blame.
+    int64_t env_id = 0; // The env that is running, for error messages.
     std::string message;
 };
 
@@ -247,6 +263,10 @@ NB_MODULE(python_driver, module) {
     if (PyArray_ImportNumPyAPI() < 0)
         throw nb::python_error();
     nb::set_leak_warnings(false);
+    nb::class_<InfoColumns>(module, "InfoColumns")
+        .def(nb::init<nb::object, nb::object>())
+        .def("add", &InfoColumns::add)
+        .def("take", &InfoColumns::take);
     nb::class_<PythonDriver>(module, "PythonDriver")
         .def(nb::init<nb::object, int>())
         .def_prop_ro("capsule", [](PythonDriver &d) { return nb::capsule(&d.driver); });

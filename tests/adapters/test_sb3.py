@@ -97,9 +97,10 @@ def test_reset_options_go_to_their_own_envs_once(make):
 
 def test_an_env_never_sees_a_neighbours_reset_options(make):
     class Sticky(Countdown):
-        level = 0
+        level = resets = 0
 
         def reset(self, *, seed=None, options=None):
+            self.resets += 1
             self.level = (options or {}).get("level", self.level)
             return super().reset(seed=seed)
 
@@ -107,6 +108,7 @@ def test_an_env_never_sees_a_neighbours_reset_options(make):
     envs.set_options([{"level": 5}, {}, {"level": 7}])
     envs.reset()
     assert envs.get_attr("level") == [5, 0, 7]
+    assert envs.get_attr("resets") == [1, 1, 1]
 
 
 @pytest.mark.parametrize("own_monitor", [False, True])
@@ -218,6 +220,8 @@ def test_maskable_ppo_trains_with_no_illegal_action(make, env, policy, options):
         ("CartPole-v1", {"copy": False}, "leave out copy="),
         ("CartPole-v1", {"n_env": 2}, "did you mean 'n_envs'"),
         ("CartPole-v1", {"wrapper_class": ClipReward}, "VecEnvWrapper"),
+        ("CartPole-v1", {"monitor_kwargs": {"info_keyword": ()}}, "did you mean 'info_keywords'"),
+        ("CartPole-v1", {"vec_env_cls": VecNormalize}, "no other class"),
         ("CartPole-v1", {"env_kwargs": {}, "options": {}}, "one of them"),
     ],
 )
@@ -240,3 +244,45 @@ def test_a_grey_picture_suits_the_cnn_policy():
     model = PPO("CnnPolicy", envs, n_steps=21, batch_size=42, n_epochs=1).learn(42)
     assert (envs.reset().shape, len(model.ep_info_buffer)) == ((2, 1, 84, 84), 2)
     envs.close()
+
+
+@pytest.mark.parametrize(
+    "shape, obs", [((1,), 2.0), ((3,), np.ones((1, 3))), ((2, 2), [1, 2]), ((2,), np.float32(3))]
+)
+def test_an_observation_is_broadcast_as_in_dummy_vec_env(make, shape, obs):
+    class Loose(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(0, 9, shape)
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, seed=None):
+            return obs, {}
+
+        def step(self, action):
+            return obs, 0.0, False, False, {}
+
+    ours, theirs = make(Loose, 2, workers=1), DummyVecEnv([Loose] * 2)
+    assert plain(ours.reset()) == plain(theirs.reset())
+    assert plain(ours.step(np.zeros(2))[0]) == plain(theirs.step(np.zeros(2))[0])
+
+
+@pytest.mark.parametrize("wrapper", [None, gymnasium.Wrapper])
+def test_sb3s_other_keywords_mean_the_same(make, tmp_path, wrapper):
+    keywords = {
+        "seed": 2,
+        "start_index": 5,
+        "wrapper_class": wrapper,
+        "vec_env_cls": DummyVecEnv,
+        "monitor_kwargs": {"info_keywords": ("prob",), "allow_early_resets": False},
+    }
+    ours = make("gym:FrozenLake-v1", 1, monitor_dir=tmp_path / "ours", **keywords)
+    theirs = env_util.make_vec_env("FrozenLake-v1", 1, monitor_dir=tmp_path / "theirs", **keywords)
+    samples = [[envs.action_space.sample() for _ in range(9)] for envs in (ours, theirs)]
+    assert samples[0] == samples[1]
+    assert_alike(ours, theirs)
+    logs = [
+        np.loadtxt(tmp_path / name / "5.monitor.csv", delimiter=",", skiprows=2, usecols=(0, 1, 3))
+        for name in ("ours", "theirs")
+    ]
+    assert logs[0].tolist() == logs[1].tolist()
+    with pytest.raises(envserver.CallOrderError, match="allow_early_resets"):
+        ours.reset()

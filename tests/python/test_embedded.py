@@ -55,7 +55,7 @@ def test_a_c_worker_loads_no_numpy(embedded):
         assert "numpy" not in Path(f"/proc/{worker_pids(embedded, 'lean')[0]}/maps").read_text()
 
 
-def test_each_function_runs_once_but_the_first(embedded, tmp_path):
+def test_each_function_runs_once(embedded, tmp_path):
     def maker(number):
         def make():
             with (tmp_path / "made").open("a") as log:
@@ -65,7 +65,7 @@ def test_each_function_runs_once_but_the_first(embedded, tmp_path):
         return make
 
     with embedded.open([maker(number) for number in range(3)], workers=3):
-        assert sorted((tmp_path / "made").read_text()) == list("0012")
+        assert sorted((tmp_path / "made").read_text()) == list("012")
 
 
 def test_any_object_and_any_name_can_be_reached(embedded):

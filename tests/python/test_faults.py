@@ -85,6 +85,9 @@ def test_an_observation_is_never_bent_to_fit(obs, complaint):
         spaces.Box(np.float32([0, -np.inf]), np.float32([0.1, 2])),
         spaces.MultiDiscrete([[2, 255]], np.uint8, start=[[0, 1]]),
         spaces.MultiBinary(3),
+        spaces.Box(0, np.tile(np.uint8([9, 5, 7]), (2, 4, 1)), dtype=np.uint8),
+        spaces.Box(0, np.uint8([[[1, 1]], [[2, 2]]]), dtype=np.uint8),
+        spaces.MultiDiscrete([[2, 3], [2, 3]]),
     ],
 )
 def test_a_space_comes_back_equal(space):
@@ -168,10 +171,12 @@ def test_a_restart_never_drops_reset_options_silently(embedded, tmp_path):
         assert pool.step([0]).reward == 1
 
 
-def test_timing_an_env_that_random_actions_kill_does_no_harm(embedded):
-    with embedded.open(Flaky, 2) as pool:
+@pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])
+def test_a_breakpoint_says_how_to_debug(embedded, stop):
+    with embedded.open(lambda: Scripted(lambda *_: exec(stop + "\npass")), workers=1) as pool:
         pool.reset()
-        assert pool.step([0, 0]).reward.tolist() == [1, 1]
+        with pytest.raises(WorkerCrashed, match="open it with workers=0"):
+            pool.step([0])
 
 
 def test_pictures_need_a_render_mode(embedded):

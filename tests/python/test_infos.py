@@ -1,5 +1,6 @@
 """Infos, from a worker's columns to a batch."""
 
+import collections
 import fractions
 import threading
 import types
@@ -11,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envserver.pool.infos import InfoReader, one_env
-from envserver.protocol import notes, values
-from envserver.worker.hosts.gymnasium.infos import Infos
+from envserver.protocol import info_records, values
+from envserver.worker.hosts.gymnasium.infos import make_columns
 from tests.python_envs import Orchard, Scripted, assert_same
 
 numbers = st.one_of(
@@ -30,13 +31,13 @@ flat = {
 infos = st.fixed_dictionaries({}, optional=flat | {"d": st.fixed_dictionaries({}, optional=flat)})
 
 
-def through_notes(each, cut=0, as_gymnasium=False, trusted=False, fetch=None, extra=b""):
+def through_records(each, cut=0, as_gymnasium=False, trusted=False, fetch=None, extra=b""):
     """The batched info of two runs, the first of `cut` envs."""
-    collector, data = Infos(trusted), b""
+    collector, data = make_columns(trusted), b""
     for run in (range(cut, len(each)), range(cut)):
         for env_id in reversed(run):
             collector.add(10 + env_id, each[env_id])
-        data += collector.take()
+        data += info_records.write(collector.take())
     none = np.empty(0, int)
     batch = types.SimpleNamespace(
         info=data + extra,
@@ -54,7 +55,7 @@ def test_a_vector_env_batches_as_gymnasium_does(each, cut):
     theirs.num_envs = len(each)
     for env_id, info in enumerate(each):
         expected = theirs._add_info(expected, info, env_id)
-    assert_same(through_notes(each, cut, as_gymnasium=True), expected)
+    assert_same(through_records(each, cut, as_gymnasium=True), expected)
 
 
 anything = st.recursive(
@@ -67,17 +68,45 @@ anything = st.recursive(
 @settings(max_examples=150)
 @given(st.lists(st.dictionaries(st.sampled_from("xy"), anything), min_size=2, max_size=4))
 def test_a_pool_loses_no_value_whatever_its_neighbours_hold(each):
-    info = through_notes(each, 1)
+    info = through_records(each, 1)
     np.testing.assert_equal([one_env(info, row) for row in range(len(each))], each)
 
 
+def test_every_kind_of_value_keeps_its_type_and_its_place():
+    ordered = collections.OrderedDict(a=1, b=2)
+    ordered.move_to_end("a")
+    info = {
+        "strided": np.arange(6, dtype=">i2").reshape(2, 3).T,
+        "no axes": np.array(0.5),
+        "empty": np.zeros((0, 2)),
+        "text": np.array(["ab", "c"]),
+        "half": np.float16(0.25),
+        "complex": np.complex128(1j),
+        "least": -(2**63),
+        "ordered": ordered,
+    }
+    theirs, expected = VectorEnv(), {}
+    theirs.num_envs = 2
+    for env_id in range(2):
+        expected = theirs._add_info(expected, info, env_id)
+    ours = through_records([info, info], as_gymnasium=True)
+    assert_same(ours, expected)
+    assert (list(ours), list(ours["ordered"])) == (list(expected), list(expected["ordered"]))
+
+
+def test_a_dict_within_itself_is_cut_off():
+    info = {"x": 1}
+    info["self"] = info
+    assert through_records([info])["self"]["self"]["x"] == [1]
+
+
 def test_a_pool_keeps_a_huge_integer_beside_a_float():
-    assert through_notes([{"x": 0.5}, {"x": 2**60 + 1}])["x"].tolist() == [0.5, 2**60 + 1]
+    assert through_records([{"x": 0.5}, {"x": 2**60 + 1}])["x"].tolist() == [0.5, 2**60 + 1]
 
 
 def test_an_object_is_pickled_only_between_a_trainer_and_its_own_server():
     each = [{"third": fractions.Fraction(1, 3), "lock": threading.Lock()}]
-    own, shared = through_notes(each, trusted=True), through_notes(each)
+    own, shared = through_records(each, trusted=True), through_records(each)
     assert (own["third"][0], own["lock"][0]) == (fractions.Fraction(1, 3), values.Unsent("lock"))
     assert shared["third"][0] == values.Unsent("Fraction")
     with pytest.raises(TypeError, match="Fraction stayed on the server"):
@@ -87,8 +116,8 @@ def test_an_object_is_pickled_only_between_a_trainer_and_its_own_server():
 
 
 def test_infos_that_died_with_their_worker_are_marked():
-    info = through_notes(
-        [{"x": 1}, {}, {}], fetch=lambda _: b"", extra=notes.write(notes.Spill(11, 2))
+    info = through_records(
+        [{"x": 1}, {}, {}], fetch=lambda _: b"", extra=info_records.write(info_records.Spill(11, 2))
     )
     assert info["info_lost"].tolist() == [False, True, True]
 

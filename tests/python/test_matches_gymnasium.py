@@ -9,20 +9,10 @@ import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode
 
-import envserver
-from envserver.adapters import gymnasium as adapter
 from tests.python_envs import Orchard, Scripted, assert_matches_sync, assert_same
 
 pytestmark = pytest.mark.native
 gymnasium.register_envs(ale_py)
-
-
-@pytest.fixture
-def make_vec(embedded, monkeypatch):
-    """On the session's server, which spares each test the start of its own."""
-    monkeypatch.setattr(adapter, "connect", lambda *_: embedded)
-    monkeypatch.setattr(embedded, "close", lambda: None)
-    return envserver.make_vec
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

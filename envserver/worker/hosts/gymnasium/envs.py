@@ -5,31 +5,42 @@ import math
 import pickle
 import secrets
 import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from envserver.protocol import notes
-from envserver.protocol.spec import Plan
-from envserver.worker.hosts.gymnasium import faults, pickling, spaces
+from envserver.protocol import info_records
+from envserver.protocol.spec import EACH_ENV_OPTION, Plan, Source
+from envserver.worker.hosts.gymnasium import faults, infos, masks, pickling, spaces
 from envserver.worker.hosts.gymnasium.faults import OLD_GYM, Fault
-from envserver.worker.hosts.gymnasium.infos import Infos
 from envserver.worker.hosts.gymnasium.making import Env, Maker
+from envserver.worker.hosts.gymnasium.process import GlobalGenerators
+
+_UNFORESEEN_MASK = (
+    '{} returns info["action_mask"], but its code did not show that when the pool opened, so there '
+    'is no batch.mask; open it with masks="dense" to get one, or with masks="off"'
+)
 
 
 class PythonEnvs:
     """Dicts are by env id."""
 
-    def __init__(self, maker: Maker, plan: Plan, trusted: bool) -> None:
+    def __init__(
+        self, maker: Maker, plan: Plan, source: Source, adapter: str | None, in_trainer: bool
+    ) -> None:
         action = plan.spec.action
-        self.trusted = trusted
+        self.trusted = source.trusted
+        self.num_envs = plan.num_envs
+        self.infos = infos.make_columns(source.trusted)
         self.envs: dict[int, Env] = {}
         self.masks: dict[int, bytes] = {}
         self.saved: dict[int, bytes] = {}  # For the runner to copy into a snapshot.
         self.spilled: dict[int, bytes] = {}  # By the first id of the run.
         self.reset_options: dict[str, Any] | None = None
-        self.leaves = list(spaces.leaves(plan.spec.observation))
+        self._as_sb3 = adapter == "sb3"
+        self.leaves = list(spaces.leaves(plan.spec.observation, broadcast=self._as_sb3))
         self.action_dtype, self.action_shape = np.dtype(action.dtype), action.shape
         self.unflatten = None
         if action.stands_for and not action.stands_for.is_leaf:
@@ -38,15 +49,18 @@ class PythonEnvs:
         self._spec = plan.spec
         self._mask_size = 0 if plan.masks == "off" else plan.spec.mask_size
         self._all_legal = b"\xff" * math.ceil(self._mask_size / 8)
-        self._infos = Infos(trusted)
+        by_default = not (adapter or source.masks or plan.spec.has_mask)
+        self._expects_no_mask = by_default and masks.can_be_masked(plan.spec)
         self._unseeded: set[int] = set()
         self._blank: dict[int, set[str]] = {}
-        self._global_streams = b""
+        self._generators = None if in_trainer else GlobalGenerators()
 
     def make(self, env_id: int, replacing: bool) -> None:
         """`replacing` says that this worker takes the place of a dead one."""
         if env_id in self.envs:
             return
+        if self._generators:
+            self._generators.stop_watching()
         env = self._maker(env_id)
         if (
             spaces.observation_space(env.observation_space) != self._spec.observation
@@ -61,7 +75,6 @@ class PythonEnvs:
             self._unseeded.add(env_id)
         if self.trusted:
             self._blank[env_id] = pickling.blank_attributes(env)
-            self._global_streams = b""
 
     def close(self, first: int, count: int) -> None:
         for env_id in range(first, first + count):
@@ -70,40 +83,47 @@ class PythonEnvs:
             except Exception:
                 traceback.print_exc()
 
-    def reset(self, env_id: int, seed: int | None, automatic: bool) -> Any:
-        """Returns the observation."""
-        if self.trusted and not self._global_streams:
-            self._global_streams = pickling.global_streams()
+    def seed_globals(self, seed: int, env_id: int) -> None:
+        """Before a run's part of a reset that seeds every env."""
+        if self._generators:
+            self._generators.seed(seed, env_id)
+
+    def reset(self, env_id: int, seed: int | None) -> object:
+        """One that the trainer asked for, or the first after a restart."""
+        if self._generators:
+            self._generators.watch()
         if env_id in self._unseeded:
             self._unseeded.remove(env_id)
             seed = secrets.randbits(31) if seed is None else seed
-        if automatic:
-            self._infos.end_episode(env_id)
-            result: object = self.envs[env_id].reset()
-        else:
-            result = self.envs[env_id].reset(seed=seed, options=self.reset_options)
-        if not (
-            isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)
-        ):
-            raise Fault(f"returned {result!r:.80} from reset(), not (observation, info); {OLD_GYM}")
-        self.note(env_id, result[1])
-        return result[0]
+        env, options = self.envs[env_id], self.reset_options
+        if self._as_sb3:  # It has options for each env, and passes no empty ones.
+            if options and EACH_ENV_OPTION in options:
+                options = options[EACH_ENV_OPTION][env_id]
+            return env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+        result = self.fit_reset(env.reset(seed=seed, options=options))
+        if self._expects_no_mask and masks.KEY in result[1]:
+            self._expects_no_mask = False
+            warnings.warn(_UNFORESEEN_MASK.format(self._spec.name), stacklevel=1)
+        return result
 
-    def note(self, env_id: int, info: dict[Any, Any]) -> None:
-        if self._mask_size:
-            mask = info.get("action_mask")
-            self.masks[env_id] = (
-                self._all_legal if mask is None else spaces.pack_mask(mask, self._mask_size)
-            )
-        if info:
-            self._infos.add(env_id, info)
+    def keep_mask(self, env_id: int, info: dict[Any, Any]) -> None:
+        mask = info.get(masks.KEY)
+        self.masks[env_id] = (
+            self._all_legal if mask is None else spaces.pack_mask(mask, self._mask_size)
+        )
 
-    def take_notes(self, first: int, count: int, room: int) -> bytes:
-        record = self._infos.take()
+    def pack_infos(self, first: int, count: int, room: int) -> bytes:
+        """A run's infos as a record, or one that says to fetch them if they exceed `room`."""
+        record = info_records.write(self.infos.take())
         if len(record) <= room:
             return record
         self.spilled[first] = record
-        return notes.write(notes.Spill(first, count))
+        return info_records.write(info_records.Spill(first, count))
+
+    def fit_reset(self, result: Any) -> tuple[Any, dict[Any, Any]]:
+        if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict):
+            return result[0], result[1]
+        raise Fault(f"returned {result!r:.80} from reset(), not (observation, info); {OLD_GYM}")
 
     def fit_step(self, result: Any) -> tuple[Any, float, bool, bool, dict[Any, Any]]:
         """A step's result that the driver could not read as it was."""
@@ -127,7 +147,7 @@ class PythonEnvs:
         return faults.explain(f"env {env_id}", error)
 
     def save(self, env_ids: Sequence[int]) -> None:
-        if self._global_streams and self._global_streams != pickling.global_streams():
+        if self._generators and self._generators.were_used():
             raise Fault(
                 "draws from the global random or np.random, which its neighbours share and a "
                 "snapshot cannot hold; draw from self.np_random"
@@ -144,7 +164,8 @@ class PythonEnvs:
             self.masks[env_id] = mask
         self.envs[env_id] = env
         self._unseeded.discard(env_id)
-        self._global_streams = self._global_streams or pickling.global_streams()
+        if self._generators:
+            self._generators.watch()
 
 
 def _number(name: str, value: Any) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,46 +14,58 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Answer, Order
 from envserver.protocol.spec import VECTOR_OPTION, Source
 from envserver.shm.layout import Layout
-from envserver.worker.hosts.gymnasium import faults, guards, sample
+from envserver.worker.hosts.gymnasium import faults, guards, process
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
 from envserver.worker.hosts.gymnasium.making import Env, Maker
+from envserver.worker.hosts.gymnasium.spec import read_spec
 
+# Timing an env would take steps that nobody asked for. Any Python step is slow beside the trainer's
+# share of it, so a pool gets all the workers that its share of the cores allows.
+_ASSUMED_COST_NS = 1e7
 _THE_POOL_CALLS = ("step", "reset", "close")
 # Any other method may change its env, so no row of a replay may span a call to it.
 _READERS = ("render", "action_masks", "get_wrapper_attr", "has_wrapper_attr", "__str__")
 
 
 class PythonHost:
-    """See Host."""
+    """See Host.
 
-    def __init__(self, source: Source, packed: bytes) -> None:
+    With `in_trainer` it leaves alone all that the process shares: sys.path, Gymnasium's registry,
+    `__main__`, signals, breakpoint() and the global random generators. Give the trainer's own
+    `functions` too: unpickling a class where it was defined would replace its methods with copies.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        packed: bytes,
+        in_trainer: bool = False,
+        functions: Sequence[Callable[..., object]] = (),
+    ) -> None:
         self._source = source
+        self._in_trainer = in_trainer
         options = _read_options(packed)
         vector = options.pop(VECTOR_OPTION, None)
-        wishes = vector if isinstance(vector, dict) else {}
-        if wishes.get("render_mode") is not None:
-            options["render_mode"] = wishes["render_mode"]
+        settings = vector if isinstance(vector, dict) else {}
+        self._adapter: str | None = settings.get("adapter")
+        if settings.get("render_mode") is not None:
+            options["render_mode"] = settings["render_mode"]
         self._check_options(options)
-        self._sample: Env | None = None
+        if not in_trainer:
+            process.prepare(source)
+        self._maker = Maker(source, options, in_trainer, functions)
         with _blaming(source.target):
-            self._maker = Maker(source, options)
-            if source.spec:
-                self.spec = source.spec
-            else:
-                self._sample = self._maker(0)
-                masks = bool(wishes.get("masks", True))
-                self.spec = sample.read_spec(self._sample, source, options, bool(wishes), masks)
+            self.spec = source.spec or read_spec(
+                self._maker.make_first(), source, options, self._adapter
+            )
 
     def cost_ns(self) -> float:
-        assert self._sample
-        return sample.cost_ns(self._sample)
+        return _ASSUMED_COST_NS
 
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
-        if self._sample is not None:
-            with _blaming(self._source.target):
-                self._sample.close()
-            self._sample = None
-        self._envs = PythonEnvs(self._maker, layout.plan, self._source.trusted)
+        self._envs = PythonEnvs(
+            self._maker, layout.plan, self._source, self._adapter, self._in_trainer
+        )
         self._runs = [runs[slot] for runs in layout.runs]
         self._driver = PythonDriver(self._envs, slot)
         return self._driver.capsule

@@ -1,6 +1,5 @@
 """A Source -> Gymnasium envs."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -8,34 +7,50 @@ import inspect
 import pickle
 import pkgutil
 import sys
-import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
 from envserver.protocol.spec import Source
+from envserver.worker.hosts.gymnasium import script
 from envserver.worker.hosts.gymnasium.faults import OLD_GYM, Fault
 
 Env = gymnasium.Env[Any, Any]
 
 
 class Maker:
-    """Call it with an env's id."""
+    """Call it with an env's id. `functions` take the place of the source's pickled ones."""
 
-    def __init__(self, source: Source, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: dict[str, Any],
+        in_trainer: bool,
+        functions: Sequence[Callable[..., object]],
+    ) -> None:
         self._source = source
         self._options = options
-        sys.path[:] = dict.fromkeys([*source.search_path, *sys.path])
-        # The trainer's registrations are made again as their packages are imported.
-        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
-        for pickled in source.registry:
-            with contextlib.suppress(Exception):  # It need not be this pool's env.
-                spec = pickle.loads(pickled)
-                gymnasium.registry[spec.id] = spec
+        self._load = pickle.loads if in_trainer else script.load
+        self._functions = functions
+        self._first: dict[int, Env] = {}  # Until the pool takes it.
+        weakref.finalize(self, _close_unused, self._first)
+
+    def make_first(self) -> Env:
+        """An env to read the spec from. It is untouched, so it is also the next call's result."""
+        self._first[0] = self._make(0)
+        return self._first[0]
 
     def __call__(self, env_id: int) -> Env:
+        first = self._first.pop(self._function_number(env_id), None)
+        return self._make(env_id) if first is None else first
+
+    def _function_number(self, env_id: int) -> int:
+        return env_id if len(self._functions or self._source.payload) > 1 else 0
+
+    def _make(self, env_id: int) -> Env:
         try:
             env = self._factory(env_id)(**self._options)
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
@@ -55,9 +70,17 @@ class Maker:
             factory = functools.partial(make_registered, source.target)
         elif source.kind == "factory":
             factory = pkgutil.resolve_name(source.target)
+        elif self._functions:
+            factory = self._functions[self._function_number(env_id)]
         else:  # Unpickled anew, so that no two envs share what their function holds.
-            factory = pickle.loads(source.payload[env_id if len(source.payload) > 1 else 0])
+            factory = self._load(source.payload[self._function_number(env_id)])
         return factory
+
+
+def _close_unused(envs: dict[int, Env]) -> None:
+    """The pool was refused after its first env had been made."""
+    for env in envs.values():
+        env.close()
 
 
 def _takes_a_seed(reset: Callable[..., object]) -> bool:

@@ -2,20 +2,13 @@
 
 import io
 import pickle
-import random
 from typing import Any
 
-import numpy as np
 from gymnasium.utils import EzPickle
 
 from envserver.protocol import pickles
 from envserver.worker.hosts.gymnasium.faults import Fault
 from envserver.worker.hosts.gymnasium.making import Env
-
-
-def global_streams() -> bytes:
-    """The state of the random streams that all of a worker's envs share."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def blank_attributes(env: Env) -> set[str]:
@@ -27,7 +20,7 @@ def dumps(env: Env, blank: set[str], beside: object) -> bytes:
     """A pickle of (env, beside)."""
     attributes = vars(env.unwrapped)
     whole = dict(attributes)
-    # Gymnasium's own envs keep pygame objects once they have drawn, and make them again at need.
+    # Gymnasium's own envs keep pygame objects once they have drawn, and remake them when needed.
     if type(env.unwrapped).__module__.startswith("gymnasium.envs."):
         for name in [name for name, value in whole.items() if _is_drawing(value)]:
             del attributes[name]

@@ -1,5 +1,6 @@
 """A Gymnasium space -> a Space, and single values -> what the segment holds, or back."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ def observation_space(space: object) -> Space:
 
 
 def action_space(space: object) -> Space:
-    """A single array that the board can check, which may stand for a space that is not one."""
+    """A single array that the pool can check, which may stand for a space that is not one."""
     real = _describe(space, "action")
     if real.is_leaf and real.dtype.startswith("float"):
         return real
@@ -75,14 +76,31 @@ def _describe(space: Any, role: str) -> Space:
 
 
 def _bound(bound: NDArray[Any]) -> tuple[int | float, ...]:
-    flat = bound.ravel().astype(np.uint8) if bound.dtype == bool else bound.ravel()
-    return tuple((flat[:1] if (flat == flat[0]).all() else flat).tolist())
+    """Without the leading axes along which it only repeats, so that a picture's is short."""
+    while bound.ndim and (bound == bound[0]).all():
+        bound = bound[0, ...]
+    return tuple((bound.astype(np.uint8) if bound.dtype == bool else bound).ravel().tolist())
+
+
+def state(space: Any) -> dict[str, Any]:
+    """What a Space leaves out: a seeded generator, and whether a batched Dict sorts its keys."""
+    parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())
+    bits = getattr(space._np_random, "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    # One that drew its own 128-bit seed would differ between the servers of one pool.
+    unseeded = bits is None or (isinstance(entropy, int) and entropy >= 2**96)
+    return {
+        "generator": None if unseeded else space._np_random.bit_generator.state,
+        "sort_keys": getattr(space, "sort_keys", True),
+        "parts": [state(part) for part in parts],
+    }
 
 
 class Leaf:
     """One array of an observation, and the keys that lead to it."""
 
-    def __init__(self, space: Space, path: tuple[str | int, ...]) -> None:
+    def __init__(self, space: Space, path: tuple[str | int, ...], broadcast: bool) -> None:
+        self._broadcast = broadcast
         self.path = path
         self.dtype = np.dtype(space.dtype)
         self.shape = space.shape
@@ -101,6 +119,11 @@ class Leaf:
             given = np.array(None)
         if given.dtype.kind not in "biuf":
             raise Fault(f"returned {obs!r:.80} as {self._name}, which is no array of numbers")
+        if given.shape != self.shape and self._broadcast:
+            with contextlib.suppress(ValueError):  # As SB3 assigns it to a row of its buffer.
+                whole = np.empty(self.shape, given.dtype)
+                whole[...] = given
+                given = whole
         if given.shape != self.shape:
             raise Fault(
                 f"returned {self._name} with shape {given.shape}, but its space has {self.shape}"
@@ -116,11 +139,13 @@ class Leaf:
         return array
 
 
-def leaves(space: Space, path: tuple[str | int, ...] = ()) -> Iterator[Leaf]:
+def leaves(
+    space: Space, path: tuple[str | int, ...] = (), broadcast: bool = False
+) -> Iterator[Leaf]:
     if space.is_leaf:
-        yield Leaf(space, path)
+        yield Leaf(space, path, broadcast)
     for number, part in enumerate(space.parts):
-        yield from leaves(part, (*path, space.names[number] if space.names else number))
+        yield from leaves(part, (*path, space.names[number] if space.names else number), broadcast)
 
 
 def unflatten(space: Space, row: NDArray[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Python envs' infos, as they lie in a pool's notes: records, each after its length as a uint32.
+"""Python envs' infos, as they lie in shared memory: records, each after its length as a uint32.
 
 A record is one run's infos for one step. Records may be joined in any number and order.
 """
@@ -9,6 +9,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+Form = Literal["dict", "number", "scalar", "array", "object"]  # A "number" is Python's own.
+
 
 class Entries(Struct, array_like=True, gc=False):
     """The values of one type that some envs have under one key."""
@@ -16,7 +18,7 @@ class Entries(Struct, array_like=True, gc=False):
     final: bool  # From a step that a same-step reset followed.
     path: bytes  # The key and those of the dicts around it, outermost first: a packed tuple.
     ids: bytes  # int64, pool-wide and ascending.
-    form: Literal["dict", "number", "scalar", "array", "object"]  # A "number" is Python's own.
+    form: Form
     dtype: str = ""
     shape: tuple[int, ...] = ()
     data: bytes = b""  # A row for each id.
@@ -24,7 +26,7 @@ class Entries(Struct, array_like=True, gc=False):
 
 
 class Spill(Struct):
-    """In place of infos that did not fit: the order "notes" for the first env fetches them."""
+    """In place of infos that did not fit: the trainer asks their worker for them."""
 
     first: int
     count: int
@@ -40,9 +42,9 @@ def write(record: Record) -> bytes:
     return len(body).to_bytes(4, "little") + body
 
 
-def read(notes: bytes) -> Iterator[Record]:
+def read(data: bytes) -> Iterator[Record]:
     end = 0
-    while end < len(notes):
+    while end < len(data):
         start = end + 4
-        end = start + int.from_bytes(notes[end:start], "little")
-        yield _decode(notes[start:end])
+        end = start + int.from_bytes(data[end:start], "little")
+        yield _decode(data[start:end])

@@ -1,0 +1,61 @@
+"""A new env's attributes -> the pool's EnvSpec. The env is neither reset nor stepped."""
+
+import hashlib
+import sys
+from typing import Any
+
+from msgspec.structs import replace
+
+from envserver.protocol import values
+from envserver.protocol.spec import EnvSpec, Source, Traits
+from envserver.worker.hosts.gymnasium import masks, spaces
+from envserver.worker.hosts.gymnasium.making import Env
+
+_INFO_BYTES = 4096  # For each env and step. Infos that need more go by message.
+_MOST_MASK_BYTES = 1 << 18
+
+
+def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | None) -> EnvSpec:
+    """Under an adapter the env decides what a masked action does, unless `masks` was given."""
+    observation = spaces.observation_space(getattr(env, "observation_space", None))
+    action = spaces.action_space(getattr(env, "action_space", None))
+    settings = [sorted(options.items()), source.max_episode_steps]
+    spec = EnvSpec(
+        name=env.spec.id if env.spec else type(env.unwrapped).__name__,
+        observation=observation,
+        action=action,
+        can_snapshot=source.trusted,
+        options_digest=hashlib.sha256(values.pack(settings)).hexdigest(),
+        python=True,
+    )
+    asked = source.masks not in (None, "off")
+    offered = masks.can_be_masked(spec) and (asked or masks.names_the_key(env, observation))
+    return replace(
+        spec,
+        has_mask=offered and (asked or not adapter),
+        notes_bytes=_INFO_BYTES + (min(8 * spec.mask_size, _MOST_MASK_BYTES) if offered else 0),
+        traits=Traits(adapter == "gymnasium", _describe(env, offered)),
+    )
+
+
+def _describe(env: Env, offers_masks: bool) -> bytes:
+    registration = None
+    if spec := env.spec:
+        registration = {
+            "id": spec.id,
+            "entry_point": spec.entry_point if isinstance(spec.entry_point, str) else None,
+            "reward_threshold": spec.reward_threshold,
+            "nondeterministic": spec.nondeterministic,
+            "max_episode_steps": spec.max_episode_steps,
+            "kwargs": spec.kwargs,
+        }
+        if spec.max_episode_steps == sys.maxsize:
+            registration["max_episode_steps"] = None
+    described = {
+        "metadata": env.metadata,
+        "render_mode": env.render_mode,
+        "spec": registration,
+        "offers_masks": offers_masks,
+        "space_states": [spaces.state(each) for each in (env.observation_space, env.action_space)],
+    }
+    return values.pack(described, lenient=True)
