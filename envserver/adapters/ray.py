@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from envserver.adapters._ray_keeper import OWN_FLAGS, Keeper, Location
+from envserver.adapters._ray_actor import OWN_FLAGS, Location, ServerActor
 from envserver.client.client import Client, connect
 from envserver.pool import arguments
 from envserver.protocol.errors import (
@@ -68,7 +68,7 @@ class Servers:
             raise CallOrderError("call ray.init() before starting servers on Ray")
         count = _count_nodes(bundle) if nodes is None else arguments.whole("nodes", nodes, 1)
         self._group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
-        self._keepers: list[Any] = []
+        self._actors: list[Any] = []
         try:
             if not self._group.wait(self._timeout):
                 raise OutOfCapacity(
@@ -77,25 +77,25 @@ class Servers:
                 )
             for index in range(count):
                 saved_in = None if state_dir is None else os.path.join(state_dir, str(index))
-                keeper = ray.remote(Keeper).options(
-                    num_cpus=cores,
+                actor = ray.remote(ServerActor).options(
+                    **_actor_options(bundle),
                     max_restarts=-1,
                     max_task_retries=-1,
                     scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
                 )
-                self._keepers.append(keeper.remote(flags, port, saved_in))
+                self._actors.append(actor.remote(flags, port, saved_in))
             self.locate()
         except BaseException:
             self.close()
-            ray.util.remove_placement_group(self._group)  # Even if it never held a keeper.
+            ray.util.remove_placement_group(self._group)  # Even if it never held an actor.
             raise
         atexit.register(self.close)  # Ray would kill them, and they would save nothing.
 
     def locate(self) -> list[Location]:
         """Where each server is now, always in the same order. It waits for any being replaced."""
-        if not (self._keepers and ray.is_initialized()):
+        if not (self._actors and ray.is_initialized()):
             raise CallOrderError("these servers are closed, or Ray was shut down; start others")
-        asked = [keeper.locate.remote() for keeper in self._keepers]
+        asked = [actor.locate.remote() for actor in self._actors]
         try:
             answers: list[Location | str] = ray.get(asked, timeout=self._timeout)
         except GetTimeoutError:
@@ -127,13 +127,13 @@ class Servers:
     def close(self) -> None:
         """Stop the servers, which save their replays, and give the CPUs back."""
         atexit.unregister(self.close)
-        keepers, self._keepers = self._keepers, []
-        if keepers and ray.is_initialized():
+        actors, self._actors = self._actors, []
+        if actors and ray.is_initialized():
             try:
-                _stop_gently(keepers)
+                _stop_gently(actors)
             finally:
-                for keeper in keepers:
-                    ray.kill(keeper)
+                for actor in actors:
+                    ray.kill(actor)
                 ray.util.remove_placement_group(self._group)
 
     def __enter__(self) -> Self:
@@ -143,9 +143,16 @@ class Servers:
         self.close()
 
 
-def _stop_gently(keepers: Sequence[Any]) -> None:
+def _actor_options(bundle: Mapping[str, float]) -> dict[str, Any]:
+    """The whole bundle. Ray shows an actor only the GPUs that the actor itself asks for."""
+    own = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+    custom = {name: amount for name, amount in bundle.items() if name not in own}
+    return {own[name]: bundle[name] for name in own if name in bundle} | {"resources": custom}
+
+
+def _stop_gently(actors: Sequence[Any]) -> None:
     """One that awaits a new node would never answer, so only those that answer a ping are asked."""
-    pings = {keeper.ping.remote(): keeper for keeper in keepers}
+    pings = {actor.ping.remote(): actor for actor in actors}
     answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=_PING_SECONDS)
     for stopped in [pings[ping].stop.options(max_task_retries=0).remote() for ping in answered]:
         with contextlib.suppress(RayError):

@@ -22,7 +22,12 @@ from tests.support import eventually, fixture_env, is_gone, trajectory
 
 ENVS, STEPS = 101, 60
 FLAGS = [f"--env={fixture_env('mirror')}"]
-NODE = {"num_cpus": 2, "object_store_memory": 80 << 20}
+NODE = {
+    "num_cpus": 2,
+    "num_gpus": 1,
+    "resources": {"simulator": 1},
+    "object_store_memory": 80 << 20,
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +62,7 @@ def expected(embedded):
 
 @pytest.fixture(scope="class")
 def servers(cluster):
-    with Servers(cores=1, flags=FLAGS) as servers:
+    with Servers(cores=1, flags=FLAGS, resources={"GPU": 1, "simulator": 1}) as servers:
         yield servers
 
 
@@ -107,6 +112,10 @@ class TestTwoNodes:
         with pytest.raises(envserver.AccessDenied):
             envserver.connect(places[0].address, places[1].key)
 
+    def test_a_server_sees_the_gpu_that_was_reserved_for_it(self, servers):
+        for place in servers.locate():
+            assert process_of(place).environ()["CUDA_VISIBLE_DEVICES"] == "0"
+
     def test_a_pool_over_both_is_bit_identical_to_one_server(self, servers, expected):
         with servers.connect() as client:
             pool = client.open("mirror", ENVS)
@@ -125,12 +134,12 @@ class TestTwoNodes:
         assert ray.get(task) == (f"ipc://{place.socket}", "shm")
 
     def test_steps_go_on_while_ray_is_suspended(self, servers, expected):
-        keepers = [process_of(place).parent().parent() for place in servers.locate()]
+        actors = [process_of(place).parent().parent() for place in servers.locate()]
         raylets = [x for x in psutil.process_iter() if x.name() == "raylet"]
-        assert len(raylets) == 2 and all("Keeper" in x.cmdline()[0] for x in keepers)
+        assert len(raylets) == 2 and all("ServerActor" in x.cmdline()[0] for x in actors)
         with servers.connect() as client, contextlib.ExitStack() as stack:
             pool = client.open("mirror", ENVS)
-            for process in keepers + raylets:
+            for process in actors + raylets:
                 process.suspend()
                 stack.callback(process.resume)
             assert trajectory(pool, STEPS) == expected

@@ -1,4 +1,4 @@
-"""The Ray actor that keeps one server. When the server dies it exits, and Ray restarts it."""
+"""The Ray actor that runs one server. When the server dies it exits, and Ray restarts it."""
 
 import os
 import re
@@ -29,7 +29,7 @@ OWN_FLAGS = {
 _SERVING = re.compile(r"is serving on .* and (tcp://\S+);")
 _GRACE_SECONDS = 15  # By about then, Ray too has given a silent node up.
 _TAIL_CHARACTERS = 2000
-_LAST_WORDS_SECONDS = 1.0
+_LAST_OUTPUT_SECONDS = 1.0
 # Ray sets OMP_NUM_THREADS to the actor's CPUs, and every worker would start that many threads.
 _UNSET = ("OMP_NUM_THREADS", "ENVSERVER_PLAINTEXT", "ENVSERVER_LOG_LEVEL")
 
@@ -49,7 +49,7 @@ class Location:
         return f"ipc://{self.socket}" if near else self.address
 
 
-class Keeper:
+class ServerActor:
     """Ray runs one method at a time."""
 
     def __init__(self, flags: Sequence[str], port: int, state_dir: str | None) -> None:
@@ -113,7 +113,7 @@ class Keeper:
         relay.start()
         self._process.wait()
         if not self._stopping:
-            relay.join(_LAST_WORDS_SECONDS)
+            relay.join(_LAST_OUTPUT_SECONDS)
             os._exit(1)
 
     def _relay_log(self) -> None:
