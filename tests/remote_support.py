@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 
 import msgpack
@@ -97,7 +98,7 @@ class RawClient:
 
 
 class Relay:
-    """Forwards a port of its own to a server's, and can lose whatever is on the way."""
+    """Forwards a port of its own to a server's, and can slow or lose whatever is on the way."""
 
     def __init__(self, address):
         self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
@@ -105,6 +106,8 @@ class Relay:
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         self.silent = False  # While true, connections stay open and carry nothing.
         self.budget = math.inf  # Bytes until the next cut.
+        self.bytes_per_second = None  # In each direction.
+        self.carried = self.connections = 0
         self.on_cut = lambda: None
         self.heard = bytearray()  # The first megabyte.
         self._open = []
@@ -127,13 +130,22 @@ class Relay:
                 near = self._listener.accept()[0]
                 far = socket.create_connection(self._target)
                 self._open += [near, far]
+                self.connections += 1
                 for pair in ((near, far), (far, near)):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
+    def _deliver(self, data, sink):
+        while data and (rate := self.bytes_per_second):
+            time.sleep(len(part := data[:2048]) / rate)
+            sink.sendall(part)
+            data = data[2048:]
+        sink.sendall(data)
+
     def _pump(self, source, sink):
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self.carried += len(data)
                 self.heard += data[: (1 << 20) - len(self.heard)]
                 self.budget -= len(data)
                 if self.budget < 0:
@@ -141,7 +153,7 @@ class Relay:
                     self.cut()
                     self.on_cut()
                 elif not self.silent:
-                    sink.sendall(data)
+                    self._deliver(data, sink)
         with contextlib.suppress(OSError):
             if not self.silent:
                 sink.shutdown(socket.SHUT_RDWR)

@@ -172,9 +172,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.pool.set_attr(name, values)
 
     def close_extras(self, **_: Any) -> None:
-        self.pool.close()
-        if self._client:
-            self._client.close()
+        try:
+            self.pool.close()
+        finally:
+            if self._client:
+                self._client.close()
 
     def __enter__(self) -> "PoolVectorEnv":
         return self

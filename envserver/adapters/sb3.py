@@ -227,9 +227,9 @@ class PoolVecEnv(VecEnv):
         return [self.pool.render(env) for env in range(self.num_envs)]
 
     def close(self) -> None:
-        self._client.close()
         if self._writer:
             self._writer.close()
+        self._client.close()
 
     def _endings(self, batch: Batch) -> Iterator[tuple[int, _Info]]:
         """Each env whose episode is over, with the info of its last step."""

@@ -53,12 +53,12 @@ def _pools(pools: list[dict[str, Any]]) -> Table:
             "-" if pool["mean_return"] is None else f"{pool['mean_return']:.4g}",
             len(pool["workers"]),
             f"{sum(worker['cpu'] for worker in pool['workers']):.0%}",
-            text.size(pool["shared_bytes"]),
+            text.size(pool["memory_bytes"]),
         ]
         for pool in pools
     ]
     return table(
-        ["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "shm"], rows
+        ["id", "label", "env"], ["envs", "steps/s", "return", "workers", "CPU", "memory"], rows
     )
 
 
@@ -82,11 +82,12 @@ def _workers(pools: list[dict[str, Any]]) -> Table:
             worker["envs"],
             worker["pid"],
             f"{worker['cpu']:.0%}" if worker["alive"] else "dead",
+            text.size(worker["memory_bytes"]),
         ]
         for pool in pools
         for worker in pool["workers"]
     ]
-    return table(["pool", "worker's envs"], ["pid", "CPU"], rows)
+    return table(["pool", "worker's envs"], ["pid", "CPU", "memory"], rows)
 
 
 def _placed(row: dict[str, Any], key: str) -> str:

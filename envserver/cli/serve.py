@@ -75,7 +75,7 @@ def serve(
         int | None,
         _flag(
             "memory",
-            "For all pools and replays, such as 8G.",
+            "For all pools and replays, such as 8G. A pool that grows past it loses a worker.",
             _LIMITS,
             parser=read_size,
             metavar="SIZE",
@@ -118,7 +118,7 @@ def serve(
     ] = settings.DEFAULT_METRICS_HOST,
     log_level: Annotated[str, _flag("log-level", "info, warning or error.", _WATCHING)] = "info",
 ) -> None:
-    """Run a server for trainers to attach to, until SIGTERM or Ctrl-C.
+    """Run a server for trainers to attach to, until SIGTERM, SIGHUP or Ctrl-C.
 
     Each flag is also a variable: --max-pools is ENVSERVER_MAX_POOLS.
     """
@@ -144,6 +144,7 @@ def serve(
             envs=tuple(env or filter(None, listed)),
             cores=cores or machine.core_budget(),
             memory=memory or machine.memory_budget(),
+            enforce_memory=memory is not None,
             max_workers_per_pool=max_workers_per_pool,
             max_envs_per_pool=max_envs_per_pool,
             max_pools=max_pools,

@@ -1,5 +1,6 @@
 """`connect`, and the Client that leases pools."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -149,14 +150,14 @@ class Client:
         return list(m.expect(self._backend.ask(m.ListEnvs()), m.Envs).names)
 
     def close(self) -> None:
+        """Close the pools, and stop an embedded server. It raises if anything was lost."""
         backend, self._open_backend = self._open_backend, None
-        try:
-            for pool in list(self._pools):
-                pool.close()
-        finally:
-            self._caller.close()
+        with contextlib.ExitStack() as closing:  # In reverse order, even after one raises.
             if backend:
-                backend.close()
+                closing.callback(backend.close)
+            closing.callback(self._caller.close)
+            for pool in list(self._pools):
+                closing.callback(pool.close)
 
     def __enter__(self) -> Self:
         return self

@@ -147,7 +147,7 @@ class Revive(Message):
 
 
 class Close(Message):
-    """Answered once the workers are gone and the memory is free."""
+    """Answered by `Later` until the envs have closed, the workers are gone and memory is free."""
 
 
 class GetStatus(Message):

@@ -1,11 +1,21 @@
 """Starting envserver's own processes, and tying their lives to their parent's."""
 
 import ctypes
+import fcntl
+import os
 import signal
+import socket
 import subprocess
 import sys
 
 _PR_SET_PDEATHSIG = 1
+
+STOP_SIGNAL = signal.SIGRTMIN + 7  # Stops a worker. An env's libraries may take SIGTERM over.
+
+# What a worker sends on its lifeline. Any other packet is the text of its env's failure.
+NEEDS_CLOSE = b"\1"  # Killing it would lose something.
+CLOSING = b"\2"  # It has begun to close its envs, or has closed some more.
+CLOSED = b"\3"
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -16,6 +26,23 @@ def python_command(module: str, *arguments: str) -> list[str]:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def tie_group(pair: tuple[socket.socket, socket.socket], group: int) -> None:
+    """Have the kernel kill a process group once either end of an idle socket pair closes.
+
+    The group's leader holds one end and this process the other, so it works whichever dies first.
+    """
+    for end in pair:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """SIGTERM, and SIGHUP unless `nohup` has it ignored."""
+    ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM] if ignored else [signal.SIGTERM, signal.SIGHUP]
 
 
 def reap(process: "subprocess.Popen[bytes]", seconds: float) -> None:

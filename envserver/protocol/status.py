@@ -9,6 +9,7 @@ class WorkerStatus(Struct, kw_only=True):
     envs: str
     cpu: float  # Cores in use, over about the last second.
     cpu_seconds: float
+    memory_bytes: int  # Private to it and to the processes that its envs started.
 
 
 class PoolStatus(Struct, kw_only=True):
@@ -20,6 +21,7 @@ class PoolStatus(Struct, kw_only=True):
     buffers: int
     failure: str | None
     shared_bytes: int
+    memory_bytes: int  # Its shared memory and its workers' own, as measured.
     steps: int
     episodes: int
     steps_per_second: float

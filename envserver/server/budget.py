@@ -14,16 +14,29 @@ _RUNNER_BYTES_PER_ENV = 26  # Its random stream and step count; a return per sea
 
 
 class Budget:
-    """A holder is any object; `release` frees all that it holds."""
+    """A holder is any object. It counts for the larger of what it reserved and what it uses."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._memory: dict[object, int] = {}
+        self._measured: dict[object, int] = {}
         self._pools: set[object] = set()
 
     @property
     def memory_used(self) -> int:
-        return sum(self._memory.values())
+        return sum(map(self.held_by, self._pools | self._memory.keys()))
+
+    def held_by(self, holder: object) -> int:
+        return max(self._memory.get(holder, 0), self._measured.get(holder, 0))
+
+    def excess_of(self, holder: object) -> int:
+        """How far it has outgrown what it reserved."""
+        return self.held_by(holder) - self._memory.get(holder, 0)
+
+    def note_use(self, holder: object, size: int) -> None:
+        """Record what a pool was seen to use."""
+        if holder in self._pools:
+            self._measured[holder] = size
 
     def admit(self, holder: object, request: Open) -> None:
         """Count a new pool, unless it is past a limit that needs no env to check."""
@@ -55,7 +68,7 @@ class Budget:
 
     def reserve(self, holder: object, size: int, purpose: str) -> None:
         """Set aside memory, in place of what `holder` had."""
-        free = self._settings.memory - self.memory_used + self._memory.get(holder, 0)
+        free = max(self._settings.memory - self.memory_used + self.held_by(holder), 0)
         if size > free:
             raise OutOfCapacity(
                 f"{purpose} needs {text.size(size)} ({size:,} bytes), and {text.size(free)} of the "
@@ -66,11 +79,12 @@ class Budget:
 
     def release(self, holder: object) -> None:
         self._memory.pop(holder, None)
+        self._measured.pop(holder, None)
         self._pools.discard(holder)
 
 
 def pool_bytes(layout: Layout, n_step: int = 0) -> int:
-    """A pool's segment, its envs' declared state and open n-step windows, and its workers."""
+    """An estimate: the segment, the envs' declared state and n-step windows, and the workers."""
     spec = layout.plan.spec
     per_env = spec.state_bytes + _RUNNER_BYTES_PER_ENV + 8 * spec.seats
     per_env += n_step * spec.seats * (spec.observation.nbytes + 8 * spec.action.size + 8)

@@ -17,12 +17,16 @@ from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidReq
 from envserver.protocol.status import Status
 from envserver.server.budget import Budget
 from envserver.server.catalog import Catalog
+from envserver.server.pools.memory_monitor import MemoryMonitor
 from envserver.server.pools.served_pool import ServedPool
 from envserver.server.replays.registry import Replays
 from envserver.server.router import Router
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
+
+_CLOSE_SLICE_SECONDS = 0.2  # A trainer that awaits a close hears this often that the server lives.
+_SAVE_DELAY_SECONDS = 10.0  # At a stop, pools may hold up the saving of replays for this long.
 
 
 class Coordinator:
@@ -33,31 +37,45 @@ class Coordinator:
         self.catalog = catalog
         self.router = router
         self.budget = Budget(settings)
+        self.memory = MemoryMonitor(settings, self.budget)
         self.replays = Replays(settings.state_dir, self.budget, router)
         self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
+        self._leases: set[asyncio.Task[None]] = set()
         self._started_at = time.monotonic()
 
     async def run(self) -> None:
         """Serve until cancelled, then close every pool and save every replay."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.router.route())
+            tasks.create_task(self.memory.run())
             try:
                 await self._accept()
             finally:
-                await _to_the_end(asyncio.create_task(self.replays.close()))
+                await _to_the_end(asyncio.create_task(self._stop()))
 
     async def _accept(self) -> None:
         loop = asyncio.get_running_loop()
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                try:
-                    lifeline, _ = await loop.sock_accept(self.router.listener)
-                except OSError as error:
-                    _log.error("cannot accept a trainer: %s", error)
-                    await asyncio.sleep(0.5)
-                else:
-                    tasks.create_task(Lease(self, lifeline).hold())
+        while True:
+            try:
+                lifeline, _ = await loop.sock_accept(self.router.listener)
+            except OSError as error:
+                _log.error("cannot accept a trainer: %s", error)
+                await asyncio.sleep(0.5)
+            else:
+                self._leases.add(lease := asyncio.create_task(Lease(self, lifeline).hold()))
+                lease.add_done_callback(self._leases.discard)
+
+    async def _stop(self) -> None:
+        self.router.listener.shutdown(socket.SHUT_RDWR)  # New trainers are refused at once.
+        for lease in self._leases:
+            lease.cancel()
+        if self._leases:
+            await asyncio.wait(self._leases, timeout=_SAVE_DELAY_SECONDS)
+        await self.replays.close()
+        if self._leases:
+            _log.warning("waiting for the envs of %d pools to close", len(self._leases))
+            await asyncio.wait(self._leases)
 
     def status(self) -> Status:
         return Status(
@@ -81,7 +99,7 @@ class Lease:
         self._token = b""
         self._pool: ServedPool | None = None
         self._requests: set[asyncio.Task[None]] = set()
-        self._releasing: asyncio.Task[None] | None = None
+        self._releasing: asyncio.Task[EnvServerError | None] | None = None
 
     async def hold(self) -> None:
         """Runs until the trainer hangs up or dies."""
@@ -94,6 +112,9 @@ class Lease:
                 router.forget(self._token)
                 for request in self._requests:
                     request.cancel()
+                if not self._releasing:  # Otherwise the trainer is waiting for its envs to close.
+                    with contextlib.suppress(OSError):
+                        self._lifeline.shutdown(socket.SHUT_RDWR)
                 await _to_the_end(self._release())
 
     def _hear(self, number: bytes, body: bytes) -> None:
@@ -119,6 +140,7 @@ class Lease:
     async def _handle(self, request: m.Request) -> m.Reply:
         match request:
             case m.GetStatus():
+                await self._coordinator.memory.measure()
                 return self._coordinator.status()
             case m.ListEnvs():
                 return m.Envs(self._coordinator.catalog.names)
@@ -135,8 +157,10 @@ class Lease:
             case m.Open():
                 return await self._open(request)
             case m.Close():
-                await asyncio.shield(self._release())
-                return m.Done()
+                await asyncio.wait([releasing := self._release()], timeout=_CLOSE_SLICE_SECONDS)
+                if not releasing.done():
+                    return m.Later()
+                return m.Failure.of(error) if (error := releasing.result()) else m.Done()
         if not self._pool or self._pool.number not in self._coordinator.pools:
             raise CallOrderError("this connection has no open pool")
         match request:
@@ -155,13 +179,15 @@ class Lease:
         source = server.catalog.find(request)
         replay = None if request.replay is None else server.replays.find(request.replay)
         number = next(server.pool_numbers)
-        pool = ServedPool(number, request, source, server.router, self._alert, replay)
+        shared = not server.settings.embedded
+        pool = ServedPool(number, request, source, server.router, self._alert, replay, shared)
         server.budget.admit(pool, request)
         self._pool = pool
         if replay:
             replay.pools.add(number)
         try:
-            await pool.start(server.budget, server.settings.cores)
+            async with server.memory.admitting(pool):
+                await pool.start(server.budget, server.settings.cores)
         except Exception as error:
             _log.info("%s was refused: %s", pool, text.plain(str(error)))
             await asyncio.shield(self._release())
@@ -176,19 +202,22 @@ class Lease:
         with contextlib.suppress(OSError):  # It is gone, or has earlier alerts still to read.
             self._lifeline.send(b"!")
 
-    def _release(self) -> asyncio.Task[None]:
+    def _release(self) -> asyncio.Task[EnvServerError | None]:
         self._releasing = self._releasing or asyncio.create_task(self._close_pool())
         return self._releasing
 
-    async def _close_pool(self) -> None:
-        if self._pool:
-            await self._pool.close()
-            self._coordinator.budget.release(self._pool)
-            if self._coordinator.pools.pop(self._pool.number, None):
-                _log.info("%s closed", self._pool)
+    async def _close_pool(self) -> EnvServerError | None:
+        if not self._pool:
+            return None
+        error = await self._pool.close()
+        self._coordinator.memory.forget(self._pool)
+        self._coordinator.budget.release(self._pool)
+        if self._coordinator.pools.pop(self._pool.number, None):
+            _log.info("%s closed", self._pool)
+        return error
 
 
-async def _to_the_end(task: asyncio.Task[None]) -> None:
+async def _to_the_end(task: asyncio.Task[object]) -> None:
     """Await `task`, and only then give way to a cancellation."""
     try:
         await asyncio.shield(task)

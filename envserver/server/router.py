@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import secrets
 import socket
@@ -13,6 +14,8 @@ import zmq.asyncio
 
 from envserver.protocol import messages as m
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
+
+_log = logging.getLogger("envserver")
 
 _MAX_PATH_BYTES = 107 - len(m.LIFELINE_SUFFIX)
 
@@ -48,7 +51,10 @@ class Router:
             token, *frames = await self._router.recv_multipart()
             # Any earlier frames began a request that Ctrl-C cut short.
             if len(frames) >= 2 and token in self._handlers:
-                self._handlers[token](*frames[-2:])
+                try:
+                    self._handlers[token](*frames[-2:])
+                except Exception:  # One peer's message must not end the server.
+                    _log.exception("a message could not be handled")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from pathlib import Path
 from envserver import __version__
 from envserver.protocol import text
 from envserver.protocol.access import Endpoint
+from envserver.protocol.processes import stop_signals
 from envserver.server import keys
 from envserver.server.catalog import Catalog
 from envserver.server.coordinator import Coordinator
@@ -23,16 +24,19 @@ _log = logging.getLogger("envserver")
 
 
 def run(settings: Settings) -> None:
-    """Serve until SIGTERM or SIGINT, or, when embedded, until standard input closes."""
+    """Serve until SIGTERM, SIGHUP or SIGINT, or, when embedded, until standard input closes."""
     logs.start(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Three for each worker.
-    asyncio.run(_serve(settings, Catalog(settings.envs, settings.embedded)))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Four for each worker.
+    try:
+        asyncio.run(_serve(settings, Catalog(settings.envs, settings.embedded)))
+    finally:
+        logs.standard_error.drain()
 
 
 async def _serve(settings: Settings, catalog: Catalog) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGINT, *stop_signals()):
         loop.add_signal_handler(number, stop.set)
     if settings.embedded:
         loop.add_reader(sys.stdin, stop.set)
@@ -89,9 +93,8 @@ def _start_metrics(
     gateway: Supervisor | None,
     stack: contextlib.AsyncExitStack,
 ) -> None:
-    from envserver.server.monitoring.metrics import (
-        serving,  # Most servers can start without its imports.
-    )
+    # Most servers have no metrics, and start faster without this import.
+    from envserver.server.monitoring.metrics import serving
 
     host = settings.metrics_host
     port = stack.enter_context(

@@ -1,5 +1,6 @@
 """A server's settings. `envserver serve` has a flag for each."""
 
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +25,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     envs: tuple[str, ...] = ()
     cores: int = field(default_factory=machine.core_budget)
     memory: int = field(default_factory=machine.memory_budget)
+    enforce_memory: bool = False  # Kill a worker when pools grow past `memory`.
     max_workers_per_pool: int | None = None
     max_envs_per_pool: int = DEFAULT_MAX_ENVS_PER_POOL
     max_pools: int = DEFAULT_MAX_POOLS
@@ -39,4 +41,4 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def worker_limit(self) -> int:
-        return self.max_workers_per_pool or max(16, self.cores)
+        return self.max_workers_per_pool or (sys.maxsize if self.embedded else max(16, self.cores))

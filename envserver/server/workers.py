@@ -7,23 +7,24 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 
 from envserver.protocol import messages as m
-from envserver.protocol import text
-from envserver.protocol.errors import WorkerCrashed
-from envserver.protocol.processes import describe_exit, python_command
+from envserver.protocol import processes, text, wire
+from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
+from envserver.server import memory
+from envserver.server.monitoring.output import OutputReader, PoolLog
 from envserver.server.router import Router
 
-_GRACE_SECONDS = 1.0
-_TAIL_BYTES = 4000
+_GRACE_SECONDS = 1.0  # To stop, for a worker that has nothing to close.
+_EXIT_SECONDS = 3.0  # For exit handlers, once the envs have closed.
 _STALE_SECONDS = 3.0
 
 # A library's thread pool in every worker would fight the other workers for the cores.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # It covers C's stdout too.
 
 
 class Vitals:
@@ -52,38 +53,60 @@ class Vitals:
 
 
 class Worker:
-    """`death` resolves, with how it ended, once the process is gone for whatever reason."""
+    """`death` resolves, with the cause, once it serves no more; `exit` once the process is gone.
 
-    def __init__(self, router: Router, module: str = "envserver.worker") -> None:
+    The two differ when an env fails, since the worker then still closes its envs. Each env has
+    `close_timeout` seconds for that. With a `log`, both of the worker's streams go there.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        module: str = "envserver.worker",
+        log: PoolLog | None = None,
+        close_timeout: float = _GRACE_SECONDS,
+    ) -> None:
         self.vitals = Vitals()
         self.last_order = 0
+        self.memory_bytes = 0  # As last measured.
+        self.killed = False
+        self.close_error: EnvServerError | None = None  # Why its envs did not all close.
         self._router = router
+        self._close_timeout = close_timeout
         self._loop = asyncio.get_running_loop()
         self._ready = asyncio.Event()
         self._numbers = itertools.count()
         self._awaited: dict[bytes, asyncio.Future[m.FromWorker]] = {}
-        self._tail = b""
+        self._stage = b""  # Its latest report: NEEDS_CLOSE, CLOSING or CLOSED.
+        self._deadline: asyncio.TimerHandle | None = None
+        self._kill_reason = ""
         self.death: asyncio.Future[str] = self._loop.create_future()
+        self.exit: asyncio.Future[None] = self._loop.create_future()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._lifeline, lifeline = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(self._lifeline)
             theirs.enter_context(lifeline)
+            tie = socket.socketpair()
+            ours.enter_context(tie[0])
+            theirs.enter_context(tie[1])
             self._token = router.greet(self._lifeline, self._hear)
             ours.callback(router.forget, self._token)
             self._lifeline.setblocking(False)  # A suspended process must not stall the server.
             self._process = subprocess.Popen(
-                python_command(module, str(lifeline.fileno())),
-                pass_fds=[lifeline.fileno()],
+                processes.python_command(module, str(lifeline.fileno())),
+                pass_fds=[lifeline.fileno(), tie[1].fileno()],
                 stdin=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env=_ONE_THREAD | os.environ,
+                stdout=subprocess.PIPE if log else None,
+                stderr=subprocess.STDOUT if log else subprocess.PIPE,
+                env=_ONE_THREAD | os.environ | (_UNBUFFERED if log else {}),
                 process_group=0,
             )
+            processes.tie_group(tie, self.pid)
             self._cleanup = ours.pop_all()
-        assert self._process.stderr
-        self._stderr = self._cleanup.enter_context(self._process.stderr).fileno()
-        os.set_blocking(self._stderr, False)
-        self._loop.add_reader(self._stderr, self._relay_stderr)
+        pipe = self._process.stdout or self._process.stderr
+        assert pipe
+        self._output = OutputReader(pipe, log)
+        self._loop.add_reader(self._lifeline, self._read_reports)
         threading.Thread(target=self._await_exit, daemon=True).start()
 
     @property
@@ -114,20 +137,29 @@ class Worker:
                 socket.send_fds(self._lifeline, [b"s"], descriptors)
         self._router.send(self._token, number, message)
 
-    def kill(self) -> None:
-        if self.alive:
+    def kill(self, reason: str = "") -> None:
+        """`reason` is for the error that its trainer will see."""
+        if not self.exit.done() and not self.killed:
+            self.killed, self._kill_reason = True, reason
             os.kill(self.pid, signal.SIGKILL)
 
     async def stop(self) -> None:
-        """Give the envs a moment to close, then kill."""
-        if self.alive:
-            os.kill(self.pid, signal.SIGTERM)
-            await asyncio.wait([self.death], timeout=_GRACE_SECONDS)
-            self.kill()
-            await asyncio.wait([self.death])
+        """Let it finish its step and close its envs. Returns once the process is gone."""
+        if not self.exit.done():
+            self._read_reports()
+            if not self._deadline:
+                os.kill(self.pid, processes.STOP_SIGNAL)
+                self._set_deadline()
+            await asyncio.wait([self.exit])
 
     def _hear(self, number: bytes, body: bytes) -> None:
-        message = m.decode_from_worker(body)
+        message: m.FromWorker
+        try:
+            message = m.decode_from_worker(body)
+        except wire.MALFORMED as error:
+            message = m.Failure.of(
+                InvalidRequest(f"the env's worker gave an answer that cannot be read: {error}")
+            )
         if isinstance(message, m.Heartbeat):
             self.vitals.hear(message)
         elif isinstance(message, m.Ready):
@@ -135,38 +167,78 @@ class Worker:
         elif number in self._awaited and not self._awaited[number].done():
             self._awaited[number].set_result(message)
 
-    def _relay_stderr(self) -> None:
-        with contextlib.suppress(OSError):  # Nothing to read, or nowhere to write.
-            chunk = os.read(self._stderr, 1 << 16)
-            if not chunk:
-                self._loop.remove_reader(self._stderr)
-            self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
-            sys.stderr.write(text.plain(chunk.decode(errors="replace"), keep="\n\t"))
+    def _read_reports(self) -> None:
+        while True:
+            try:
+                report = self._lifeline.recv(1 << 16)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:  # It ended with packets unread. Its own still follow.
+                continue
+            if not report:
+                self._loop.remove_reader(self._lifeline)
+                return
+            if report in (processes.NEEDS_CLOSE, processes.CLOSING, processes.CLOSED):
+                self._stage = report
+                if self._deadline or report != processes.NEEDS_CLOSE:
+                    self._set_deadline()
+            else:
+                self._announce_death(
+                    f"stopped, as its env failed: {report.decode(errors='replace')}"
+                )
+
+    def _set_deadline(self) -> None:
+        limits = {b"": _GRACE_SECONDS, processes.CLOSED: _EXIT_SECONDS}
+        if self._deadline:
+            self._deadline.cancel()
+        seconds = limits.get(self._stage, self._close_timeout)
+        self._deadline = self._loop.call_later(seconds, self._on_deadline)
+
+    def _on_deadline(self) -> None:
+        if self._stage in (processes.NEEDS_CLOSE, processes.CLOSING) and not self.killed:
+            late = "close()" if self._stage == processes.CLOSING else "last step"
+            self.close_error = StepTimeout(
+                f"an env's {late} did not return within step_timeout={self._close_timeout:g} s, "
+                f"so its worker (pid {self.pid}) was killed"
+            )
+        self.kill()
 
     def _await_exit(self) -> None:
-        # Left unreaped, its pid cannot pass to another process while signals may still be sent.
+        # It is not reaped yet, so that no other process takes its pid while we may signal it.
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        self._loop.call_soon_threadsafe(self._bury)
+        self._loop.call_soon_threadsafe(self._on_exit)
 
-    def _bury(self) -> None:
+    def _on_exit(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)  # Whatever the env started.
-        self._relay_stderr()
-        self._loop.remove_reader(self._stderr)
-        self.death.set_result(self._describe_death(self._process.wait()))
+        self._output.close()
+        self._read_reports()
+        self._loop.remove_reader(self._lifeline)
+        if self._deadline:
+            self._deadline.cancel()
+        cause = self._describe_exit(self._process.wait())
         self._cleanup.close()
-        self._ready.set()
-        for reply in self._awaited.values():
-            if not reply.done():
-                reply.set_exception(WorkerCrashed(self.death.result()))
+        if self._stage == processes.CLOSING and not self.close_error:
+            self.close_error = WorkerCrashed(
+                f"while closing its envs, a worker (pid {self.pid}) {cause}"
+            )
+        self._announce_death(cause)
+        self.exit.set_result(None)
 
-    def _describe_death(self, code: int) -> str:
-        last_words = b""
-        with contextlib.suppress(OSError):
-            last_words = self._lifeline.recv(1 << 16, socket.MSG_DONTWAIT)
-        story = f"(pid {self.pid}) {'stopped' if last_words else describe_exit(code)}"
-        if last_words:
-            story += f", as its env failed: {last_words.decode(errors='replace')}"
-        elif self._tail.strip():
-            story += f". Its last output:\n{self._tail.decode(errors='replace')}"
-        return text.plain(story.rstrip(), keep="\n\t")
+    def _describe_exit(self, code: int) -> str:
+        cause, reason = processes.describe_exit(code), self._kill_reason
+        if code == -signal.SIGKILL and not self.killed and memory.oom_kills.any_recent():
+            reason = "the machine or container ran out of memory"
+        if reason:
+            cause += f", because {reason}"
+        if output := self._output.tail.decode(errors="replace").rstrip():
+            cause += f". Its last output:\n{output}"
+        return text.plain(cause, keep="\n\t")
+
+    def _announce_death(self, cause: str) -> None:
+        if self.alive:
+            self.death.set_result(text.plain(f"(pid {self.pid}) {cause}".rstrip(), keep="\n\t"))
+            self._ready.set()
+            for reply in self._awaited.values():
+                if not reply.done():
+                    reply.set_exception(WorkerCrashed(self.death.result()))

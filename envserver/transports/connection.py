@@ -28,6 +28,7 @@ class Connection:
         self._timeout = timeout
         self._numbers = itertools.count()
         self._talking = threading.RLock()
+        self._closers: set[int] = set()  # The threads that have called `close`.
         self._alerted = False
         self._descriptors: list[int] = []
         self._sockets = contextlib.ExitStack()
@@ -64,7 +65,7 @@ class Connection:
 
     def reply_to(self, number: bytes, timeout: float) -> m.Reply | None:
         """None if it takes too long. Replies to earlier requests, once interrupted, are dropped."""
-        patience = Timeout(timeout)
+        limit = Timeout(timeout)
         with self._talking:
             self._read_lifeline()
             while True:
@@ -73,7 +74,7 @@ class Connection:
                     if answered == [number]:
                         return m.decode_reply(body)
                 self._read_lifeline()
-                if patience.is_spent():
+                if limit.is_spent():
                     return None
 
     def take_alert(self) -> bool:
@@ -92,17 +93,19 @@ class Connection:
         return self._descriptors[-1]
 
     def close(self, farewell: m.Request | None = None) -> None:
-        """Hang up, after awaiting the reply to `farewell` if no other thread is talking."""
-        try:
-            if farewell and self._talking.acquire(blocking=False):
-                with contextlib.ExitStack() as stack, contextlib.suppress(ServerUnavailable):
-                    stack.callback(self._talking.release)
-                    self.ask(farewell)
-        finally:
-            if self._finalizer.alive:
-                with contextlib.suppress(OSError):
-                    self._lifeline.shutdown(socket.SHUT_RDWR)  # Wakes a thread that is talking.
-                with self._talking:
+        """Hang up, once the server has carried out `farewell`. Its failure is raised."""
+        self._closers.add(threading.get_ident())
+        with self._talking:  # A thread that is talking gives it up within a slice.
+            try:
+                with contextlib.suppress(ServerUnavailable):
+                    while farewell and self._finalizer.alive:
+                        if not isinstance(reply := self.ask(farewell), m.Later):
+                            m.expect(reply, m.Done)
+                            break
+            finally:
+                if self._finalizer.alive:
+                    with contextlib.suppress(OSError):
+                        self._lifeline.shutdown(socket.SHUT_RDWR)  # A fork may hold a copy.
                     self._finalizer()
 
     def disown(self) -> None:
@@ -150,6 +153,8 @@ class Connection:
         self._poller.register(self._lifeline, zmq.POLLIN)
 
     def _read_lifeline(self) -> None:
+        if self._closers and threading.get_ident() not in self._closers:
+            raise ServerUnavailable(f"the connection to {self._address} is closed")
         while True:
             try:
                 news, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)

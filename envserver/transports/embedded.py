@@ -6,14 +6,13 @@ import weakref
 from pathlib import Path
 
 from envserver.pool.forks import disown_on_fork
-from envserver.protocol.errors import ServerUnavailable
-from envserver.protocol.processes import describe_exit, python_command, reap
+from envserver.protocol.errors import EnvServerError, ServerUnavailable
+from envserver.protocol.processes import describe_exit, python_command
 from envserver.replay.files import lock_directory
 from envserver.transports.local import LocalBackend
 
 _LONGEST_TEMP_PATH = 70  # A socket's whole path has 107 bytes.
 _LEAST_TIMEOUT_SECONDS = 60.0  # It is certainly coming, however busy the machine.
-_STOP_SECONDS = 600.0  # It may have replays to save.
 
 
 class EmbeddedBackend(LocalBackend):
@@ -23,9 +22,9 @@ class EmbeddedBackend(LocalBackend):
 
     def __init__(self, timeout: float, state_dir: Path | None) -> None:
         if state_dir:
-            lock_directory(
-                state_dir
-            ).close()  # The server would refuse it too, but only in its log.
+            # The server would refuse a directory that is in use too, but only in its log.
+            lock_directory(state_dir).close()
+        self._state_dir = state_dir
         short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_PATH
         directory = tempfile.mkdtemp(prefix="envserver-", dir=None if short else "/tmp")
         super().__init__(f"{directory}/socket", max(timeout, _LEAST_TIMEOUT_SECONDS))
@@ -39,11 +38,16 @@ class EmbeddedBackend(LocalBackend):
         try:
             self.await_server(self._check_alive)
         except BaseException:
-            self.close()
+            self._finalizer()
             raise
 
     def close(self) -> None:
-        self._finalizer()
+        """Returns once the envs have closed and the replays are saved."""
+        if (code := self._finalizer()) and self._state_dir:
+            raise EnvServerError(
+                f"the embedded server {describe_exit(code)}, and a replay in {self._state_dir} "
+                "may not have been saved; the cause is on standard error"
+            )
 
     def disown(self) -> None:
         if self._finalizer.detach() and self._process.stdin:
@@ -58,7 +62,8 @@ class EmbeddedBackend(LocalBackend):
             )
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes]) -> int:
+    """The server sets its own time limits for closing envs and saving replays."""
     assert process.stdin
     process.stdin.close()
-    reap(process, _STOP_SECONDS)
+    return process.wait()

@@ -4,6 +4,7 @@ Pool sees the same board as on shared memory, with a server in each worker's pla
 its batches and its errors are the same code on every transport.
 """
 
+import contextlib
 import mmap
 from collections.abc import Sequence
 
@@ -70,8 +71,9 @@ class MirrorTransport:
             part.revive()
 
     def close(self) -> None:
-        for part in self._parts:
-            part.line.close()
+        with contextlib.ExitStack() as closing:  # One that raises stops no other.
+            for part in self._parts:
+                closing.callback(part.line.close)
 
     def _collect_all(self) -> None:
         self.flush()

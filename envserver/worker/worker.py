@@ -1,18 +1,19 @@
-"""Load the env -> attach to the segment -> follow the command ring until SIGTERM."""
+"""Load the env -> attach to the segment -> follow the command ring until stopped -> close."""
 
+import contextlib
 import os
 import secrets
 import signal
 import socket
+import threading
 import time
 
 import zmq
 
 from envserver._native.runner import EnvFailed, Runner
-from envserver.protocol import frames
+from envserver.protocol import frames, processes
 from envserver.protocol import messages as m
 from envserver.protocol.errors import EnvServerError, InvalidRequest
-from envserver.protocol.processes import die_with_parent
 from envserver.shm import segment
 from envserver.shm.layout import Layout
 from envserver.worker.host import Host, load_host
@@ -21,24 +22,27 @@ from envserver.worker.recording import Recording
 
 _TICK_NS = 250_000_000
 _HEARTBEAT_SECONDS = 1.0
-_LAST_WORDS_BYTES = 30_000
+_PROGRESS_SECONDS = 0.05
+_FAILURE_BYTES = 30_000
 
 
 class _Stopped(BaseException):
-    """SIGTERM came while this worker awaited a message."""
+    """A signal to stop came while this worker awaited a message."""
 
 
 class Worker:
     """One thread does everything, so env code never runs beside itself."""
 
     def __init__(self, lifeline: socket.socket) -> None:
-        die_with_parent()
+        processes.die_with_parent()
         hello = m.decode_hello(lifeline.recv(4096))
         self._stopping = os.getppid() != hello.pid
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stopping", True))
+        for number in (processes.STOP_SIGNAL, *processes.stop_signals()):
+            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._lifeline = lifeline
+        self._runner: Runner | None = None
         self._recording: Recording | None = None
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         frames.join(self._dealer, hello.token, hello.socket)
@@ -47,20 +51,36 @@ class Worker:
         """Returns the exit status."""
         self._send(b"", m.Ready())
         try:
-            host = self._load()
-            runner, last_order = self._attach(host)
-        except _Stopped:
-            return 0
-        try:
-            self._follow(host, runner, last_order)
+            with contextlib.suppress(_Stopped):
+                host = self._load()
+                self._follow(host, *self._attach(host))
+            self._record(False)
         except EnvFailed as error:
-            self._lifeline.send(str(error).encode(errors="replace")[-_LAST_WORDS_BYTES:])
+            self._lifeline.send(str(error).encode(errors="replace")[-_FAILURE_BYTES:])
             return 1
-        except _Stopped:
-            pass
-        self._record(False)
-        runner.close()
+        finally:
+            if self._runner:
+                self._close_envs(self._runner)
         return 0
+
+    def _close_envs(self, runner: Runner) -> None:
+        """Each env may take step_timeout, so a thread tells the coordinator as they finish."""
+        done = threading.Event()
+
+        def report_progress() -> None:
+            reported = 0
+            while not done.wait(_PROGRESS_SECONDS):
+                if (closed := runner.closed_envs) > reported:
+                    reported = closed
+                    self._lifeline.send(processes.CLOSING)
+
+        self._lifeline.send(processes.CLOSING)
+        reporter = threading.Thread(target=report_progress, daemon=True)
+        reporter.start()
+        runner.close()
+        done.set()
+        reporter.join()
+        self._lifeline.send(processes.CLOSED)
 
     def _load(self) -> Host:
         while True:
@@ -82,6 +102,7 @@ class Worker:
             try:
                 driver = host.driver(memory, layout, request.slot)
                 runner = Runner(memory, layout, request.slot, driver, secrets.randbits(64))
+                self._runner = runner
                 if not request.resume:
                     runner.initialise()
                     runner.skip_queued()
@@ -89,6 +110,8 @@ class Worker:
                 refusal = InvalidRequest(f"{request.plan.env} could not be set up: {error}")
                 self._send(number, m.Failure.of(refusal))
             else:
+                if runner.has_close or request.records:
+                    self._lifeline.send(processes.NEEDS_CLOSE)
                 self._send(number, m.Done())
                 if request.records:
                     self._await_replay(host, runner, layout, request.slot)

@@ -118,7 +118,10 @@ private:
             owner.attr("make")(env_id, replacing);
     }
 
-    void close(es_run *run) { owner.attr("close")(run->index, run->count); }
+    void close(es_run *run) {
+        for (int64_t i = 0; i < run->count; run->closed = ++i)
+            owner.attr("close")(run->index + i, 1);
+    }
 
     void begin(es_run *run, es_op op) {
         stepping = op == ES_STEP;

@@ -231,7 +231,17 @@ NB_MODULE(runner, module) {
         .def("save", &Runner::save)
         .def("load", &Runner::load)
         .def("last_episodes", &Runner::last_episodes)
-        .def("close", [](Runner &r) { es_runner_free(&r.runner); })
+        .def(
+            "close", [](Runner &r) { es_runner_free(&r.runner); },
+            nb::call_guard<nb::gil_scoped_release>())
+        .def_prop_ro("has_close", [](Runner &r) { return r.runner.driver.close != nullptr; })
+        .def_prop_ro("closed_envs",
+                     [](Runner &r) {
+                         int64_t closed = 0;
+                         for (const es_run &run : r.runner.runs)
+                             closed += run.closed;
+                         return closed;
+                     })
         .def_prop_ro("ticket", [](Runner &r) { return r.runner.ticket; })
         .def_prop_ro("width", [](Runner &r) { return int(r.runner.width); })
         .def_prop_ro("counters", [](Runner &r) {

@@ -30,6 +30,8 @@ typedef struct es_run {
     bool initialised, playing, shows_restart;
     void *state;
     double *returns;
+    /* Calls of an env's close that have returned. Another thread reads it, to report progress. */
+    volatile int64_t closed;
 } es_run;
 
 /* One group's step. The results are zero on entry. */

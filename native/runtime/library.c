@@ -83,7 +83,7 @@ static const char *init(void *self, const es_rows *rows, es_run *run) {
 
 static void close_run(void *self, es_run *run) {
     es_library *library = self;
-    for (int64_t i = 0; i < run->count; i++)
+    for (int64_t i = 0; i < run->count; i++, run->closed++)
         library->definition->close(aim(library, &run->groups[i / ES_BLOCK], i % ES_BLOCK));
 }
 

@@ -112,16 +112,16 @@ def test_a_stopped_trainer_keeps_its_pool_and_its_replay_while_it_lives(server, 
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as trainer:
         try:
             os.waitpid(trainer.pid, os.WUNTRACED)
-            [sitter] = psutil.Process(trainer.pid).children()
-            assert server.key not in " ".join(sitter.cmdline())
-            eventually(lambda: len(sitter.net_connections()) == 2)
+            [keepalive] = psutil.Process(trainer.pid).children()
+            assert server.key not in " ".join(keepalive.cmdline())
+            eventually(lambda: len(keepalive.net_connections()) == 2)
             if ending == "continued":
                 time.sleep(1.5 * GRACE)
                 trainer.send_signal(signal.SIGCONT)
                 assert trainer.communicate()[0] == b"1 2 0\n[]\n"
         finally:
             trainer.kill()
-    eventually(lambda: is_gone(sitter.pid) and ending not in labels(local))
+    eventually(lambda: is_gone(keepalive.pid) and ending not in labels(local))
 
 
 def test_dropped_and_closed_pools_leave_nothing_in_the_gateway_or_the_trainer(server, client):

@@ -174,6 +174,8 @@ def test_a_kill_during_a_save_leaves_the_last_one_whole(tmp_path):
         with pytest.raises(ServerUnavailable):
             saving.result(60)
         shutil.rmtree(Path(client.address.removeprefix("ipc://")).parent)
+        with pytest.raises(envserver.EnvServerError, match="may not have been saved"):
+            client.close()
     files.draft(path).unlink()
     files.draft(path).write_bytes(part)
 

@@ -29,8 +29,8 @@ from envserver.shm import segment
 class Keeper:
     def __init__(self, lifeline: socket.socket) -> None:
         die_with_parent()
-        for number in (signal.SIGTERM, signal.SIGINT):  # It must outlast a stop, to save.
-            signal.signal(number, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)  # It must outlast a stop, to save.
         hello = m.decode_hello(lifeline.recv(4096))
         if os.getppid() != hello.pid:
             raise SystemExit

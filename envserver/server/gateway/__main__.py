@@ -20,4 +20,5 @@ logs.start(settings)
 gateway = Gateway(settings, int(sys.argv[1]))
 os.write(sys.stdout.fileno(), b"\n")
 gateway.run(until_readable=sys.stdin.fileno())
+logs.standard_error.drain()
 os._exit(0)  # Threads may be waiting on pools, which the coordinator frees as this process ends.

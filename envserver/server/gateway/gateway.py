@@ -28,7 +28,7 @@ from envserver.transports.handler import Outcome
 
 _log = logging.getLogger("envserver")
 
-_MOMENT_NS = 500_000  # The longest that the ROUTER is left unread, for steps to finish.
+_INLINE_NS = 500_000  # The longest that the ROUTER is left unread, for steps to finish.
 _LOOK_MS = 50  # How often leases and standard input are looked at.
 _BURST = 64  # Messages read before the steps that they rang are looked at.
 _PULSES_PER_GRACE = 20
@@ -44,12 +44,13 @@ _NO_SESSION = (
 class Gateway:
     def __init__(self, settings: Settings, listener: int) -> None:
         self._settings = settings
-        self._door = Listener(settings, listener)
-        self._router = self._door.router
+        self._listener = Listener(settings, listener)
+        self._router = self._listener.router
         self._router.set(zmq.RCVTIMEO, _LOOK_MS)
         self._owed: set[Session] = set()  # Those with a reply still to come.
         self._sessions: dict[bytes, Session] = {}
-        self._hurried: dict[Session, None] = {}  # Those with steps that this thread awaits.
+        self._ending: dict[bytes, Session] = {}  # Those whose envs are still closing.
+        self._inline: dict[Session, None] = {}  # Those with steps that this thread awaits.
         self._finished: deque[tuple[Session, int, Outcome]] = deque()
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
@@ -61,7 +62,7 @@ class Gateway:
         pulse_seconds, pulse_at = self._settings.grace / _PULSES_PER_GRACE, 0.0
         look_at = 0.0
         while True:
-            # With no thread at work, only the ROUTER is urgent, and reading it beats polling it.
+            # With no thread at work only the ROUTER matters, and a read is cheaper than a poll.
             if not self._owed and time.monotonic() < look_at:
                 self._read(0)
                 continue
@@ -78,9 +79,9 @@ class Gateway:
             if now >= pulse_at:
                 pulse_at = now + pulse_seconds
                 self._tend_leases(now)
-        for token in self._sessions:
+        for token in self._sessions | self._ending:
             self._refuse(token, ServerUnavailable("the server has stopped, and its pools with it"))
-        self._door.close(_LINGER_MS)
+        self._listener.close(_LINGER_MS)
 
     # ---- Requests. ----
 
@@ -92,11 +93,11 @@ class Gateway:
                 break
             flags = frames.DONTWAIT
             self._hear(token.bytes, message)
-            if len(self._hurried) == len(self._sessions):
-                break  # Nobody else can be waiting, so spare the first step the delay.
-        deadline = time.monotonic_ns() + _MOMENT_NS
-        hurried, self._hurried = self._hurried, {}
-        for session in hurried:
+            if len(self._inline) == len(self._sessions):
+                break  # Every session has a step in flight, so no other message is likely.
+        deadline = time.monotonic_ns() + _INLINE_NS
+        inline, self._inline = self._inline, {}
+        for session in inline:
             for number, outcome in session.try_inline(deadline):
                 self._answer(session, number, outcome)
 
@@ -116,6 +117,8 @@ class Gateway:
         if not number:
             return self._manage(token, request, message[0])
         if not session:
+            if token in self._ending:
+                return None  # A refusal would be taken for the answer to its Bye.
             return self._refuse(token, ServerUnavailable(_NO_SESSION.format(self._settings.grace)))
         session.acknowledge(envelope.acknowledged)
         if number <= session.received:  # It was sent again. If it is unfinished, a reply will come.
@@ -127,7 +130,7 @@ class Gateway:
                 return self._refuse(token, InvalidRequest(limit))
             self._owed.add(session)
             if session.accept(request, message[1:]):
-                self._hurried[session] = None
+                self._inline[session] = None
 
     def _manage(self, token: bytes, request: object, header: zmq.Frame) -> None:
         try:
@@ -137,7 +140,7 @@ class Gateway:
                 raise InvalidRequest("number 0 is for Hello and Bye; requests count from 1")
             elif token in self._sessions:
                 self._end(self._sessions[token])
-            else:
+            elif token not in self._ending:
                 self._send((token, wire.encode((0, m.Done()))))
         except EnvServerError as error:
             self._refuse(token, error)
@@ -173,6 +176,7 @@ class Gateway:
     def _pass_on(self, session: Session, number: int, outcome: Outcome) -> None:
         if not number:
             self._owed.discard(session)
+            self._ending.pop(session.token, None)
             self._send((session.token, wire.encode((0, outcome[0]))))
         elif not session.ended:
             self._answer(session, number, outcome)
@@ -198,7 +202,10 @@ class Gateway:
     # ---- Leases. ----
 
     def _tend_leases(self, now: float) -> None:
-        """A session outlasts its connection by the grace time. A pulse reveals if there is one."""
+        """A session ends a grace time after its connection. Sending a pulse tests for that."""
+        self._listener.drop_silent_connections()
+        for session in self._ending.values():
+            self._send((session.token, wire.encode((0, wire.Pulse(session.answered)))))
         for session in list(self._sessions.values()):
             connected = self._send((session.token, wire.encode((0, wire.Pulse(session.answered)))))
             if connected and session.lost_at is not None:
@@ -212,7 +219,7 @@ class Gateway:
                 self._end(session)
 
     def _end(self, session: Session) -> None:
-        del self._sessions[session.token]
-        self._hurried.pop(session, None)
+        self._ending[session.token] = self._sessions.pop(session.token)
+        self._inline.pop(session, None)
         self._owed.add(session)
         session.end()

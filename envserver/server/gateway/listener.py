@@ -1,5 +1,6 @@
 """The gateway's ROUTER: who may connect, and how much they may send."""
 
+import contextlib
 import hmac
 import logging
 import math
@@ -10,8 +11,9 @@ from pathlib import Path
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
 
-from envserver.protocol import frames, wire
+from envserver.protocol import frames, tcp, wire
 from envserver.protocol.access import Endpoint
 from envserver.server import keys
 from envserver.server.settings import Settings
@@ -22,6 +24,7 @@ _ZAP_ENFORCE_DOMAIN = 93  # pyzmq counts it as a draft. With it, no authenticato
 _CORES_PER_THREAD = 4
 _MOST_THREADS = 16
 _COMPLAINT_SECONDS = 10.0
+_EVENTS = "inproc://connections"
 
 
 class _Admitter:
@@ -40,13 +43,13 @@ class _Admitter:
 
 
 class Listener:
-    """ZeroMQ's own threads encrypt, and router heartbeats whatever a trainer's code is doing."""
+    """ZeroMQ's own threads encrypt and exchange heartbeats, whatever a trainer's code is doing."""
 
     def __init__(self, settings: Settings, listener: int) -> None:
         threads = min(math.ceil(settings.cores / _CORES_PER_THREAD), _MOST_THREADS)
         self._context = zmq.Context(threads)
         self.router: frames.Socket = self._context.socket(zmq.ROUTER)
-        silence_ms = settings.grace * 1000 / 3
+        self._silence_seconds = settings.grace / 3
         for option, value in {
             zmq.USE_FD: listener,
             zmq.ROUTER_MANDATORY: 1,  # A send then says whether the peer is connected.
@@ -55,16 +58,37 @@ class Listener:
             zmq.RCVHWM: 2 * wire.WINDOW,
             zmq.SNDHWM: 4 * wire.WINDOW,
             zmq.HANDSHAKE_IVL: 10_000,
-            zmq.HEARTBEAT_IVL: int(silence_ms / 10),
-            zmq.HEARTBEAT_TIMEOUT: int(silence_ms),
+            zmq.HEARTBEAT_IVL: int(self._silence_seconds * 1000 / 10),
+            zmq.HEARTBEAT_TIMEOUT: 0,  # `drop_silent_connections` takes its place.
         }.items():
             self.router.set(option, value)
         self._authenticator = None if settings.plaintext else self._lock(settings)
+        self._connections: set[int] = set()  # Their descriptors.
+        self.router.monitor(_EVENTS, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor = self._context.socket(zmq.PAIR)
+        self._monitor.set(zmq.RCVHWM, 0)  # When it is full, ZeroMQ's threads stop.
+        self._monitor.connect(_EVENTS)
         with socket.socket(fileno=socket.dup(listener)) as bound:
+            self._port = bound.getsockname()[1]
             self.router.set(zmq.IPV6, bound.family == socket.AF_INET6)
             self.router.bind(str(Endpoint(*bound.getsockname()[:2])))
 
+    def drop_silent_connections(self) -> None:
+        """Close each on which no byte has arrived for a third of the grace time."""
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)
+            accepted = event["event"] == zmq.EVENT_ACCEPTED
+            (self._connections.add if accepted else self._connections.discard)(int(event["value"]))
+        for descriptor in self._connections:
+            with contextlib.suppress(OSError), tcp.borrow(descriptor) as connection:
+                # The descriptor may have been closed and reused since, so its port is checked.
+                silent = tcp.silent_seconds(connection) > self._silence_seconds
+                if silent and connection.getsockname()[1] == self._port:
+                    connection.shutdown(socket.SHUT_RDWR)
+
     def close(self, linger_ms: int) -> None:
+        self.router.monitor(None, 0)
+        self._monitor.close(0)
         self.router.close(linger_ms)
         if self._authenticator:
             self._authenticator.stop()

@@ -30,9 +30,9 @@ from envserver.transports.local import LocalBackend
 _log = logging.getLogger("envserver")
 
 _COORDINATOR_SECONDS = 10.0
-_SLOW_STREAK = 4  # After this many slow steps in a row, only one in _RETRY_EVERY is hurried.
+_SLOW_STREAK = 4  # After this many slow steps in a row, only one in _RETRY_EVERY is inline.
 _RETRY_EVERY = 16
-_HURRIED_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
+_INLINE_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
 
 
 class _Job(Struct):
@@ -63,7 +63,7 @@ class Session:
         self._backend = LocalBackend(settings.socket, _COORDINATOR_SECONDS)
         self._proxy: PoolHandler | None = None
         self._channel: Channel | None = None
-        self._hurried: deque[_Job] = deque()
+        self._inline: deque[_Job] = deque()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._handed_over = 0  # The latest request that went to the thread.
@@ -89,22 +89,22 @@ class Session:
                 job.rung, job.frames = True, ()
             except EnvServerError as error:
                 job.request = error
-        self._hurried.append(job)
-        if job.rung and self.answered >= self._handed_over and self._is_worth_hurrying():
+        self._inline.append(job)
+        if job.rung and self.answered >= self._handed_over and self._is_worth_inlining():
             return True
         self._hand_over()
         return False
 
     def try_inline(self, deadline_ns: int) -> Iterator[tuple[int, Outcome]]:
         """The outcomes of the steps that finish by then. The rest go to the thread."""
-        while self._hurried:
-            job, proxy = self._hurried[0], self._proxy
+        while self._inline:
+            job, proxy = self._inline[0], self._proxy
             assert proxy and isinstance(job.request, wire.Step)
             if not proxy.is_ready(job.request, deadline_ns - time.monotonic_ns()):
                 self._slow_steps += 1
                 return self._hand_over()
             self._slow_steps = 0
-            self._hurried.popleft()
+            self._inline.popleft()
             yield job.number, proxy.results(job.request)
 
     def end(self) -> None:
@@ -117,9 +117,9 @@ class Session:
         else:
             self._report(self, 0, (m.Done(), ()))
 
-    def _is_worth_hurrying(self) -> bool:
+    def _is_worth_inlining(self) -> bool:
         assert self._proxy
-        if self._proxy.link.layout.size > _HURRIED_BYTES:
+        if self._proxy.link.layout.size > _INLINE_BYTES:
             return False
         return self._slow_steps < _SLOW_STREAK or not self.received % _RETRY_EVERY
 
@@ -127,8 +127,8 @@ class Session:
         if not self._thread:
             self._thread = threading.Thread(target=self._work, daemon=True)
             self._thread.start()
-        while self._hurried:
-            job = self._hurried.popleft()
+        while self._inline:
+            job = self._inline.popleft()
             self._handed_over = job.number
             self._barrier = self._barrier if job.rung else job.number
             self._jobs.put(job)
@@ -136,15 +136,18 @@ class Session:
     # ---- On other threads. ----
 
     def _finish(self) -> None:
-        self._release()
-        self._report(self, 0, (m.Done(), ()))
+        self._report(self, 0, (self._release(), ()))
 
-    def _release(self) -> None:
+    def _release(self) -> m.Done | m.Failure:
         with self._releasing:  # A second close would return before the pool is free.
-            if self._proxy:
-                self._proxy.link.close()
             if self._channel:
                 self._channel.close()
+            try:
+                if self._proxy:
+                    self._proxy.link.close()
+            except EnvServerError as error:
+                return m.Failure.of(error)
+        return m.Done()
 
     def _work(self) -> None:
         while (job := self._jobs.get()) and not self.ended:

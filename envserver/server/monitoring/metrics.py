@@ -37,6 +37,7 @@ _POOL: list[_Figure] = [
         lambda p: sum(w["cpu"] for w in p["workers"]),
     ),
     ("pool_shared_bytes", "Its shared memory.", lambda p: p["shared_bytes"]),
+    ("pool_memory_bytes", "That and its workers' memory.", lambda p: p["memory_bytes"]),
     ("pool_restarts_total", "Workers that were replaced.", lambda p: p["restarts"]),
     ("pool_failed", "1 while it awaits a reset after a failure.", lambda p: bool(p["failure"])),
 ]

@@ -17,7 +17,9 @@ from envserver.protocol.replay_spec import Origin
 from envserver.protocol.spec import Source
 from envserver.protocol.status import PoolStatus, WorkerStatus
 from envserver.replay.rows import pool_schema
+from envserver.server import memory
 from envserver.server.budget import Budget, pool_bytes
+from envserver.server.monitoring.output import PoolLog
 from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.router import Router
 from envserver.server.workers import Worker
@@ -49,6 +51,7 @@ class ServedPool:
         router: Router,
         alert: Callable[[], None],
         replay: ServedReplay | None = None,
+        logs_output: bool = False,
     ) -> None:
         self.number = number
         self.request = request
@@ -59,7 +62,7 @@ class ServedPool:
         self._replay = replay
         self._recording = True  # As the trainer last asked, for workers that start later.
         self._workers: list[Worker] = []  # By slot.
-        self._living: set[Worker] = set()  # With those that are still starting.
+        self.living: set[Worker] = set()  # With those that are still starting or closing.
         self._restarts: dict[int, asyncio.Task[None]] = {}
         self._quick_crashes: dict[int, int] = {}
         self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
@@ -68,10 +71,17 @@ class ServedPool:
         self._restart_count = self._past_steps = self._past_episodes = 0
         self._closing = False
         self._reviving = asyncio.Lock()
+        self._output = PoolLog(str(self)) if logs_output else None
 
     def __str__(self) -> str:
         label = f" {self.request.label!r}" if self.request.label else ""
         return f"pool {self.number}{label} ({self.request.num_envs} x {self.request.env!r:.80})"
+
+    @property
+    def memory_bytes(self) -> int:
+        """Its segment, and what its workers used when last measured."""
+        shared = self.layout.size if hasattr(self, "segment") else 0
+        return shared + sum(worker.memory_bytes for worker in self.living if not worker.killed)
 
     async def start(self, budget: Budget, cores: int) -> None:
         """The first worker reports the spec; then comes the segment, and the other workers."""
@@ -95,15 +105,22 @@ class ServedPool:
             await self._replay.bind(pool_schema(self.layout), origin)
         await self._starting(_all([self._set_going(slot) for slot in slots]))
 
-    async def close(self) -> None:
+    async def close(self) -> EnvServerError | None:
+        """Returns once every env has closed, or with the reason why one could not."""
         self._closing = True
         for restart in self._restarts.values():
             restart.cancel()
-        await asyncio.gather(*(worker.stop() for worker in self._living))
+        workers = list(self.living)
+        await asyncio.gather(*(worker.stop() for worker in workers))
         if hasattr(self, "segment"):
             self.segment.close()
         if self._replay:
             self._replay.pools.discard(self.number)
+        if error := next((each.close_error for each in workers if each.close_error), None):
+            return type(error)(
+                f"the pool of {self.request.env} is closed, but not all of its envs are: {error}"
+            )
+        return None
 
     async def order(self, request: m.Orders) -> m.Answers:
         """Every living worker gets its order come what may: the ring makes it wait for one."""
@@ -149,6 +166,9 @@ class ServedPool:
 
     async def _replace_the_dead(self) -> None:
         dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
+        await asyncio.gather(*(self._workers[slot].stop() for slot in dead))  # They may be closing.
+        if self._closing:
+            return
         self.failure = None
         self._quick_crashes.clear()
         self._grace = {slot: left for slot, left in self._grace.items() if slot not in dead}
@@ -172,6 +192,7 @@ class ServedPool:
             buffers=len(self.layout.runs),
             failure=self.failure.message if self.failure else None,
             shared_bytes=self.layout.size,
+            memory_bytes=self.memory_bytes,
             steps=self._past_steps + sum(each.totals.steps for each in vitals),
             episodes=self._past_episodes + sum(each.totals.episodes for each in vitals),
             steps_per_second=sum(each.rates()[0] for each in vitals),
@@ -184,6 +205,7 @@ class ServedPool:
                     envs=self.layout.describe_slot(slot),
                     cpu=worker.vitals.rates()[1],
                     cpu_seconds=worker.vitals.totals.cpu_seconds,
+                    memory_bytes=worker.memory_bytes if worker.alive else 0,
                 )
                 for slot, worker in enumerate(self._workers)
             ],
@@ -192,10 +214,16 @@ class ServedPool:
     # ---- Starting a worker. ----
 
     def _spawn(self) -> Worker:
-        worker = Worker(self._router)
-        self._living.add(worker)
-        worker.death.add_done_callback(lambda _: self._living.discard(worker))
+        worker = Worker(self._router, log=self._output, close_timeout=self.request.step_timeout)
+        memory.sacrifice_first(worker.pid)
+        self.living.add(worker)
+        worker.exit.add_done_callback(lambda _: self._forget(worker))
         return worker
+
+    def _forget(self, worker: Worker) -> None:
+        self.living.discard(worker)
+        if worker.close_error:
+            _log.error("%s: %s", self, text.plain(str(worker.close_error)))
 
     async def _starting(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         seconds = max(self.request.step_timeout, _LEAST_START_SECONDS)
@@ -256,16 +284,16 @@ class ServedPool:
         try:
             return await worker.ask(work)
         except WorkerCrashed:
-            raise WorkerCrashed(f"{self._obituary(slot, worker)}\n{_REVIVE}") from None
+            raise WorkerCrashed(f"{self._describe_death(slot, worker)}\n{_REVIVE}") from None
 
-    def _obituary(self, slot: int, worker: Worker) -> str:
+    def _describe_death(self, slot: int, worker: Worker) -> str:
         envs = self.layout.describe_slot(slot)
         return f"the worker for envs {envs} of {self.request.env} {worker.death.result()}"
 
     def _on_exit(self, slot: int, worker: Worker) -> None:
         if self._closing or self.failure or worker is not self._workers[slot]:
             return
-        story = self._obituary(slot, worker)
+        story = self._describe_death(slot, worker)
         if self.request.on_crash == "raise":
             self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
             return
@@ -292,19 +320,20 @@ class ServedPool:
 
     async def _restart(self, slot: int) -> None:
         try:
+            await self._workers[slot].stop()  # Its envs close before their successors are made.
             while True:
                 try:
                     return await self._starting(self._replace(slot, resume=True))
                 except WorkerCrashed:
                     self._quick_crashes[slot] += 1
                     if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
-                        story = self._obituary(slot, self._workers[slot])
+                        story = self._describe_death(slot, self._workers[slot])
                         return self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
         except (EnvServerError, OSError) as error:
             self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
             await self._workers[slot].stop()
         finally:
-            # A replacement that died at once may have been mourned, and its restart begun.
+            # If the replacement died at once, another restart has already taken this one's place.
             if self._restarts.get(slot) is asyncio.current_task():
                 del self._restarts[slot]
 

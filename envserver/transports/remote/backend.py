@@ -26,26 +26,26 @@ class RemoteBackend:
         RemoteSession(*self._way).close()
 
     def open(self, request: m.Open) -> MirrorTransport:
-        line, plan = self.lease(request)
-        return MirrorTransport([line], [plan])
+        session, plan = self.lease(request)
+        return MirrorTransport([session], [plan])
 
     def lease(self, request: m.Open) -> tuple[Session, Plan]:
         """A pool, or one server's part of it."""
-        line = RemoteSession(*self._way)
+        session = RemoteSession(*self._way)
         try:
-            line.hold()
-            plan = m.expect(complete(line, Call(request))[0], m.Opened).plan
+            session.hold()
+            plan = m.expect(complete(session, Call(request))[0], m.Opened).plan
             columns = Layout(plan).columns
             row_bytes = max(columns["action"].row_bytes, columns["seed"].row_bytes)
-            line.require_frame(plan.num_envs * row_bytes, "a step or a reset of this pool")
+            session.require_frame(plan.num_envs * row_bytes, "a step or a reset of this pool")
         except BaseException:
-            line.close()
+            session.close()
             raise
-        return line, plan
+        return session, plan
 
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
-        with contextlib.closing(RemoteSession(*self._way)) as line:
-            reply = complete(line, Call(request))[0]
+        with contextlib.closing(RemoteSession(*self._way)) as session:
+            reply = complete(session, Call(request))[0]
         return reply if isinstance(reply, Status) else m.expect(reply, m.Envs)
 
     def replay_channel(self) -> "RemoteChannel":
@@ -58,14 +58,16 @@ class RemoteBackend:
 class RemoteChannel:
     """See Channel."""
 
-    def __init__(self, line: RemoteSession) -> None:
-        self._line = line
-        line.hold()
+    def __init__(self, session: RemoteSession) -> None:
+        self._session = session
+        session.hold()
 
     def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
-        reply, returned = complete(self._line, Call(wire.Tunnel(), (header, *map(bytes, frames))))
+        reply, returned = complete(
+            self._session, Call(wire.Tunnel(), (header, *map(bytes, frames)))
+        )
         m.expect(reply, wire.Tunnel)
         return bytes(returned[0]), [frame.buffer for frame in returned[1:]]
 
     def close(self) -> None:
-        self._line.close()
+        self._session.close()

@@ -1,7 +1,7 @@
-"""A trainer's remote sessions -> its sitter, the process that holds them while it is stopped.
+"""A trainer's remote sessions -> its keepalive process, which holds them while it is stopped.
 
 A stopped process (Ctrl-Z, gdb) answers no heartbeat, and so looks like a host that has vanished.
-There is one sitter for all of a trainer's sessions, for as long as it has any.
+There is one such process for all of a trainer's sessions, for as long as it has any.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from envserver.protocol.errors import OutOfCapacity
 from envserver.protocol.processes import python_command
 
 
-class _Sitter:
+class _Keepalive:
     """Any thread may call it, and so may a finalizer in the middle of another call."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class _Sitter:
         self._lock, self._tokens, self._process = threading.RLock(), set(), None
         if process and process.stdin:
             process.stdin.close()
-            process.poll()  # It learns that the sitter is not its child, and so does not warn.
+            process.poll()  # It learns that it is not its child, and so does not warn.
 
     def _start(self) -> "subprocess.Popen[bytes]":
         disown_on_fork(self)
@@ -68,4 +68,4 @@ class _Sitter:
                 self._process.stdin.write(json.dumps([token.decode(), way]).encode() + b"\n")
 
 
-sitter = _Sitter()
+keepalive = _Keepalive()

@@ -22,18 +22,17 @@ def _is_stopped(pid: int) -> bool:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
 
 
-def _dial(token: str, address: str, key: str | None) -> Any:
+def _connect(token: str, address: str, key: str | None) -> Any:
+    # Most trainers are never stopped, and their process is smaller without ZeroMQ.
     from envserver.protocol.access import AccessKey, Endpoint
-    from envserver.transports.remote.reconnecting import (
-        ReconnectingSocket,  # Most sitters never need ZeroMQ's memory.
-    )
+    from envserver.transports.remote.reconnecting import ReconnectingSocket
 
     return ReconnectingSocket(
         Endpoint.read(address), AccessKey.read(key) if key else None, token.encode()
     )
 
 
-def sit(trainer: int) -> None:
+def keep_alive(trainer: int) -> None:
     sessions: dict[str, Any] = {}
     held: dict[str, Any] = {}
     unread, ran_at = b"", time.monotonic()
@@ -50,10 +49,10 @@ def sit(trainer: int) -> None:
                 held.popitem()[1].close()
         for token, (address, key, grace) in sessions.items():
             if token not in held and time.monotonic() - ran_at > grace * _SHARE_OF_GRACE:
-                held[token] = _dial(token, address, key)
+                held[token] = _connect(token, address, key)
 
 
 if __name__ == "__main__":
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The trainer has just ended.
-        sit(int(sys.argv[1]))
+        keep_alive(int(sys.argv[1]))
     os._exit(0)

@@ -15,12 +15,18 @@ from envserver.protocol import text, wire
 from envserver.protocol.access import AccessKey, Endpoint
 from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
 from envserver.transports.handler import Outcome
-from envserver.transports.remote.keepalive import sitter
-from envserver.transports.remote.reconnecting import JOINED, REFUSED, ReconnectingSocket, knock
+from envserver.transports.remote.keepalive import keepalive
+from envserver.transports.remote.reconnecting import (
+    JOINED,
+    REFUSED,
+    ReconnectingSocket,
+    Silence,
+    probe,
+)
 from envserver.transports.sessions import Call, Watch
 
 _HANDSHAKES = 3  # A server that is there and drops this many has another key.
-_KNOCK_SECONDS = 1.0
+_PROBE_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 _LINGER_MS = 500
 _BYE = (wire.encode((0, 0, wire.Bye())),)
@@ -38,23 +44,23 @@ class RemoteSession:
         self._key, self._timeout = key, timeout
         self._talking = threading.RLock()
         self._numbered = self._sent = self._heard = 0
-        self._busy = self._closing = False
-        self._failed_handshakes = 0
+        self._busy = self._closing = self._silent = False
+        self._failed_handshakes = self._pulses_ahead = 0
         self._ended: m.Failure | None = None
         self._endpoint = self._find(endpoint, key)
-        self._dialer = ReconnectingSocket(self._endpoint, key)
-        self._finalizer = weakref.finalize(self, _abandon, self._dialer, self._talking)
+        self._socket = ReconnectingSocket(self._endpoint, key)
+        self._finalizer = weakref.finalize(self, _abandon, self._socket, self._talking)
         disown_on_fork(self)
         try:
             self._terms = self._greet()
         except BaseException:
             self._finalizer.detach()
-            self._dialer.close()
+            self._socket.close()
             raise
 
     def hold(self) -> None:
         """Keep the session even while this process is stopped."""
-        sitter.add(self._dialer.token, self._endpoint, self._key, self._terms.grace_seconds)
+        keepalive.add(self._socket.token, self._endpoint, self._key, self._terms.grace_seconds)
 
     def transmit(self) -> None:
         self._talk(self._transmit)
@@ -70,8 +76,8 @@ class RemoteSession:
         self._closing = True
         with self._talking:  # A thread that is waiting gives it up within a slice.
             if not self._busy and self._finalizer.detach():
-                with contextlib.closing(self._dialer):
-                    sitter.remove(self._dialer.token)
+                with contextlib.closing(self._socket):
+                    keepalive.remove(self._socket.token)
                     self._say_bye()
 
     def disown(self) -> None:
@@ -90,15 +96,15 @@ class RemoteSession:
     # ---- Starting. ----
 
     def _find(self, endpoint: Endpoint, key: AccessKey | None) -> Endpoint:
-        patience = Timeout(self._timeout)
+        limit = Timeout(self._timeout)
         while True:
             try:
-                reached, mechanism = knock(endpoint, min(self._timeout, 3600))
+                reached, mechanism = probe(endpoint, min(self._timeout, 3600))
                 break
             except TimeoutError:
                 raise self._no_answer() from None
             except OSError as error:
-                if patience.is_spent():
+                if limit.is_spent():
                     raise ServerUnavailable(
                         f"no server is running at {self.address} ({error.strerror or error}); "
                         "start one with `envserver serve --listen`, or check the address"
@@ -119,22 +125,22 @@ class RemoteSession:
         return reached
 
     def _greet(self) -> wire.Welcome:
-        patience, failures = Timeout(self._timeout), 0
-        self._dialer.send(_HELLO)
-        while not (message := self._dialer.receive()):
-            for event in list(self._dialer.events()):
+        limit, failures = Timeout(self._timeout), 0
+        self._socket.send(_HELLO)
+        while not (message := self._socket.receive()):
+            for event in list(self._socket.events()):
                 if event != JOINED:
                     failures += 1
-                    self._dialer.redial()
-                self._dialer.send(_HELLO)
+                    self._socket.reconnect()
+                self._socket.send(_HELLO)
             if failures >= _HANDSHAKES:
                 raise AccessDenied(
                     f"{self.address} refused the access key; pass what `envserver key` prints on "
                     "that server, with the same --state-dir as `envserver serve`"
                 )
-            if patience.is_spent():
+            if limit.is_spent():
                 raise self._no_answer()
-        list(self._dialer.events())  # Nothing is unanswered, so none calls for sending again.
+        list(self._socket.events())  # Nothing is unanswered, so none calls for sending again.
         try:
             return m.expect(wire.decode_reply(message[0])[1], wire.Welcome)
         except wire.MALFORMED:
@@ -149,7 +155,7 @@ class RemoteSession:
     # ---- Talking. ----
 
     def _talk(self, work: Callable[..., None], *arguments: object) -> None:
-        """A signal handler that closes the line meanwhile leaves the sockets for this to close."""
+        """If a signal handler calls `close` during the work, the closing is done here after it."""
         with self._talking:
             try:
                 self._busy = True
@@ -168,7 +174,7 @@ class RemoteSession:
                     call.outcome = refusal, ()
                     continue
                 call.number = self._numbered = self._numbered + 1
-            self._dialer.send((wire.encode((call.number, self._heard, call.request)), *call.frames))
+            self._socket.send((wire.encode((call.number, self._heard, call.request)), *call.frames))
             self._sent = call.number
 
     def _await(self, call: Call, watch: Watch) -> None:
@@ -181,22 +187,24 @@ class RemoteSession:
                 return
             if self._ended:
                 raise self._ended.error()
-            if message := self._dialer.receive():
+            if message := self._socket.receive():
                 number, reply = wire.decode_reply(message[0])
                 if number == call.number:
                     call.outcome, self._heard = (reply, message[1:]), number
+                    self._pulses_ahead = 0
                 else:
-                    self._overhear(number, reply)
+                    self._hear_other(number, reply)
                 return
             self._follow_handshakes()
             if watch:
                 watch()
-            absence = None if self._dialer.is_joined else absence or Timeout(self._timeout)
+            absence = None if self._socket.is_joined else absence or Timeout(self._timeout)
             if absence and absence.is_spent():
                 absence = None
                 self._check_presence()
-            silence = silence or Timeout(self._terms.grace_seconds)
-            if silence.is_spent():
+            silence = silence or Silence(self._socket, self._terms.grace_seconds)
+            self._silent = silence.is_spent()
+            if self._silent:
                 raise ServerUnavailable(
                     f"the server at {self.address} has been silent for "
                     f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
@@ -212,15 +220,17 @@ class RemoteSession:
                 return m.Failure.of(error)
         return None
 
-    def _overhear(self, number: int, reply: wire.Reply) -> None:
+    def _hear_other(self, number: int, reply: wire.Reply) -> None:
         """Replies come in order, so news of a later one means that the awaited one was lost."""
         if isinstance(reply, m.Failure) and not number:
             self._end(f"{self.address}: {reply.message}")
         elif isinstance(reply, wire.Pulse) and reply.answered > self._heard:
-            self._sent = 0
+            self._pulses_ahead += 1
+            if self._pulses_ahead.bit_count() == 1:  # Ever less often: the last may be on its way.
+                self._sent = 0
 
     def _follow_handshakes(self) -> None:
-        for event in self._dialer.events():
+        for event in self._socket.events():
             self._sent = 0 if event == JOINED else self._sent
             self._failed_handshakes = 0 if event == JOINED else self._failed_handshakes + 1
             if event & REFUSED:
@@ -229,7 +239,7 @@ class RemoteSession:
     def _check_presence(self) -> None:
         """Silence may be a cut, which can heal. A host that refuses the port has no gateway."""
         try:
-            knock(self._endpoint, _KNOCK_SECONDS)
+            probe(self._endpoint, _PROBE_SECONDS)
         except (ConnectionRefusedError, ConnectionResetError):
             raise ServerUnavailable(
                 f"the server at {self.address} has stopped, and its pools with it; start it "
@@ -247,25 +257,30 @@ class RemoteSession:
         self._ended = self._ended or m.Failure.of(ServerUnavailable(why))
 
     def _say_bye(self) -> None:
-        patience = Timeout(min(self._timeout, self._terms.grace_seconds))
-        self._dialer.send(_BYE)
-        while not patience.is_spent():
-            if message := self._dialer.receive():
+        """Wait while the server closes the envs, and raise if it could not close them all."""
+        grace = self._terms.grace_seconds
+        silence = Silence(self._socket, min(self._timeout, grace) if self._silent else grace)
+        self._socket.send(_BYE)
+        while not silence.is_spent():
+            if message := self._socket.receive():
+                silence = Silence(self._socket, grace)
                 number, reply = wire.decode_reply(message[0])
                 if not number and isinstance(reply, m.Done | m.Failure):
+                    with contextlib.suppress(ServerUnavailable):
+                        m.expect(reply, m.Done)
                     return
-            elif JOINED in list(self._dialer.events()):
-                self._dialer.send(_BYE)
-            elif self._dialer.is_cut:
+            elif JOINED in list(self._socket.events()):
+                self._socket.send(_BYE)
+            elif self._socket.is_cut:
                 return  # The server is gone, or the lease will run out.
 
 
-def _abandon(dialer: ReconnectingSocket, talking: "threading.RLock") -> None:
-    """For a line that was never closed: free its pool now, not after the grace time."""
-    sitter.remove(dialer.token)
+def _abandon(connection: ReconnectingSocket, talking: "threading.RLock") -> None:
+    """For a session that was never closed: free its pool now, not after the grace time."""
+    keepalive.remove(connection.token)
     if talking.acquire(blocking=False):
         try:
-            dialer.send(_BYE)
-            dialer.close(_LINGER_MS)
+            connection.send(_BYE)
+            connection.close(_LINGER_MS)
         finally:
             talking.release()

@@ -174,7 +174,7 @@ static void close_run(void *self, es_run *run) {
     const es_puffer_definition *definition = hosted->definition;
     es_env_array **link = link_to(hosted, run->row), *array = *link;
     *link = array->next;
-    for (int64_t i = 0; i < array->count; i++)
+    for (int64_t i = 0; i < array->count; i++, run->closed++)
         definition->close(env_at(hosted, array, i));
     if (definition->close_all)
         definition->close_all(array->envs);

@@ -1,0 +1,63 @@
+"""The memory that processes really use, and whether the kernel has killed any for lack of it."""
+
+import contextlib
+import math
+import re
+import time
+from pathlib import Path
+
+_RECENT_SECONDS = 5.0
+
+
+def used_by(pid: int) -> int:
+    """The private bytes of a process and its descendants, with those that are swapped out."""
+    family = [pid]
+    for member in family:
+        with contextlib.suppress(OSError):  # It has just ended.
+            for thread in Path(f"/proc/{member}/task").iterdir():
+                family += map(int, _read(f"{thread}/children").split())
+    if len(family) == 1:
+        return _add_up(f"/proc/{pid}/status", "RssAnon|VmSwap") << 10
+    # Forks share pages, which only this slower file counts once.
+    return sum(_add_up(f"/proc/{each}/smaps_rollup", "Pss_Anon|SwapPss") for each in family) << 10
+
+
+def sacrifice_first(pid: int) -> None:
+    """When memory runs out, the kernel will pick this process or a child of it before others."""
+    with contextlib.suppress(OSError):  # /proc may be read-only.
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+
+class _OomKills:
+    """The kernel counts them for the whole machine, and does not say whom it killed."""
+
+    def __init__(self) -> None:
+        self._count = self._read_count()
+        self._changed_at = -math.inf
+
+    def refresh(self) -> None:
+        """Call it every few seconds, so that an old kill does not look new."""
+        if (count := self._read_count()) != self._count:
+            self._count, self._changed_at = count, time.monotonic()
+
+    def any_recent(self) -> bool:
+        self.refresh()
+        return time.monotonic() - self._changed_at < _RECENT_SECONDS
+
+    @staticmethod
+    def _read_count() -> int:
+        return _add_up("/proc/vmstat", "oom_kill")
+
+
+def _add_up(path: str, fields: str) -> int:
+    return sum(map(int, re.findall(rf"^(?:{fields}):?\s+(\d+)", _read(path), re.MULTILINE)))
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+oom_kills = _OomKills()

@@ -1,0 +1,95 @@
+"""The memory that pools really use -> the budget, which an explicit --memory also enforces."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from envserver.protocol import text
+from envserver.protocol.errors import OutOfCapacity, WorkerCrashed
+from envserver.server import memory
+from envserver.server.budget import Budget
+from envserver.server.pools.served_pool import ServedPool
+from envserver.server.settings import Settings
+
+_ENFORCING_SECONDS = 0.1
+_WATCHING_SECONDS = 2.0
+_MOST_CPU_SHARE = 0.02  # With many workers, measurements come less often.
+
+
+class MemoryMonitor:
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self._settings = settings
+        self._budget = budget
+        self._pools: set[ServedPool] = set()
+        self._starting: set[ServedPool] = set()
+        self._killed_in: set[ServedPool] = set()  # Those that lost a worker to the limit.
+        self._measuring = asyncio.Lock()
+        self._cpu_seconds = 0.0  # Of the latest measurement.
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        least = _ENFORCING_SECONDS if self._settings.enforce_memory else _WATCHING_SECONDS
+        while True:
+            await asyncio.sleep(max(least, self._cpu_seconds / _MOST_CPU_SHARE))
+            await self.measure()
+
+    async def measure(self) -> None:
+        async with self._measuring:
+            memory.oom_kills.refresh()
+            if workers := [worker for pool in self._pools for worker in pool.living]:
+                sizes = await asyncio.to_thread(self._read, [worker.pid for worker in workers])
+                for worker, size in zip(workers, sizes, strict=True):
+                    worker.memory_bytes = size
+            for pool in self._pools:
+                self._budget.note_use(pool, pool.memory_bytes)
+            if self._settings.enforce_memory and self._budget.memory_used > self._settings.memory:
+                self._kill_the_largest()
+
+    @contextlib.asynccontextmanager
+    async def admitting(self, pool: ServedPool) -> AsyncIterator[None]:
+        """Around a pool's start. It raises OutOfCapacity if the envs, once made, do not fit."""
+        await self.measure()
+        self._pools.add(pool)
+        self._starting.add(pool)
+        try:
+            yield
+            await self.measure()
+        except WorkerCrashed as error:
+            if pool in self._killed_in:
+                raise OutOfCapacity(str(error)) from None
+            raise
+        finally:
+            self._starting.discard(pool)
+        if pool in self._killed_in:
+            raise OutOfCapacity(f"a worker was killed as it started, because {self._reason()}")
+        # An embedded server has no --memory to raise, and nobody else to protect.
+        if not self._settings.embedded:
+            self._budget.reserve(pool, self._budget.held_by(pool), "the pool, with its envs made,")
+
+    def forget(self, pool: ServedPool) -> None:
+        self._pools.discard(pool)
+        self._killed_in.discard(pool)
+
+    def _read(self, pids: list[int]) -> list[int]:
+        began = time.thread_time()
+        sizes = [memory.used_by(pid) for pid in pids]
+        self._cpu_seconds = time.thread_time() - began
+        return sizes
+
+    def _kill_the_largest(self) -> None:
+        """The largest worker of a pool that is starting, or else of the one that has grown most."""
+        excess_of = self._budget.excess_of
+        if grown := list(filter(excess_of, self._pools)):
+            pool = max(grown, key=lambda each: (each in self._starting, excess_of(each)))
+            if workers := [worker for worker in pool.living if not worker.killed]:
+                self._killed_in.add(pool)
+                largest = max(workers, key=lambda worker: worker.memory_bytes)
+                largest.kill(self._reason())
+
+    def _reason(self) -> str:
+        return (
+            f"the server ran out of memory: its pools and replays may use "
+            f"{text.size(self._settings.memory)}, and this pool outgrew what was left. Ask for "
+            "fewer envs, look for a leak in the env, or raise `envserver serve --memory`"
+        )
