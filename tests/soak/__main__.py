@@ -1,7 +1,7 @@
 """Trainers under random kills: `python -m tests.soak --seconds N`.
 
-Warm up under kills -> rest and take a census -> the rest of the kills -> rest and compare.
-It fails on a wrong result, a hang, an error that no kill explains, or growth.
+Warm up under kills -> rest and take a census -> more kills -> rest and compare -> SIGHUP.
+It fails on a wrong result, a hang, an error that no kill explains, an unclosed env, or growth.
 """
 
 import argparse
@@ -34,10 +34,10 @@ def soak(seconds, pause, seed):
         censuses = []
         least_kills = max(len(DECK), seconds * _LEAST_KILLS_PER_SECOND)
         for share, kills in ((_WARM_UP_SHARE, 1), (1 - _WARM_UP_SHARE, least_kills)):
-            _rage(team, killer, seconds * share, kills, lambda: rng.uniform(0, 2 * pause))
+            _keep_killing(team, killer, seconds * share, kills, lambda: rng.uniform(0, 2 * pause))
             team.await_progress()
             with team.resting():
-                _bury_orphans(team)
+                _reap_orphans(team)
                 censuses.append(steady_census(psutil.Process()))
                 print(f"At rest: {censuses[-1]}", flush=True)
         if growth := censuses[1].growth_since(censuses[0]):
@@ -45,10 +45,12 @@ def soak(seconds, pause, seed):
         if spared := set(DECK) - set(killer.tally):
             raise Fault(f"there was never a {spared.pop()} to kill")
         team.tally["replay locks repaired"] = team.client.status()["replays"][0]["repairs"]
+        team.await_progress()
+        team.hang_up()
     print(f"Passed. {_news(team, killer)}")
 
 
-def _rage(team, killer, seconds, least_kills, draw_pause):
+def _keep_killing(team, killer, seconds, least_kills, draw_pause):
     """On a slow machine it runs over its time, until it has made its kills."""
     now = told_at = time.monotonic()
     deadline = now + seconds
@@ -63,8 +65,8 @@ def _rage(team, killer, seconds, least_kills, draw_pause):
             print(_news(team, killer), flush=True)
 
 
-def _bury_orphans(team):
-    """As init would: a killed trainer's sitter ends by itself. One that lives on is counted."""
+def _reap_orphans(team):
+    """As init would. A killed trainer's keepalive process ends, or else the census counts it."""
     started = {each.process.pid for each in (team.server, *team.members)}
     for child in psutil.Process().children():
         if child.pid not in started and child.status() == psutil.STATUS_ZOMBIE:

@@ -21,6 +21,7 @@ class Excuses:
 
     def worker_killed(self, at, pid, envs):
         self._open.append(_Excuse("WorkerCrashed in step", at, 1, f"(pid {pid})"))
+        self._open.append(_Excuse("WorkerCrashed in close", at, 1, f"(pid {pid})"))
         self._open.append(_Excuse("restarted", at, envs, ""))
 
     def gateway_killed(self, at):

@@ -1,13 +1,14 @@
-"""SIGKILL for a random worker, trainer, gateway or replay process, and who may suffer from it."""
+"""SIGKILL or SIGHUP for a random process of a server or trainer, and who may suffer from it."""
 
 import contextlib
 import re
+import signal
 import time
 from collections import Counter
 
 import psutil
 
-DECK = ["worker"] * 4 + ["trainer"] * 2 + ["gateway", "replay"]
+DECK = ["worker"] * 4 + ["trainer"] * 2 + ["gateway", "replay", "hangup"]
 
 
 class Killer:
@@ -28,7 +29,13 @@ class Killer:
         else:
             self._deck.insert(0, kind)
 
-    def _kill_worker(self):
+    def _kill_hangup(self):
+        """A worker closes its envs and stops. A replay's process takes no notice."""
+        [replay] = self._team.client.status()["replays"]
+        self._kill(replay["pid"], signal.SIGHUP)
+        return self._kill_worker(signal.SIGHUP)
+
+    def _kill_worker(self, how=signal.SIGKILL):
         owners = {x.label: x for x in self._team.members if not x.role.spared}
         workers = [
             (owners[pool["label"]], worker)
@@ -39,7 +46,7 @@ class Killer:
         if not workers:
             return False
         owner, worker = self._rng.choice(workers)
-        if at := self._kill(worker["pid"]):
+        if at := self._kill(worker["pid"], how):
             runs = re.findall(r"(\d+)(?:-(\d+))?", worker["envs"])
             envs = sum(int(last or first) - int(first) + 1 for first, last in runs)
             owner.excuses.worker_killed(at, worker["pid"], envs)
@@ -64,12 +71,14 @@ class Killer:
                     member.excuses.replay_killed(at)
         return at
 
-    def _kill(self, pid):
+    def _kill(self, pid, how=signal.SIGKILL):
         """Only a living child of the soak's server. Returns the time, or None."""
         for child in self._server.children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 if child.pid == pid and child.status() != psutil.STATUS_ZOMBIE:
                     at = time.monotonic()
-                    child.kill()
+                    child.send_signal(how)
+                    if how == signal.SIGKILL:
+                        self._team.killed.add(pid)
                     return at
         return None

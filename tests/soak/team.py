@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -71,7 +72,9 @@ class Member:
 class Team:
     """`tally` counts what the trainers checked and met with."""
 
-    def __init__(self, server, client, rng, lease):
+    def __init__(self, server, client, rng, lease, unclosed):
+        self.killed = set()  # The pids that got SIGKILL, and so could close no env.
+        self._unclosed = Path(unclosed)
         self.server, self.client = server, client
         self.members, self.tally = [], Counter()
         self._rng, self._lease = rng, lease
@@ -123,10 +126,26 @@ class Team:
             lambda: {pool["label"] for pool in self.client.status()["pools"]} == kept,
             "the server to free the pools",
         )
+        self.require_closed_envs()
         yield
         for member in self.members:
             member.resting, member.heard_at = False, time.monotonic()
             member.process.stdin.write(b".")
+
+    def require_closed_envs(self):
+        """Call it when no Python pool is open."""
+        if pids := {int(x.name.split("-")[0]) for x in self._unclosed.iterdir()} - self.killed:
+            raise Fault(f"the workers {sorted(pids)} ended with envs that had not closed")
+
+    def hang_up(self):
+        """Stop the server under its trainers, as a closing terminal would."""
+        self.server.process.send_signal(signal.SIGHUP)
+        if code := self.server.process.wait(HANG_SECONDS):
+            raise Fault(f"after SIGHUP the server exited with {code}")
+        self.require_closed_envs()
+        with envserver.connect(state_dir=self.server.directory) as client:
+            if not len(client.replay(REPLAY)):
+                raise Fault("SIGHUP lost the replay")
 
     def _hear(self, member, event):
         if event["kind"] == "progress":
@@ -154,11 +173,14 @@ def running_team(names, rng, lease=20):
     """A server with the shared replay, and a trainer for each of these names of roles."""
     flags = "--env=python=tests.soak.envs:SeededCountdown", f"--grace={GRACE_SECONDS}"
     with (
-        listening_server(*flags, prefix=("env", "-C", ROOT)) as server,
+        tempfile.TemporaryDirectory(prefix="es-") as unclosed,
+        listening_server(
+            *flags, prefix=("env", "--default-signal=HUP", "-C", ROOT, f"UNCLOSED={unclosed}")
+        ) as server,
         envserver.connect(server.address, timeout=HANG_SECONDS) as client,
     ):
         client.create_replay(REPLAY, CAPACITY, N_STEP, GAMMA)
-        team = Team(server, client, rng, lease)
+        team = Team(server, client, rng, lease, unclosed)
         try:
             for name in names:
                 team.hire(name)

@@ -116,14 +116,19 @@ class Trainer:
         while True:
             try:
                 with envserver.connect(self._addresses, timeout=30) as client:
-                    self._train(client)
+                    player = self._train(client)
+                    if self._rng.random() < 0.5:
+                        player = None  # Its pool is collected, not closed.
+                del player
             except envserver.ServerUnavailable as error:
                 report_error("any", error)
+            except envserver.WorkerCrashed as error:
+                report_error("close", error)
             if _is_called():
                 _rest()
 
     def _train(self, client):
-        """Until it is time for another pool, or to rest."""
+        """Until it is time for another pool, or to rest. Returns its player, if it has one."""
         role, rng = self._role, self._rng
         player = role.env and Player(client, self._name, rng)
         learner = role.learns and Learner(client, self._replay_law, rng)
@@ -139,8 +144,9 @@ class Trainer:
                 report("progress", began=began, batches=batches, samples=samples)
             if _is_called():
                 if not role.spared:
-                    return
+                    break
                 _rest()
+        return player
 
 
 def _is_called():
