@@ -61,7 +61,7 @@ class InfoReader:
             else:  # The worker has died since, and been replaced.
                 ids = np.arange(record.first, record.first + record.count).tobytes()
                 path, marks = values.pack(("info_lost",)), b"\1" * record.count
-                found.append(info_records.Entries(False, path, ids, "number", "|b1", (), marks))
+                found.append(info_records.Entries(path, "number", "|b1", (), False, ids, marks))
         return found
 
     def _gather(self, by_path: dict[bytes, list[_Part]], count: int) -> Info:

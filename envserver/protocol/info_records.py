@@ -13,14 +13,17 @@ Form = Literal["dict", "number", "scalar", "array", "object"]  # A "number" is P
 
 
 class Entries(Struct, array_like=True, gc=False):
-    """The values of one type that some envs have under one key."""
+    """The values of one type that some envs have under one key.
 
-    final: bool  # From a step that a same-step reset followed.
+    native/binding/info_columns.h writes these fields, in this order.
+    """
+
     path: bytes  # The key and those of the dicts around it, outermost first: a packed tuple.
-    ids: bytes  # int64, pool-wide and ascending.
     form: Form
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
+    dtype: str
+    shape: tuple[int, ...]
+    final: bool  # From a step that a same-step reset followed.
+    ids: bytes  # int64, pool-wide and ascending.
     data: bytes = b""  # A row for each id.
     objects: tuple[bytes, ...] = ()  # Or a packed value for each.
 

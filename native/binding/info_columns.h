@@ -1,6 +1,8 @@
-// One run's infos -> columns of like values, so that Python's work is per key and not per env.
+// One run's infos -> columns of like values, so that the trainer's work is per key and not per env.
 // Include it after NumPy's headers. envserver/protocol/info_records.py describes the result.
 #pragma once
+
+#include <endian.h>
 
 #include <algorithm>
 #include <cstring>
@@ -23,9 +25,9 @@ inline PyArray_Descr *as_dtype(nb::handle object) {
 // Values are copied as they come, since an env may hand out the same dict or array every time.
 class InfoColumns {
 public:
-    // `pack` turns any other object into bytes. `make_column` gets the fields of an Entries.
-    InfoColumns(nb::object pack, nb::object make_column) : pack(pack), make_column(make_column) {
-        clear();
+    // `pack` turns any other object into bytes. `describe` encodes what is fixed about a column.
+    InfoColumns(nb::object pack, nb::object describe) : pack(pack), describe(describe) {
+        forget_columns();
     }
 
     void add(int64_t env_id, nb::handle info) {
@@ -40,19 +42,30 @@ public:
             final.insert(std::move(entry));
     }
 
-    bool empty() const { return current.empty() && final.empty(); }
-
-    // All that was added since the last call.
-    nb::list take() {
-        nb::list taken;
-        gather(current, false, taken);
-        gather(final, true, taken);
-        clear();
-        return taken;
+    // All that was added since the last call, as a record; empty if that is nothing.
+    const std::string &take() {
+        record.clear();
+        if (current.empty() && final.empty())
+            return record;
+        record.resize(sizeof(uint32_t));
+        put_header(ARRAY_32, 0);
+        const size_t count = write_columns(current, false) + write_columns(final, true);
+        const uint32_t size = uint32_t(record.size() - sizeof size), big = htobe32(uint32_t(count));
+        std::memcpy(&record[0], &size, sizeof size);
+        std::memcpy(&record[sizeof size + 1], &big, sizeof big);
+        values.clear();
+        data.clear();
+        current.clear();
+        final.clear();
+        if (columns.size() > SPARE_COLUMNS + 2 * count) // Its keys or shapes keep changing.
+            forget_columns();
+        return record;
     }
 
 private:
     static constexpr int MAX_DEPTH = 16; // A deeper dict, or one within itself, is one object.
+    static constexpr size_t SPARE_COLUMNS = 64;
+    enum Marker : uint8_t { NO = 0xc2, YES = 0xc3, BIN_32 = 0xc6, ARRAY_32 = 0xdd }; // Of msgpack.
     enum Form { DICT, NUMBER, SCALAR, ARRAY, OBJECT };
 
     struct Key {
@@ -61,11 +74,11 @@ private:
         std::vector<size_t> columns; // One for each type that its values have.
     };
     struct Column {
-        size_t key;
+        std::string description;
         Form form;
         nb::object dtype;
         std::vector<npy_intp> shape;
-        std::vector<int64_t> ids; // These two are filled by gather.
+        std::vector<int64_t> ids; // These two are filled by write_columns.
         std::vector<size_t> values;
     };
     struct Value {
@@ -73,13 +86,9 @@ private:
     };
     using ValuesByEnv = std::map<int64_t, std::pair<size_t, size_t>>; // A range of `values`.
 
-    void clear() {
+    void forget_columns() {
         keys.assign(1, {nb::tuple(), nb::dict(), {}});
         columns.clear();
-        values.clear();
-        data.clear();
-        current.clear();
-        final.clear();
     }
 
     void flatten(nb::handle info, size_t outer, int depth) {
@@ -154,8 +163,11 @@ private:
                 (column.dtype.is(dtype) || column.dtype.equal(dtype)))
                 return number;
         }
+        static const char *const forms[] = {"dict", "number", "scalar", "array", "object"};
+        const std::vector<npy_intp> lengths(shape, shape + axes);
+        auto text = nb::cast<nb::bytes>(describe(keys[key].path, forms[form], dtype, lengths));
         keys[key].columns.push_back(columns.size());
-        columns.push_back({key, form, nb::borrow(dtype), {shape, shape + axes}, {}, {}});
+        columns.push_back({{text.c_str(), text.size()}, form, nb::borrow(dtype), lengths, {}, {}});
         return columns.size() - 1;
     }
 
@@ -164,8 +176,8 @@ private:
         data.append(static_cast<const char *>(bytes), size);
     }
 
-    // Columns come in the order in which the envs, lowest id first, name them.
-    void gather(const ValuesByEnv &by_env, bool is_final, nb::list &taken) {
+    // Columns come in the order in which the envs, lowest id first, name them. Returns their count.
+    size_t write_columns(const ValuesByEnv &by_env, bool is_final) {
         std::vector<Column *> used;
         for (const auto &[env_id, range] : by_env)
             for (size_t i = range.first; i < range.second; i++) {
@@ -176,33 +188,47 @@ private:
                 column.values.push_back(i);
             }
         for (Column *column : used) {
-            taken.append(finish(*column, is_final));
+            write_entries(*column, is_final);
             column->ids.clear();
             column->values.clear();
         }
+        return used.size();
     }
 
-    nb::object finish(const Column &column, bool is_final) const {
-        static const char *const forms[] = {"dict", "number", "scalar", "array", "object"};
-        std::string rows;
-        nb::list objects, shape;
-        for (size_t i : column.values)
-            if (column.form == OBJECT)
-                objects.append(nb::bytes(data.data() + values[i].offset, values[i].size));
-            else
-                rows.append(data, values[i].offset, values[i].size);
-        for (npy_intp length : column.shape)
-            shape.append(length);
-        return make_column(is_final, keys[column.key].path,
-                           nb::bytes(column.ids.data(), column.ids.size() * sizeof(int64_t)),
-                           forms[column.form], column.dtype, nb::tuple(shape),
-                           nb::bytes(rows.data(), rows.size()), nb::tuple(objects));
+    // An Entries is a msgpack array of its eight fields.
+    void write_entries(const Column &column, bool is_final) {
+        const size_t count = column.ids.size();
+        const bool objects = column.form == OBJECT;
+        put_header(ARRAY_32, 8);
+        record += column.description;
+        record += char(is_final ? YES : NO);
+        put_header(BIN_32, count * sizeof(int64_t));
+        record.append(reinterpret_cast<const char *>(column.ids.data()), count * sizeof(int64_t));
+        put_header(BIN_32, objects ? 0 : count * values[column.values[0]].size);
+        if (objects)
+            put_header(ARRAY_32, count);
+        for (size_t i : column.values) {
+            if (objects)
+                put_header(BIN_32, values[i].size);
+            record.append(data, values[i].offset, values[i].size);
+        }
+        if (!objects)
+            put_header(ARRAY_32, 0);
+        if (record.size() > UINT32_MAX)
+            throw std::length_error(
+                "one step's infos exceed 4 GiB in one worker; make them smaller");
     }
 
-    nb::object pack, make_column;
+    void put_header(Marker marker, size_t length) {
+        const uint32_t big = htobe32(uint32_t(length));
+        record += char(marker);
+        record.append(reinterpret_cast<const char *>(&big), sizeof big);
+    }
+
+    nb::object pack, describe;
     std::vector<Key> keys; // The first stands for the info itself.
     std::vector<Column> columns;
     std::vector<Value> values;
-    std::string data;
+    std::string data, record;
     ValuesByEnv current, final;
 };

@@ -61,8 +61,8 @@ public:
     PythonDriver(nb::object owner, int slot)
         : slot(slot), owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
           saved(owner.attr("saved")), keep_mask(owner.attr("keep_mask")),
-          pack_infos(owner.attr("pack_infos")), action_dtype(owner.attr("action_dtype")),
-          unflatten(owner.attr("unflatten")), step_name(owned(PyUnicode_InternFromString("step"))),
+          action_dtype(owner.attr("action_dtype")), unflatten(owner.attr("unflatten")),
+          step_name(owned(PyUnicode_InternFromString("step"))),
           reset_name(owned(PyUnicode_InternFromString("reset"))),
           infos(nb::cast<InfoColumns &>(owner.attr("infos"))),
           action_shape(attribute<std::vector<npy_intp>>(owner, "action_shape")) {
@@ -134,14 +134,17 @@ private:
     void end(es_run *run) {
         uint32_t size;
         size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
-        auto record =
-            infos.empty()
-                ? nb::bytes("")
-                : nb::cast<nb::bytes>(pack_infos(run->index, run->count, room - sizeof size));
-        size = uint32_t(std::min(record.size(), room - sizeof size));
+        std::string_view record = infos.take();
+        nb::bytes pointer;
+        if (record.size() > room - sizeof size) {
+            nb::bytes whole(record.data(), record.size());
+            pointer = nb::cast<nb::bytes>(owner.attr("spill")(run->index, run->count, whole));
+            record = {pointer.c_str(), pointer.size()};
+        }
+        size = uint32_t(record.size());
         uint8_t *area = rows->notes + size_t(run->row) * rows->notes_bytes;
         std::memcpy(area, &size, sizeof size);
-        std::memcpy(area + sizeof size, record.c_str(), size);
+        std::memcpy(area + sizeof size, record.data(), size);
     }
 
     // The group's actions in an array of their own, so that an env may keep or change its row.
@@ -249,8 +252,7 @@ private:
     }
 
     const int slot;
-    nb::object owner, envs, masks, saved, keep_mask, pack_infos, action_dtype, unflatten, step_name,
-        reset_name;
+    nb::object owner, envs, masks, saved, keep_mask, action_dtype, unflatten, step_name, reset_name;
     InfoColumns &infos;                 // The owner's.
     std::vector<npy_intp> action_shape; // Of a whole group's.
     std::vector<Leaf> leaves;
@@ -269,7 +271,10 @@ NB_MODULE(python_driver, module) {
     nb::class_<InfoColumns>(module, "InfoColumns")
         .def(nb::init<nb::object, nb::object>())
         .def("add", &InfoColumns::add)
-        .def("take", &InfoColumns::take);
+        .def("take", [](InfoColumns &self) {
+            const std::string &record = self.take();
+            return nb::bytes(record.data(), record.size());
+        });
     nb::class_<PythonDriver>(module, "PythonDriver")
         .def(nb::init<nb::object, int>())
         .def_prop_ro("capsule", [](PythonDriver &d) { return nb::capsule(&d.driver); });

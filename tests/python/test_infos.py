@@ -37,7 +37,7 @@ def through_records(each, cut=0, as_gymnasium=False, trusted=False, fetch=None, 
     for run in (range(cut, len(each)), range(cut)):
         for env_id in reversed(run):
             collector.add(10 + env_id, each[env_id])
-        data += info_records.write(collector.take())
+        data += collector.take()
     none = np.empty(0, int)
     batch = types.SimpleNamespace(
         info=data + extra,
@@ -92,6 +92,15 @@ def test_every_kind_of_value_keeps_its_type_and_its_place():
     ours = through_records([info, info], as_gymnasium=True)
     assert_same(ours, expected)
     assert (list(ours), list(ours["ordered"])) == (list(expected), list(expected["ordered"]))
+
+
+def test_keys_that_keep_changing_stay_apart():
+    collector = make_columns(False)
+    for step in range(200):
+        collector.add(0, {"same": step, f"key {step}": 0.5})
+        (record,) = info_records.read(collector.take())
+        assert [values.unpack(each.path) for each in record] == [("same",), (f"key {step}",)]
+    assert collector.take() == b""
 
 
 def test_a_dict_within_itself_is_cut_off():

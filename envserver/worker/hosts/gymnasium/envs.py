@@ -112,11 +112,8 @@ class PythonEnvs:
             self._all_legal if mask is None else spaces.pack_mask(mask, self._mask_size)
         )
 
-    def pack_infos(self, first: int, count: int, room: int) -> bytes:
-        """A run's infos as a record, or one that says to fetch them if they exceed `room`."""
-        record = info_records.write(self.infos.take())
-        if len(record) <= room:
-            return record
+    def spill(self, first: int, count: int, record: bytes) -> bytes:
+        """Keep a run's record that has no room, and return one that says to fetch it."""
         self.spilled[first] = record
         return info_records.write(info_records.Spill(first, count))
 
