@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 
 inline nb::object owned(PyObject *made) {
     if (!made)
@@ -33,30 +32,33 @@ public:
     void add(int64_t env_id, nb::handle info) {
         const size_t first = values.size();
         flatten(info, 0, 1);
-        current[env_id] = {first, values.size()};
+        added.push_back({env_id, false, first, values.size()});
     }
 
     // A reset follows within the step, so the env's latest info is its final one.
     void end_episode(int64_t env_id) {
-        if (auto entry = current.extract(env_id))
-            final.insert(std::move(entry));
+        const size_t group = std::min<size_t>(added.size(), 2 * ES_BLOCK); // Steps and resets.
+        for (size_t i = added.size() - group; i < added.size(); i++)
+            added[i].is_final |= added[i].env_id == env_id;
     }
 
     // All that was added since the last call, as a record; empty if that is nothing.
     const std::string &take() {
         record.clear();
-        if (current.empty() && final.empty())
+        if (added.empty())
             return record;
         record.resize(sizeof(uint32_t));
         put_header(ARRAY_32, 0);
-        const size_t count = write_columns(current, false) + write_columns(final, true);
+        std::sort(added.begin(), added.end(),
+                  [](const Info &a, const Info &b) { return a.env_id < b.env_id; });
+        size_t count = write_columns(false);
+        count += write_columns(true);
         const uint32_t size = uint32_t(record.size() - sizeof size), big = htobe32(uint32_t(count));
         std::memcpy(&record[0], &size, sizeof size);
         std::memcpy(&record[sizeof size + 1], &big, sizeof big);
         values.clear();
         data.clear();
-        current.clear();
-        final.clear();
+        added.clear();
         if (columns.size() > SPARE_COLUMNS + 2 * count) // Its keys or shapes keep changing.
             forget_columns();
         return record;
@@ -84,7 +86,11 @@ private:
     struct Value {
         size_t column, offset, size; // Its bytes are in `data`.
     };
-    using ValuesByEnv = std::map<int64_t, std::pair<size_t, size_t>>; // A range of `values`.
+    struct Info {
+        int64_t env_id;
+        bool is_final;
+        size_t first, end; // A range of `values`.
+    };
 
     void forget_columns() {
         keys.assign(1, {nb::tuple(), nb::dict(), {}});
@@ -177,14 +183,14 @@ private:
     }
 
     // Columns come in the order in which the envs, lowest id first, name them. Returns their count.
-    size_t write_columns(const ValuesByEnv &by_env, bool is_final) {
+    size_t write_columns(bool is_final) {
         std::vector<Column *> used;
-        for (const auto &[env_id, range] : by_env)
-            for (size_t i = range.first; i < range.second; i++) {
+        for (const Info &info : added)
+            for (size_t i = info.first; info.is_final == is_final && i < info.end; i++) {
                 Column &column = columns[values[i].column];
                 if (column.ids.empty())
                     used.push_back(&column);
-                column.ids.push_back(env_id);
+                column.ids.push_back(info.env_id);
                 column.values.push_back(i);
             }
         for (Column *column : used) {
@@ -230,5 +236,5 @@ private:
     std::vector<Column> columns;
     std::vector<Value> values;
     std::string data, record;
-    ValuesByEnv current, final;
+    std::vector<Info> added;
 };

@@ -120,7 +120,7 @@ private:
 
     void close(es_run *run) {
         for (int64_t i = 0; i < run->count; run->closed = ++i)
-            owner.attr("close")(run->index + i, 1);
+            owner.attr("close")(run->index + i);
     }
 
     void begin(es_run *run, es_op op) {

@@ -52,7 +52,6 @@ class PythonEnvs:
         by_default = not (adapter or source.masks or plan.spec.has_mask)
         self._expects_no_mask = by_default and masks.can_be_masked(plan.spec)
         self._unseeded: set[int] = set()
-        self._blank: dict[int, set[str]] = {}
         self._generators = None if in_trainer else GlobalGenerators()
 
     def make(self, env_id: int, replacing: bool) -> None:
@@ -73,15 +72,12 @@ class PythonEnvs:
         self.envs[env_id] = env
         if replacing:  # Its function may seed it, and so replay the dead one's episodes.
             self._unseeded.add(env_id)
-        if self.trusted:
-            self._blank[env_id] = pickling.blank_attributes(env)
 
-    def close(self, first: int, count: int) -> None:
-        for env_id in range(first, first + count):
-            try:
-                self.envs.pop(env_id).close()
-            except Exception:
-                traceback.print_exc()
+    def close(self, env_id: int) -> None:
+        try:
+            self.envs.pop(env_id).close()
+        except Exception:
+            traceback.print_exc()
 
     def seed_globals(self, seed: int, env_id: int) -> None:
         """Before a run's part of a reset that seeds every env."""
@@ -150,8 +146,7 @@ class PythonEnvs:
                 "snapshot cannot hold; draw from self.np_random"
             )
         for env_id in self.envs.keys() & env_ids:  # The runner refuses the rest.
-            env, blank = self.envs[env_id], self._blank[env_id]
-            self.saved[env_id] = pickling.dumps(env, blank, self.masks.get(env_id))
+            self.saved[env_id] = pickling.dumps(self.envs[env_id], self.masks.get(env_id))
 
     def load(self, env_id: int, entry: bytes) -> None:
         env, mask = pickle.loads(entry)

@@ -11,12 +11,7 @@ from envserver.worker.hosts.gymnasium.faults import Fault
 from envserver.worker.hosts.gymnasium.making import Env
 
 
-def blank_attributes(env: Env) -> set[str]:
-    """Those that a new env has not filled yet."""
-    return {name for name, value in vars(env.unwrapped).items() if value is None}
-
-
-def dumps(env: Env, blank: set[str], beside: object) -> bytes:
+def dumps(env: Env, beside: object) -> bytes:
     """A pickle of (env, beside)."""
     attributes = vars(env.unwrapped)
     whole = dict(attributes)
@@ -24,7 +19,7 @@ def dumps(env: Env, blank: set[str], beside: object) -> bytes:
     if type(env.unwrapped).__module__.startswith("gymnasium.envs."):
         for name in [name for name, value in whole.items() if _is_drawing(value)]:
             del attributes[name]
-            if name in blank:
+            if name in type(env.unwrapped).__init__.__code__.co_names:  # It was None at first.
                 attributes[name] = None
     try:
         _Pickler(out := io.BytesIO()).dump((env, beside))
