@@ -48,16 +48,16 @@ def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
 
 def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int, int]:
     """One step of one buffer, on average: the actions, the results, and those as they travel."""
-    link, buffers = pool._link, len(pool.buffer_slices)
+    link, buffers = pool._dispatcher.transport, len(pool.buffer_slices)
     layout, packer = link.layout, Packer(link.memory, link.layout, 0)
     actions = random_actions(int(pool.action_space.n), pool.num_envs)  # type: ignore[attr-defined]
     pool.reset(seed=0)
     whole, packed = [], []
     for _ in range(200):
         pool.step(next(actions))
-        ended = link.board.ended_count(0, 0)
-        whole.append(frame_bytes(layout, pool.num_envs // buffers, ended))
-        packed.append(len(packer.pack([ended])[1]))
+        ended = link.queue.ended_counts(0)
+        whole.append(frame_bytes(layout, pool.num_envs // buffers, sum(ended)))
+        packed.append(len(packer.pack(ended)[1]))
     sent = pool.num_envs // buffers * layout.columns["action"].row_bytes
     return sent, round(statistics.mean(whole)), round(statistics.mean(packed))
 

@@ -118,7 +118,7 @@ def _time_pool(client: envserver.Client, env: str, count: int) -> dict[str, floa
             pool.send(0, action)
             sending = cpu() - before
             if pool.transport == "shm":  # Its wait polls, which would count as the trainer's work.
-                pool._wait(pool._board.ticket)
+                pool._dispatcher.wait(None)
             waiting, before = clock() - start - sending, cpu()
             ended = len(pool.recv().ended.rows)
             return {"waiting": waiting, "calling": sending + cpu() - before, "ended": ended}

@@ -92,7 +92,7 @@ class RawClient:
 
     def start(self, env, num_envs, **fields):
         """Open a pool, and reset it."""
-        assert self.manage("Hello", version=1)["type"] == "Welcome"
+        assert self.manage("Hello", version=2)["type"] == "Welcome"
         assert self.ask("Open", env=env, num_envs=num_envs, **fields)[0]["type"] == "Opened"
         return self.ask("Reset", b"\2" * num_envs, bytes(8 * num_envs))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import psutil
+import pytest
 from gymnasium.vector.utils import batch_space
 
 import envserver
@@ -115,3 +116,11 @@ def _feed(digest, value):
             _feed(digest, each)
     elif isinstance(value, np.ndarray):
         digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+
+
+# For tests/contract.
+needs_workers = pytest.mark.not_on("in_process", reason="it is about worker processes")
+needs_one_server = pytest.mark.not_on(
+    "sharded", reason="it is about one server's workers or replays"
+)
+needs_a_shared_server = pytest.mark.not_on("in_process", reason="it is about a shared server")

@@ -15,6 +15,7 @@ from envserver.actors.gate import Gate
 from envserver.actors.queues import unblocked_by_stop
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policy
+from envserver.actors.sent import SentByBuffer, SentByEnv
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
 from envserver.protocol.errors import CallOrderError, EnvServerError
@@ -37,8 +38,7 @@ class Loop:
         self._on_experience = on_experience and unblocked_by_stop(on_experience, self.gate)
         self._mode = pool.plan.autoreset
         self._tracing = False
-        # For each buffer that is stepping: what led to it, and which envs use their actions.
-        self._sent: dict[int | None, tuple[Decision | None, _Flags | None]] = {}
+        self._sent = SentByEnv(pool.num_envs) if pool.batch_size else SentByBuffer()
 
     def run(self, whole: Batch | None = None) -> None:
         """Until the quota is met or the gate says to stop. The pool is left idle.
@@ -82,7 +82,7 @@ class Loop:
         plain = not watched and self._mode == "same_step" and pool.plan.on_crash == "raise"
         while self._observe(batch := pool.recv()):
             pool.send(batch.buffer, self._decide(batch))
-            if plain and self.loops == buffers:
+            if plain and self.loops == buffers and not pool.batch_size:
                 self._run_plainly()
                 break
         while pool.in_flight:
@@ -119,7 +119,7 @@ class Loop:
         if batch.restarted is not None:
             self.lost += int(np.count_nonzero(_both(counted, batch.restarted)))
             counted = _both(counted, ~batch.restarted)
-        if sent := self._sent.pop(batch.buffer, None):
+        if sent := self._sent.pop(batch):
             decision, live = sent
             real = counted if live is None else _both(counted, live)
             self.steps += len(batch.env_ids) if real is None else int(np.count_nonzero(real))
@@ -140,7 +140,7 @@ class Loop:
         actions = self._policy(batch)
         if decision:
             actions = decision.action = rows.on_host("actions", actions).copy()
-        self._sent[batch.buffer] = decision, live
+        self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)
         return actions

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
 from envserver.client import addresses, sources
-from envserver.client.client import Client, connect
+from envserver.client.client import Client, connect_beside
 from envserver.pool import arguments, infos, spaces
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.pool import Pool
@@ -44,12 +44,14 @@ def make_vec(
     """A `gymnasium.vector.VectorEnv` on a pool of its own. It takes `Client.open`'s keywords."""
     if "autoreset" in settings:
         raise InvalidRequest("make_vec takes autoreset_mode=, as Gymnasium does, not autoreset=")
+    if "batch_size" in settings:
+        raise InvalidRequest("a vector env steps every env; for batch_size=, use connect().open()")
     if not isinstance(render_mode, str | None):
         raise InvalidRequest(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
         )
     known = {**(make_vec.__kwdefaults__ or {}), **(Client.open.__kwdefaults__ or {})}
-    del known["autoreset"]
+    del known["autoreset"], known["batch_size"]
     for name in settings.keys() - known.keys():
         raise text.unknown("keyword", name, known, "An env's own settings go in options={...}.")
     autoreset = _MODES[_read_mode(autoreset_mode)]
@@ -58,17 +60,12 @@ def make_vec(
     if isinstance(options := settings.get("options"), Mapping | None):
         for_host = {"adapter": "gymnasium", "render_mode": render_mode}
         settings["options"] = {**(options or {}), VECTOR_OPTION: for_host}
-    client = connect(address, key)
+    client = connect_beside(settings.get("replay"), address, key)
     try:
         pool = client.open(env, num_envs, autoreset=autoreset, **settings)
-        if not pool.plan.spec.python and render_mode not in (None, "rgb_array"):
+        if not pool.plan.spec.has_attributes and render_mode not in (None, "rgb_array"):
             raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
-        kind = PoolVectorEnv
-        if pool.device:
-            from envserver.adapters.device_vector import DeviceVectorEnv
-
-            kind = DeviceVectorEnv
-        return kind(pool, client, render_mode, bool(settings.get("copy", True)))
+        return PoolVectorEnv(pool, client, render_mode, bool(settings.get("copy", True)))
     except BaseException:
         client.close()
         raise
@@ -119,14 +116,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         """Each env's seed. A C env's is the one that reset() was last given for it, or -1."""
-        if self.pool.plan.spec.python:
+        if self.pool.plan.spec.has_attributes:
             return self.get_attr("np_random_seed")
         return tuple(self._seeds)
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """Copies of Python envs' generators. For C envs, others that have the same seeds."""
-        if self.pool.plan.spec.python:
+        if self.pool.plan.spec.has_attributes:
             return self.get_attr("np_random")
         self._generators = self._generators or tuple(
             seeding.np_random(None if seed < 0 else seed)[0] for seed in self._seeds
@@ -139,7 +136,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         others = None if options is None else dict(options)
         where = others.pop("reset_mask", None) if others else None
         if where is not None:
-            where = arguments.flags("reset_mask", where, self.num_envs)
+            where = arguments.flags(
+                "reset_mask", self.pool.to_host(where, name="reset_mask"), self.num_envs
+            )
         batch = self.pool.reset(seed, where, others)
         if seed is not None:
             self._remember_seeds(seed, where)
@@ -150,12 +149,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         info = self._info(batch)
         if self._same_step and len(batch.ended.rows):
             info |= self._final_info(batch.ended)
+        if self.pool.device:  # Widening its rewards would take a kernel.
+            return batch.obs, batch.reward, batch.terminated, batch.truncated, info
         reward = batch.reward.astype(float) if batch.exact_reward is None else batch.exact_reward
         return batch.obs, _own(reward), _own(batch.terminated), _own(batch.truncated), info
 
     def render(self) -> tuple[Any, ...]:
         """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
-        if self.pool.plan.spec.python:
+        if self.pool.plan.spec.has_attributes:
             return self.pool.call("render")
         return tuple(self.pool.render(env_id) for env_id in range(self.num_envs))
 
@@ -196,7 +197,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}
-        if batch.mask is not None and batch.info is None:
+        if batch.mask is not None and not self.pool.plan.spec.has_attributes:
             info |= {"action_mask": _own(batch.mask), "_action_mask": np.ones(self.num_envs, bool)}
         if batch.restarted is not None and batch.restarted.any():
             info |= {"restarted": batch.restarted.copy(), "_restarted": batch.restarted.copy()}
@@ -206,9 +207,9 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         which = np.zeros(self.num_envs, bool)
         which[ended.rows] = True
         final_info = infos.spread(ended.info, ended.rows, self.num_envs) if ended.info else {}
-        if ended.mask is not None and ended.info is None:
+        if ended.mask is not None and not self.pool.plan.spec.has_attributes:
             masks = np.zeros((self.num_envs, *ended.mask.shape[1:]), bool)
-            masks[ended.rows] = ended.mask
+            masks[ended.rows] = self.pool.to_host(ended.mask)
             final_info |= {"action_mask": masks, "_action_mask": which.copy()}
         info: _Info = {"final_info": final_info, "_final_info": which}
         if ended.obs is not None:
@@ -226,7 +227,9 @@ def _own(array: Any) -> Any:
 def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
     """A batch of observations as an object array of single ones."""
     if space.is_leaf:
-        singles = obs
+        singles: Iterable[Any] = (
+            obs if isinstance(obs, np.ndarray) else (obs[row] for row in range(len(obs)))
+        )
         if isinstance(obs, np.ndarray) and not space.shape:  # As Gymnasium's envs give them.
             singles = obs.tolist() if space.kind == "discrete" else map(np.asarray, obs)
         return np.fromiter(singles, object, len(obs))

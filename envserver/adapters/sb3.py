@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
 
 from envserver.actors import rows
 from envserver.client import addresses, sources
-from envserver.client.client import Client, connect
+from envserver.client.client import Client, connect_beside
 from envserver.pool import arguments
 from envserver.pool.batch import Batch
 from envserver.pool.infos import one_env
@@ -31,7 +31,7 @@ from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.protocol.spec import EACH_ENV_OPTION, VECTOR_OPTION
 from envserver.worker.hosts.gymnasium.making import make_registered
 
-_FIXED = ("autoreset", "buffers", "copy", "device", "staging")
+_FIXED = ("autoreset", "batch_size", "buffers", "copy", "device", "staging")
 _MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.
 
 _Info = dict[str, Any]
@@ -80,7 +80,7 @@ def make_vec_env(
         env_id = _wrapped(env_id, _wrapping(wrapper_class, dict(wrapper_kwargs or {}), limit))
     if isinstance(options := settings.get("options"), Mapping | None):
         settings["options"] = {**(options or {}), VECTOR_OPTION: {"adapter": "sb3"}}
-    client = connect(address, key)
+    client = connect_beside(settings.get("replay"), address, key)
     try:
         pool = client.open(env_id, n_envs, buffers=1, **settings)
         path = None if monitor_dir is None else os.path.join(monitor_dir, str(start_index))
@@ -116,7 +116,7 @@ class PoolVecEnv(VecEnv):
             raise InvalidRequest('MaskablePPO reads dense masks; use masks="dense" or "off"')
         self.pool = pool
         self._client = client
-        self._python = pool.plan.spec.python
+        self._python = pool.plan.spec.has_attributes
         traits = pool.plan.spec.traits
         self._info_masks = bool(traits and values.unpack(traits.description)["offers_masks"])
         self._allow_early_resets = allow_early_resets
@@ -126,7 +126,7 @@ class PoolVecEnv(VecEnv):
         self._start = time.time()
         super().__init__(
             pool.num_envs,
-            _with_axes(pool.observation_space, pictures=not pool.plan.spec.python),
+            _with_axes(pool.observation_space, pictures=not pool.plan.spec.has_attributes),
             pool.action_space,
         )
         self._reshapes = self.observation_space is not pool.observation_space

@@ -54,7 +54,7 @@ def open_for_pictures(
     """A Python env is told the render mode, unless its function has chosen that one itself."""
     if not env.startswith("gym:"):
         pool = _open(client, env, options)
-        if not pool.plan.spec.python or pool.get_attr("render_mode") == ("rgb_array",):
+        if not pool.plan.spec.has_attributes or pool.get_attr("render_mode") == ("rgb_array",):
             return pool
         pool.close()
     return _open(client, env, options | {"render_mode": "rgb_array"})

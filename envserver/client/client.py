@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 import msgspec
 
 from envserver.client import addresses, sources
+from envserver.client.opening import open_pool
 from envserver.pool import arguments
 from envserver.pool.pool import Pool
 from envserver.pool.transport import Backend
@@ -42,10 +43,18 @@ def connect(
     return Client(addresses.reach(address, key, arguments.seconds("timeout", timeout), directory))
 
 
+def connect_beside(replay: object, address: addresses.Address, key: addresses.Key) -> "Client":
+    """For an adapter: a client of the server that has `replay`, unless it is told an address."""
+    if address is None and isinstance(replay, Replay):
+        return Client(replay.backend, borrowed=True)
+    return connect(address, key)
+
+
 class Client:
     """Any thread may use it. Closing it closes its pools."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, borrowed: bool = False) -> None:
+        self._borrowed = borrowed  # Another client will close the backend.
         self.address = backend.address
         self._open_backend: Backend | None = backend
         self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
@@ -57,6 +66,7 @@ class Client:
         num_envs: int | None = None,
         *,
         buffers: int = 2,
+        batch_size: int | None = None,
         workers: int | None = None,
         autoreset: Autoreset = "same_step",
         max_episode_steps: int | None = None,
@@ -78,13 +88,15 @@ class Client:
             raise InvalidRequest(f"label must be a string of at most {_MAX_LABEL} characters")
         if staging is not None and device is None:
             raise InvalidRequest('staging is for a pool on a device; give device="cuda:0" too')
-        name, source = sources.resolve(env, backend.embedded)
+        name, source = sources.resolve(env, backend.embedded, workers == 0)
+        count, workers = _count_envs(env, num_envs), _optional("workers", workers, 0)
         request = m.Open(
             env=name,
             source=source,
-            num_envs=_count_envs(env, num_envs),
+            num_envs=count,
             buffers=arguments.whole("buffers", buffers, 1, MAX_BUFFERS),
-            workers=_optional("workers", workers, 1),
+            batch_size=_optional("batch_size", batch_size, 1, count),
+            workers=workers or None,
             autoreset=arguments.choice("autoreset", autoreset, get_args(Autoreset)),
             max_episode_steps=_optional("max_episode_steps", max_episode_steps, 0),
             options=values.pack(dict(options or {}), "options"),
@@ -95,12 +107,8 @@ class Client:
             label=label and label.encode(errors="replace").decode(),
             trainer=f"pid {os.getpid()}",
         )
-        if device is None:
-            pool = Pool(backend.open(request), bool(copy), keeper=backend)
-        else:
-            from envserver.client.device_pool import open_on_device
-
-            pool = open_on_device(backend, request, device, bool(copy), staging)
+        functions = sources.functions(env) if workers == 0 else None
+        pool = open_pool(backend, request, functions, bool(copy), device, staging)
         self._pools.add(pool)
         return pool
 
@@ -153,7 +161,7 @@ class Client:
         """Close the pools, and stop an embedded server. It raises if anything was lost."""
         backend, self._open_backend = self._open_backend, None
         with contextlib.ExitStack() as closing:  # In reverse order, even after one raises.
-            if backend:
+            if backend and not self._borrowed:
                 closing.callback(backend.close)
             closing.callback(self._caller.close)
             for pool in list(self._pools):
@@ -177,8 +185,8 @@ class Client:
         return self._open_backend
 
 
-def _optional(name: str, value: object, least: int) -> int | None:
-    return None if value is None else arguments.whole(name, value, least)
+def _optional(name: str, value: object, least: int, most: int = 2**60) -> int | None:
+    return None if value is None else arguments.whole(name, value, least, most)
 
 
 def _count_envs(env: sources.Env, num_envs: int | None) -> int:

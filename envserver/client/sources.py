@@ -19,14 +19,14 @@ Factory = Callable[..., Any]
 Env = str | os.PathLike[str] | Factory | Sequence[Factory]
 
 
-def resolve(env: Env, embedded: bool) -> tuple[str, Source | None]:
+def resolve(env: Env, embedded: bool, in_process: bool) -> tuple[str, Source | None]:
     """A shared server gets the name alone, and refuses it unless it is in the catalog."""
     if isinstance(env, str | os.PathLike):
         name = os.fspath(env)
         if not name.isprintable() or len(name) > 4096:
             raise InvalidRequest(f"{name!r:.80} is neither an env's name nor a usable path")
-        return name, _named_source(name) if embedded else None
-    factories: list[Any] = list(env) if isinstance(env, Sequence) else [env]
+        return name, _named_source(name, in_process) if embedded else None
+    factories = functions(env)
     if not factories or not all(map(callable, factories)):
         raise InvalidRequest(
             "env must be a name, a path, or a function that makes one, such as `lambda: "
@@ -37,10 +37,18 @@ def resolve(env: Env, embedded: bool) -> tuple[str, Source | None]:
             "a shared server runs no function that a client sends; add it with `envserver serve "
             "--env NAME=module:factory`, or connect with no address"
         )
-    return _pickled_source(factories)
+    name = getattr(factories[0], "__name__", "function")
+    return name, Source("pickled", name) if in_process else _pickled_source(name, factories)
 
 
-def _named_source(name: str) -> Source | None:
+def functions(env: Env) -> list[Factory]:
+    """Empty for an env that has a name."""
+    if isinstance(env, str | os.PathLike):
+        return []
+    return [env] if callable(env) or not isinstance(env, Sequence) else list(env)  # type: ignore[arg-type]
+
+
+def _named_source(name: str, in_process: bool) -> Source | None:
     if name.endswith((".c", ".so")):
         path = Path(name).expanduser().absolute()
         if not path.is_file():
@@ -49,12 +57,12 @@ def _named_source(name: str) -> Source | None:
 
         return Source("c", str(cached_library(path) if path.suffix == ".c" else path))
     if name.startswith("gym:"):
-        return Source("gym", name.removeprefix("gym:"), (), _search_path(), _registry())
+        surroundings = ((), ()) if in_process else (_search_path(), _registry())
+        return Source("gym", name.removeprefix("gym:"), (), *surroundings)
     return None
 
 
-def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
-    name = getattr(factories[0], "__name__", "function")
+def _pickled_source(name: str, factories: list[Factory]) -> Source:
     try:
         payload = tuple(pickles.dumps(factory) for factory in factories)
     except Exception as error:
@@ -62,7 +70,7 @@ def _pickled_source(factories: list[Factory]) -> tuple[str, Source]:
             f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
             "rather than hold it"
         ) from None
-    return name, Source("pickled", name, payload, _search_path(), _registry())
+    return Source("pickled", name, payload, _search_path(), _registry())
 
 
 def _registry() -> tuple[bytes, ...]:

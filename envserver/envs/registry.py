@@ -2,6 +2,7 @@
 
 from envserver.envs import basic
 from envserver.envs.family import Family
+from envserver.protocol import text
 from envserver.protocol.spec import Source
 
 FAMILIES: tuple[Family, ...] = (basic,)
@@ -14,3 +15,9 @@ def names() -> list[str]:
 def find(name: str, options: bytes = b"\x80") -> Source | None:
     """`options` are the trainer's, as values.pack makes them."""
     return next(filter(None, (family.find(name, options) for family in FAMILIES)), None)
+
+
+def require(name: str, options: bytes) -> Source:
+    if source := find(name, options):
+        return source
+    raise text.unknown("env", name, names(), "For a Gymnasium env, write gym:ID.")

@@ -1,29 +1,26 @@
-"""The copier process: the command ring -> wait for the workers -> copy to the device -> ring.
-
-It plays the segment's last slot, and completes a ticket only once its copy has landed.
-"""
+"""The copier process: buffers that the workers have finished -> the device -> a bell for each."""
 
 import os
 import sys
 import threading
 import time
+from collections import deque
 from multiprocessing.connection import Connection
-from typing import Any
 
 import msgspec
 
-from envserver._native.board import CommandQueue
+from envserver._native.queue import CommandQueue
 from envserver.gpu.cuda import Device
 from envserver.gpu.staging import Uploader
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.messages import Failure
 from envserver.protocol.spec import Plan
+from envserver.protocol.timeouts import SLICE_NS
 from envserver.shm import segment
 from envserver.shm.layout import Layout
 
 READY = b""  # Anything else that the copier sends is a Failure, and its last word.
 
-_SLICE_NS = 50_000_000
 _WATCH_SECONDS = 0.2
 _GRACE_SECONDS = 3.0
 
@@ -33,7 +30,7 @@ class Setup(msgspec.Struct):
 
     plan: Plan
     device: str
-    slabs: list[bytes]  # CUDA IPC handles.
+    slab: bytes  # A CUDA IPC handle.
     trainer_pid: int
 
 
@@ -57,30 +54,27 @@ def main(lifeline: Connection, descriptor: int) -> int:
 def _serve(setup: Setup, descriptor: int, lifeline: Connection, stop: threading.Event) -> None:
     device, layout, memory = Device(setup.device), Layout(setup.plan), segment.adopt(descriptor)
     device.use()
-    no_batches: Any = object
-    board = CommandQueue(memory, layout, no_batches, no_batches)
+    queue = CommandQueue(memory, layout)
     with device.active("opening the trainer's buffers"):
-        slabs = [device.attach(handle) for handle in setup.slabs]
-    uploader = Uploader(device, memory, layout, board, slabs)
-    board.complete(setup.plan.slots, board.ticket)  # Commands rung before now were abandoned.
+        slab = device.attach(setup.slab)
+    uploader = Uploader(device, memory, layout, queue, slab)
     lifeline.send_bytes(READY)
-    _follow(board, setup.plan.slots, uploader, stop)
+    _follow(queue, uploader, stop)
     uploader.close()
     with device.active("closing the trainer's buffers"):
-        for slab in slabs:
-            device.detach(slab)
+        device.detach(slab)
 
 
-def _follow(board: CommandQueue, slot: int, uploader: Uploader, stop: threading.Event) -> None:
-    done = board.ticket
+def _follow(queue: CommandQueue, uploader: Uploader, stop: threading.Event) -> None:
+    """Each finished buffer's copy starts before the oldest is awaited, so that they overlap."""
+    copying: deque[tuple[int, int]] = deque()
     while not stop.is_set():
-        command = board.command_after(done, _SLICE_NS)
-        if command and board.wait(command[0], _SLICE_NS):
-            done, verb, buffer = command
-            if verb != "order":
-                uploader.start(buffer)
-                uploader.finish(buffer)
-            board.complete(slot, done)
+        for buffer, count in queue.newly_finished(0 if copying else SLICE_NS):
+            uploader.start(buffer)
+            copying.append((buffer, count))
+        if copying:
+            uploader.finish(copying[0][0])
+            queue.report_staged(*copying.popleft())
 
 
 def _watch_trainer(lifeline: Connection, trainer_pid: int, stop: threading.Event) -> None:

@@ -21,10 +21,11 @@ _WITHOUT = 'staging="trainer" needs no second process on the GPU, and no CUDA IP
 
 
 class Copier:
-    """It is following the ring once this is made. Nothing may be rung meanwhile."""
+    """It is staging the pool's buffers once this is made."""
 
-    def __init__(self, device: str, plan: Plan, descriptor: int, slabs: Slabs) -> None:
-        setup = Setup(plan, device, slabs.export(), os.getpid())
+    def __init__(self, plan: Plan, descriptor: int, slabs: Slabs) -> None:
+        self._device = slabs.device.name
+        setup = Setup(plan, self._device, slabs.export(), os.getpid())
         self._lifeline, theirs = Pipe()
         with theirs:
             descriptors = (theirs.fileno(), descriptor)
@@ -42,11 +43,14 @@ class Copier:
             self.kill()
             raise
 
+    def __str__(self) -> str:
+        return f"the copier for {self._device}"
+
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def obituary(self) -> str:
+    def describe_death(self) -> str:
         """Why it is not alive."""
         with contextlib.suppress(EOFError, OSError):
             if self._lifeline.poll():

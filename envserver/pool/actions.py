@@ -1,4 +1,4 @@
-"""Actions that the board would not take as they came: convert them, or say what is wrong."""
+"""Actions that the queue would not take as they came: convert them, or say what is wrong."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,23 +12,43 @@ from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidReq
 from envserver.protocol.spec import Space
 from envserver.shm.layout import Layout
 
-_BOARD_DTYPES = {"float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"}
+_QUEUE_DTYPES = {"float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"}
 
 
-def conform(actions: object, layout: Layout, rows: slice) -> NDArray[Any]:
-    """The same values in a form that the board reads. No bad value is rounded into a good one."""
-    space = layout.plan.spec.action
+class Rows:
+    """The envs that some actions are for."""
+
+    def __init__(self, spans: list[slice], layout: Layout, columns: Mapping[str, Any]) -> None:
+        self.layout, self._spans, self._columns = layout, spans, columns
+        self.count = sum(span.stop - span.start for span in spans)
+
+    def ids(self) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(span.start, span.stop) for span in self._spans])
+
+    def fillers(self) -> NDArray[np.bool_]:
+        """Those whose next step ignores its action."""
+        over: NDArray[np.bool_] = self._columns["terminated"] | self._columns["truncated"]
+        return over[self.ids()] & (self.layout.plan.autoreset == "next_step")
+
+    def __str__(self) -> str:
+        first, stop = self._spans[0].start, self._spans[-1].stop
+        return f"envs {first}-{stop - 1}" if stop - first == self.count else "the batch's envs"
+
+
+def conform(actions: object, rows: Rows) -> NDArray[Any]:
+    """The same values in a form that the queue reads. No bad value is rounded into a good one."""
+    space = rows.layout.plan.spec.action
     if space.stands_for and not space.stands_for.is_leaf:
         array = np.concatenate(list(_flatten("actions", actions, space.stands_for, rows)), axis=1)
     else:
         array = _rows_of("actions", actions, space, rows)
     with np.errstate(over="ignore"):
-        dtype = array.dtype.name if array.dtype.name in _BOARD_DTYPES else "float64"
+        dtype = array.dtype.name if array.dtype.name in _QUEUE_DTYPES else "float64"
         return np.require(array, dtype, ["C", "ALIGNED"])
 
 
-def _rows_of(name: str, actions: object, space: Space, rows: slice) -> NDArray[Any]:
-    shape = (rows.stop - rows.start, *space.shape)
+def _rows_of(name: str, actions: object, space: Space, rows: Rows) -> NDArray[Any]:
+    shape = (rows.count, *space.shape)
     if isinstance(actions, tuple) and actions and getattr(actions[0], "shape", None) == shape:
         raise InvalidRequest(
             f"{name} must be one array, not a tuple that starts with one; from sample_legal or a "
@@ -37,13 +57,12 @@ def _rows_of(name: str, actions: object, space: Space, rows: slice) -> NDArray[A
     array = numeric_array(name, actions)
     if array.shape != shape:
         raise InvalidRequest(
-            f"{name} must have shape {shape}, one row each for envs {rows.start}-{rows.stop - 1}, "
-            f"not {array.shape}"
+            f"{name} must have shape {shape}, one row each for {rows}, not {array.shape}"
         )
     return array
 
 
-def _flatten(name: str, actions: Any, space: Space, rows: slice) -> Iterator[NDArray[np.float64]]:
+def _flatten(name: str, actions: Any, space: Space, rows: Rows) -> Iterator[NDArray[np.float64]]:
     """Each array of a Dict's or Tuple's actions, as columns."""
     if space.is_leaf:
         array = _rows_of(name, actions, space, rows).astype(np.float64)
@@ -54,9 +73,12 @@ def _flatten(name: str, actions: Any, space: Space, rows: slice) -> Iterator[NDA
             fits = (array >= low) & (array <= high) & (array == np.floor(array))
             wanted = f"whole numbers from {low} to {high}"
         if not fits.all():
+            fillers = rows.fillers()
+            array[fillers], fits[fillers] = 0 if space.dtype.startswith("float") else low, True
+        if not fits.all():
             place = tuple(np.argwhere(~fits)[0])
             raise InvalidRequest(
-                f"{name} must be {wanted}, not {array[place]:g} for env {rows.start + place[0]}. "
+                f"{name} must be {wanted}, not {array[place]:g} for env {rows.ids()[place[0]]}. "
                 "No env was stepped."
             )
         yield array.reshape(len(array), -1)
@@ -70,12 +92,11 @@ def _flatten(name: str, actions: Any, space: Space, rows: slice) -> Iterator[NDA
         yield from _flatten(f"{name}[{key!r}]", actions[key], part, rows)
 
 
-def explain(
-    reason: str, culprit: int, actions: NDArray[Any], layout: Layout, rows: slice
-) -> EnvServerError:
-    """The error for the board's refusal of `actions.flat[culprit]`."""
+def explain(reason: str, culprit: int, actions: NDArray[Any], rows: Rows) -> EnvServerError:
+    """The error for the queue's refusal of `actions.flat[culprit]`."""
+    layout = rows.layout
     row, part = divmod(culprit, layout.action_size)
-    env, value = rows.start + row, actions.flat[culprit].item()
+    env, value = rows.ids()[row], actions.flat[culprit].item()
     if reason == "finished":
         return CallOrderError(
             f"env {env}'s episode is over and autoreset is disabled; reset it first, with "

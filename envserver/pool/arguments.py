@@ -53,16 +53,17 @@ def numeric_array(name: str, value: object) -> NDArray[Any]:
     return array
 
 
-def env_ids(value: object, num_envs: int) -> NDArray[np.int64]:
-    """A sequence of ids; None means all."""
+def packed_ids(value: object, num_envs: int) -> bytes | None:
+    """A sequence of env ids, as a call takes them. None means all."""
     if value is None:
-        return np.arange(num_envs)
+        return None
     ids = numeric_array("env_ids", value)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidRequest(f"env_ids must be a sequence of integers, not {value!r:.60}")
-    if (outside := ids[(ids < 0) | (ids >= num_envs)]).size:
-        raise InvalidRequest(f"there is no env {outside[0]}; ids run from 0 to {num_envs - 1}")
-    return ids.astype(np.int64)
+    wide = ids.astype(np.int64)
+    if np.count_nonzero(outside := wide.view(np.uint64) >= num_envs):
+        raise InvalidRequest(f"there is no env {ids[outside][0]}; ids run from 0 to {num_envs - 1}")
+    return wide.tobytes()
 
 
 def flags(name: str, value: object, num_envs: int) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""What a pool returns. native/binding/board.cpp builds these by position."""
+"""What a pool returns. shm/columns.py says which column fills each field."""
 
 from typing import Any
 
@@ -24,13 +24,15 @@ class Ended(Struct, eq=False):
     player: Any = None
     """The seat whose view the final observation is."""
     info: Any = None
+    game_over: Any = None
+    """For an env whose games span episodes: False where the game, and so its counts, go on."""
 
 
 class Batch(Struct, eq=False):
     """One step's results, for one buffer or for the whole pool. What does not apply is None."""
 
     buffer: int | None
-    """None for the whole pool."""
+    """What `send` takes to step these envs; None for the whole pool."""
     env_ids: NDArray[np.int64]
     ended: Ended
     obs: Any
@@ -46,7 +48,7 @@ class Batch(Struct, eq=False):
     restarted: Any
     """Under on_crash="restart": the envs whose episodes were lost with their worker."""
     exact_reward: Any
-    """A Python env's rewards as float64."""
+    """The rewards as float64, from an env that has them so."""
     info: Any = None
 
 

@@ -36,10 +36,13 @@ class InfoReader:
         current: dict[bytes, list[_Part]] = {}
         final: dict[bytes, list[_Part]] = {}
         first = int(batch.env_ids[0])
+        scattered = batch.env_ids[-1] - first >= len(batch.env_ids)
         for entries in self._read(batch.info):
             ids = np.frombuffer(entries.ids, np.int64)
             if entries.final:
                 rows = np.searchsorted(ended.env_ids, ids)
+            elif scattered:
+                rows = np.searchsorted(batch.env_ids, ids)
             else:
                 rows = ids - first if first else ids
             (final if entries.final else current).setdefault(entries.path, []).append(

@@ -1,179 +1,422 @@
-"""Pool: stepping, and all else that a trainer can ask of its envs."""
+"""Actions -> the command queue -> a transport -> batches, on the host or through a stager."""
 
-import math
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from envserver.pool import arguments, seeds, snapshots, spaces
-from envserver.pool.batch import Batch, LastEpisodes
-from envserver.pool.python_pool import PythonPool
-from envserver.protocol import text, values
-from envserver.protocol.arrays import convert, read_table
-from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.messages import Order
-from envserver.protocol.spec import Space
+from envserver.pool import arguments, finishers, lookups, seeds, snapshots, spaces
+from envserver.pool.attributes import Attributes
+from envserver.pool.batch import Batch, Ended, LastEpisodes
+from envserver.pool.dispatcher import Dispatcher
+from envserver.pool.forks import disown_on_fork
+from envserver.pool.states import States
+from envserver.pool.transport import Rows, Transport
+from envserver.protocol import calls
+from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.protocol.timeouts import SLICE_NS
 
-_NOT_HOSTED = "a PufferLib env offers its host no way to"
+if TYPE_CHECKING:
+    from envserver.gpu.stager import Stager
 
 
-class Pool(PythonPool):
-    """Envs leased from a server. `Client.open` makes one."""
+class _Gone:
+    """Stands in for what a closed pool had, so that the open one pays for no check."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise CallOrderError(self._why)
+
+
+class Pool:
+    """Envs leased from a server. `Client.open` makes one.
+
+    One thread at a time may use a pool; any thread may close it. `server` is whatever must live as
+    long as it does. Pickles pass between it and its envs only if they are `trusted`.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        server: object,
+        *,
+        copy: bool,
+        trusted: bool,
+        stager: "Stager | None" = None,
+    ) -> None:
+        self.plan = plan = transport.layout.plan
+        self.num_envs = plan.num_envs
+        self.seats = plan.spec.seats
+        self.buffer_slices = tuple(transport.layout.buffer_slices)
+        self.batch_size = plan.batch_size or None
+        self.transport = transport.name
+        self.device = stager.device.name if stager else None  # Such as "cuda:0".
+        self.staging = stager.staging if stager else None
+        self.observation_space, self.action_space = spaces.of_env(plan.spec)
+        self._server, self._stager = server, stager
+        self._dispatcher = dispatcher = Dispatcher(transport)
+        self._queue = transport.queue
+        self._queue.make_batches(Batch, Ended, stager is not None)
+        self._attributes = Attributes(dispatcher, trusted)
+        self._states = States(plan)
+        self._finishers = finishers.for_pool(dispatcher, trusted)
+        self._copy = copy or stager is not None
+        self._flush = None if transport.direct else dispatcher.flush
+        self._patience_ns = SLICE_NS if transport.direct else 0
+        self._unrecorded_blocks = 0
+        self._recording: bool | None = True  # As the workers were last told, if that is known.
+        if stager:
+            dispatcher.watch = stager.watch
+        disown_on_fork(self)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self.transport
         return f"<Pool of {self.num_envs} x {self.plan.env!r}, {state}>"
 
-    def last_episodes(self) -> LastEpisodes:
-        """Each env's latest finished episode, counting the steps that are in flight."""
-        per_seat = (self.seats,) if self.seats > 1 else ()
-        answer = self._perform(Order("last_episodes", ids=self._ids(None)))
-        table = np.frombuffer(answer.data, [("length", "i8"), ("return", "f8", per_seat)])
-        lengths, returns = table["length"].copy(), table["return"].copy()
-        returns[lengths == 0] = math.nan
-        return LastEpisodes(lengths > 0, returns, lengths)
+    # ---- Stepping. A batch that an exception keeps from the trainer is put back in flight. ----
 
-    def log(self) -> dict[str, float]:
-        """The mean of each field that the envs have logged since the last call."""
-        totals: dict[str, list[float]] = {}
-        for payload in self._perform(Order("log")).payloads:
-            for name, (total, count) in values.unpack(payload).items():
-                sums = totals.setdefault(name, [0.0, 0.0])
-                sums[0] += total
-                sums[1] += count
-        return {name: total / count for name, (total, count) in totals.items() if count}
+    def reset(
+        self, seed: seeds.Seed = None, where: Any = None, options: Mapping[str, Any] | None = None
+    ) -> Batch:
+        """Start new episodes, in every env or `where` a bool array says; return every env.
 
-    def get(self, name: str, env_ids: Any = None) -> Any:
-        """A named value, with a row per env; or a shared table, as a list of arrays."""
-        spec = self.plan.spec
-        if name in spec.tables:
-            if env_ids is not None:
-                raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
-            payload = self._perform(Order("table", name, self._ids([0]))).payloads[0]
-            return read_table(payload)
-        space, ids = self._value_space(name), self._ids(env_ids)
-        data = self._perform(Order("get", name, ids)).data
-        return np.frombuffer(data, space.dtype).reshape(len(ids) // 8, *space.shape).copy()
+        A full reset works in any state: it drops the batches in flight, and revives a pool
+        whose worker crashed. `options` go to each Python env's reset(), this once.
+        """
+        self._reset(seed, where, self._attributes.pack_options(options), together=True)
+        if options and self.plan.on_crash == "restart":  # Or a later restart would use them.
+            self._attributes.send_options()
+        return self._receive_all()
 
-    def put(self, name: str, value: Any, env_ids: Any = None) -> None:
-        """Set a named value: one for all of the envs, or a row for each."""
-        if name in self.plan.spec.tables:
-            raise InvalidRequest(f"{name!r} is read-only; it is set by open()'s options")
-        space, ids = self._value_space(name), self._ids(env_ids)
-        data = _fit(name, value, space, len(ids) // 8).tobytes()
-        self._require_idle("put()", playing=False)
-        self._perform(Order("put", name, ids, data))
+    def async_reset(self, seed: seeds.Seed = None, where: Any = None) -> None:
+        """As `reset`, but the batches then come from `recv`."""
+        self._reset(seed, where, self._attributes.pack_options(None), together=False)
 
-    def render(self, env_id: int = 0) -> NDArray[np.uint8]:
-        """One env as an RGB picture: height x width x 3."""
-        env_id = arguments.whole("env_id", env_id, 0, self.num_envs - 1)
-        if self.plan.spec.python:
-            return self._python_picture(env_id)
-        if not (shape := self.plan.spec.render_shape):
-            why = _NOT_HOSTED if self.plan.spec.resets_itself else "it has no render hook"
-            raise InvalidRequest(f"{self.plan.env} cannot render: {why}")
-        self._require_playing("render()")
-        data = self._perform(Order("render", ids=self._ids([env_id]))).data
-        return np.frombuffer(data, np.uint8).reshape(*shape, 3).copy()
+    def step(self, actions: Any, *, stream: Any = None) -> Batch:
+        """Step every env, and wait for the results. `stream` matters only with a device."""
+        queue, stager = self._queue, self._stager
+        if stager:
+            actions = self._take_back(stager, None, actions, stream)
+        if refusal := queue.send(None, actions):
+            self._dispatcher.resend(None, actions, refusal)
+        if self._flush:
+            self._flush(True)
+        mark = queue.taken
+        try:
+            batch = None if stager else queue.receive(None, self._copy, self._patience_ns)
+            batch = batch or self._await(None, stream)
+            for finish in self._finishers:
+                finish(batch)
+        except BaseException:
+            queue.put_back(mark)
+            raise
+        return batch
+
+    def send(self, buffer: int | None, actions: Any, *, stream: Any = None) -> None:
+        """Start stepping a batch's envs, and return at once. `actions` may then be reused.
+
+        With a device, `stream` is the one that computes `actions` and reads the batch's views.
+        """
+        if type(buffer) is not int and buffer is not None:
+            buffer = self._checked(buffer)
+        if self._stager:
+            actions = self._take_back(self._stager, self._checked(buffer), actions, stream)
+        if refusal := self._queue.send(buffer, actions):
+            self._dispatcher.resend(self._checked(buffer), actions, refusal)
+        if self._flush:
+            self._flush(False)
+
+    def recv(self, buffer: int | None = None, *, stream: Any = None) -> Batch:
+        """Wait for a buffer's batch: by default that of the one sent longest ago, or with
+        `batch_size` that of the first envs to be ready.
+
+        With copy=False its arrays are read-only views, valid until those envs are sent again.
+        With a device, `stream` is the only one that will read it; without one, any may.
+        """
+        queue = self._queue
+        mark = queue.taken
+        try:
+            batch = None
+            if buffer is None and not self._stager:
+                batch = queue.receive(
+                    queue.choose(self._patience_ns), self._copy, self._patience_ns
+                )
+            batch = batch or self._await(self._choose(buffer), stream)
+            for finish in self._finishers:
+                finish(batch)
+        except BaseException:
+            queue.put_back(mark)
+            raise
+        return batch
+
+    def drain(self) -> list[Batch]:
+        """Receive all that is in flight, oldest first."""
+        queue, batches = self._queue, []
+        mark = queue.taken
+        try:
+            if queue.oldest() >= 0:
+                self._dispatcher.wait(None)  # So that a failure comes before any is taken.
+            while queue.oldest() >= 0:
+                batches.append(self.recv())
+        except BaseException:
+            queue.put_back(mark)
+            raise
+        return batches
+
+    @property
+    def in_flight(self) -> list[int]:
+        """The buffers that have been sent and not yet received."""
+        return self._queue.in_flight()
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Keep the steps that are sent within this block out of the pool's replay.
+
+        Ctrl-C leaves at once, without a word to the workers, so the pool then needs a reset.
+        """
+        self._unrecorded_blocks += 1
+        try:
+            with self._abandoned_if_interrupted():
+                self._update_recording()
+                yield
+        finally:
+            self._unrecorded_blocks -= 1
+            with self._abandoned_if_interrupted():
+                if not self.closed and self._queue.playing:  # Otherwise its reset tells them.
+                    self._update_recording()
+
+    def to_host(self, value: Any, *, stream: Any = None, name: str = "the array") -> Any:
+        """Device arrays as NumPy's, in dicts and tuples too, once `stream` has computed them."""
+        return self._stager.to_host(value, stream, name) if self._stager else value
+
+    # ---- States. ----
 
     def snapshot(self) -> bytes:
         """Every env's state, random stream, step count and statistics."""
-        self._require_snapshots()
-        self._require_idle("snapshot()")
-        order = Order("pickle" if self.plan.spec.python else "snapshot", ids=self._ids(None))
-        return snapshots.pack(self.plan, self._perform(order).items)
+        snapshots.require_states(self.plan)
+        self._dispatcher.require_idle("snapshot()")
+        return snapshots.pack(self.plan, self._dispatcher.call(calls.Save(statistics=True)).items)
 
     def restore(self, blob: bytes) -> Batch:
         """Go back to a snapshot of a pool of the same envs, and return the batch to act on."""
-        self._require_snapshots()
+        snapshots.require_states(self.plan)
         entries = tuple(snapshots.unpack(self.plan, blob))
-        self._start_over()
-        try:
-            self._perform(Order("restore", ids=self._ids(None), items=entries))
-        except InvalidRequest as error:
-            raise InvalidRequest(
-                f"{error}\nOther envs may have been restored: call reset(), or restore() another "
-                "snapshot."
-            ) from None
-        self._ring_reset(seeds.KEEP, 0)
-        return self._receive(None)
+        return self._load(calls.Load(statistics=True, items=entries), None)
+
+    def get_state(self, env_ids: Any = None) -> NDArray[np.uint8]:
+        """A row of bytes for each env, which holds all that its future depends on."""
+        snapshots.require_states(self.plan)
+        self._dispatcher.require_idle("get_state()")
+        return self._states.fetch(self._dispatcher, arguments.packed_ids(env_ids, self.num_envs))
+
+    def set_state(self, states: Any, env_ids: Any = None) -> Batch:
+        """Put rows from `get_state` into any envs, and return every env, as `restore` does."""
+        snapshots.require_states(self.plan)
+        ids = arguments.packed_ids(env_ids, self.num_envs)
+        return self._load(*self._states.call_to_set(states, ids))
+
+    # ---- Reaching into the envs. ----
+
+    def last_episodes(self) -> LastEpisodes:
+        """Each env's latest finished episode, counting the steps that are in flight."""
+        return lookups.last_episodes(self._dispatcher)
+
+    def log(self) -> dict[str, float]:
+        """The mean of each field that the envs have logged since the last call."""
+        return lookups.log(self._dispatcher)
+
+    def get(self, name: str, env_ids: Any = None) -> Any:
+        """A named value, with a row per env; or a shared table, as a list of arrays."""
+        return lookups.get(self._dispatcher, name, env_ids)
+
+    def put(self, name: str, value: Any, env_ids: Any = None) -> None:
+        """Set a named value: one for all of the envs, or a row for each."""
+        lookups.put(self._dispatcher, name, value, env_ids)
+
+    def render(self, env_id: int = 0) -> NDArray[np.uint8]:
+        """One env as an RGB picture: height x width x 3."""
+        return lookups.render(self._dispatcher, self._attributes, env_id)
 
     def action_masks(self, out: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
         """Every env's legal actions now, as bools; written into `out` if it is given."""
-        return self._masks("mask", "dense", self.plan.shows_mask, out)
+        return lookups.masks(self._dispatcher, "dense", out)
 
     def action_mask_bits(self, out: NDArray[np.uint64] | None = None) -> NDArray[np.uint64]:
         """The same, packed: action `a` is bit `a % 64` of word `a // 64`."""
-        return self._masks("mask_bits", "packed", self.plan.shows_mask_bits, out)
+        return lookups.masks(self._dispatcher, "packed", out)
 
-    def _masks(self, column: str, form: str, shown: bool, out: NDArray[Any] | None) -> NDArray[Any]:
-        if not self.plan.spec.has_mask:
-            raise InvalidRequest(f"{self.plan.env} has no action masks; every action is legal")
-        if not shown:
-            raise InvalidRequest(
-                f'{form} masks are off; open the pool with masks="{form}" or "both"'
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each Python env's result of calling its method `name`, or its attribute of that name."""
+        return self.call_on(None, name, *args, **kwargs)
+
+    def call_on(self, env_ids: Any, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call`, for some envs only."""
+        return self._attributes.ask(calls.CallMethod, name, env_ids, arguments=[args, kwargs])
+
+    def get_attr(self, name: str, env_ids: Any = None, *, call: bool = True) -> tuple[Any, ...]:
+        """Each env's attribute, through its wrappers. As in Gymnasium, a method is called."""
+        if call:
+            return self.call_on(env_ids, name)
+        return self._attributes.ask(calls.GetAttr, name, env_ids)
+
+    def has_attr(self, name: str, env_ids: Any = None) -> tuple[bool, ...]:
+        """Whether each env has the attribute. No method is called."""
+        return self._attributes.ask(calls.HasAttr, name, env_ids)
+
+    def is_wrapped(self, wrapper: type, env_ids: Any = None) -> tuple[bool, ...]:
+        """Whether each env lies within a wrapper of that class."""
+        name = f"{wrapper.__module__}.{wrapper.__name__}"
+        return self._attributes.ask(calls.IsWrapped, name, env_ids)
+
+    def set_attr(self, name: str, value: Any, env_ids: Any = None) -> None:
+        """Set each env's attribute: a list or tuple has one value for each env."""
+        self._attributes.set(name, value, env_ids)
+
+    # ---- The end. ----
+
+    @property
+    def closed(self) -> bool:
+        return isinstance(self._queue, _Gone)
+
+    def close(self) -> None:
+        """Close the envs, and free the workers and the memory. Returned arrays stay valid."""
+        dispatcher, stager, _server = self._dispatcher, self._stager, self._server
+        if isinstance(dispatcher, _Gone):  # Or a forked child's, which must not touch CUDA.
+            return
+        self._forget("the pool is closed")
+        with contextlib.closing(stager) if stager else contextlib.nullcontext():
+            dispatcher.transport.close()
+
+    def disown(self) -> None:
+        """For envserver's own use, in a forked child."""
+        if self._stager:
+            self._stager.disown()
+        self._forget("this pool belongs to the parent process; open another after the fork")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a pool cannot be copied or pickled; use snapshot(), or open another")
+
+    # ---- Off the fast path. ----
+
+    def _forget(self, why: str) -> None:
+        gone: Any = _Gone(why)
+        self._queue = self._dispatcher = self._attributes = gone
+        self._flush = self._server = self._stager = None
+        self._finishers = []
+
+    def _checked(self, buffer: int | None) -> int | None:
+        if buffer is None:
+            return None
+        buffer = arguments.whole("buffer", buffer, 0, len(self.buffer_slices) - 1)
+        if not self._queue.buffers_of(buffer):
+            self._dispatcher.require_playing("stepping")
+            raise CallOrderError(
+                f"no batch with buffer={buffer} awaits its actions; send each batch's `buffer` once"
             )
-        self._require_idle("reading the masks")
-        masks = self._columns[column]
-        if out is None:
-            return masks.copy()
-        fits = isinstance(out, np.ndarray) and (out.shape, out.dtype) == (masks.shape, masks.dtype)
-        if not fits or not out.flags.writeable:
-            raise InvalidRequest(
-                f"out must be a writable array such as np.empty({masks.shape}, np.{masks.dtype})"
-            )
-        out[...] = masks
-        return out
+        return buffer
 
-    def _python_picture(self, env_id: int) -> NDArray[np.uint8]:
-        self._require_playing("render()")
-        if (mode := self.get_attr("render_mode", [env_id])[0]) != "rgb_array":
-            raise InvalidRequest(
-                f"{self.plan.env} was made with render_mode={mode!r}; for pictures, open it with "
-                'options={"render_mode": "rgb_array"}'
-            )
-        picture = np.asarray(self.call_on([env_id], "render")[0])
-        if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3:
-            raise InvalidRequest(
-                f"{self.plan.env}'s render() gave {picture.dtype} of shape {picture.shape}, not "
-                "uint8 of height x width x 3"
-            )
-        return picture
+    def _choose(self, buffer: int | None) -> int:
+        """The handle of the batch to receive."""
+        queue = self._queue
+        if buffer is not None and self.batch_size:
+            raise InvalidRequest("with batch_size, recv() chooses the envs; give it no buffer")
+        buffer = self._checked(buffer)
+        self._dispatcher.require_playing("recv()")
+        if queue.oldest() < 0 if buffer is None else buffer not in queue.in_flight():
+            subject = "no buffer is" if buffer is None else f"buffer {buffer} is not"
+            raise CallOrderError(f"{subject} in flight; send() or async_reset() before recv()")
+        if self.batch_size:
+            return self._dispatcher.wait_for(lambda patience_ns: queue.choose(patience_ns) + 1) - 1
+        return queue.oldest() if buffer is None else buffer
 
-    def _value_space(self, name: str) -> Space:
-        spec = self.plan.spec
-        if name not in spec.values:
-            raise text.unknown("value", name, [*spec.values, *spec.tables])
-        return spec.values[name].space
+    def _await(self, buffer: int | None, stream: Any) -> Batch:
+        queue, stager, arrays = self._queue, self._stager, None
+        if stager:
+            arrays = stager.collect(queue.buffers_of(buffer), stream, self._dispatcher.wait)
+        elif not queue.wait(buffer, self._patience_ns):
+            self._dispatcher.wait(buffer)
+        if not (batch := queue.receive(buffer, self._copy, 0)):
+            raise CallOrderError("another thread took this batch; use a pool from one at a time")
+        if stager and arrays:
+            stager.fill(batch, arrays)
+        return batch
 
-    def _require_snapshots(self) -> None:
-        if self.plan.spec.python and not self.plan.spec.can_snapshot:
-            raise InvalidRequest(
-                "a Python env's snapshot is a pickle, which a shared server never takes from a "
-                "client; connect with no address"
-            )
-        if not self.plan.spec.can_snapshot:
-            why = "a C env needs .plain_state, or .save and .load"
-            why = _NOT_HOSTED if self.plan.spec.resets_itself else why
-            raise InvalidRequest(f"{self.plan.env} cannot be saved: {why}")
+    def _receive_all(self) -> Batch:
+        queue = self._queue
+        mark = queue.taken
+        try:
+            batch = self._await(None, None)
+            for finish in self._finishers:
+                finish(batch)
+        except BaseException:
+            queue.put_back(mark)
+            raise
+        return batch
 
+    def _take_back(self, stager: "Stager", buffer: int | None, actions: Any, stream: Any) -> Any:
+        """The actions on the host, once no kernel reads the views of their buffers."""
+        self._dispatcher.require_playing("stepping")
+        return stager.take_back(self._queue.buffers_of(buffer), actions, stream)
 
-def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
-    """`count` rows of the value's own dtype, refusing whatever the conversion would change."""
-    given = arguments.numeric_array(name, value)
-    if given.shape not in (space.shape, (count, *space.shape)):
-        raise InvalidRequest(
-            f"{name!r} takes shape {space.shape} for all envs alike or {(count, *space.shape)} for "
-            f"each, not {given.shape}"
-        )
-    given = np.broadcast_to(given, (count, *space.shape))
-    rows, kept = convert(given, space.dtype)
-    low, high = spaces.bounds(space)
-    if not (fits := kept & (rows >= low) & (rows <= high)).all():
-        place = tuple(np.argwhere(~fits)[0])
-        raise InvalidRequest(
-            f"{name!r} takes {space.dtype} values from {low[place[1:]]} to {high[place[1:]]}, not "
-            f"{given[place]}"
-        )
-    return rows
+    def _reset(self, seed: seeds.Seed, where: Any, options: bytes, together: bool) -> None:
+        flags, values = seeds.plan_reset(seed, self.num_envs, self.plan.spec)
+        if where is None:
+            self._start_over()
+        else:
+            where = arguments.flags("where", self.to_host(where, name="where"), self.num_envs)
+            flags[~where] = seeds.KEEP
+            seeds.require_whole_envs(flags, self.plan.spec.row_multiple)
+            self._dispatcher.require_idle("reset(where=...)")
+        self._attributes.send_options(options)
+        self._ring_reset(flags, values, together)
+
+    def _ring_reset(self, flags: Any, values: Any, together: bool) -> None:
+        if self._stager:
+            self._stager.release(self._queue.buffers_of(None), None)
+        self._dispatcher.reset(flags, values, together)
+
+    def _load(self, call: calls.Call, rows: Rows | None) -> Batch:
+        if call.ids is None:
+            self._start_over()
+        else:
+            self._dispatcher.require_idle("set_state() on some envs")
+            self._queue.abandon()  # Until the load is known to be whole.
+        try:
+            self._dispatcher.call(call, rows)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error} Call reset(), or load every env again.") from None
+        self._ring_reset(seeds.KEEP, 0, together=True)
+        return self._receive_all()
+
+    def _start_over(self) -> None:
+        if self._stager:
+            self._stager.revive()
+        self._dispatcher.start_over()
+        self._update_recording()
+
+    @contextlib.contextmanager
+    def _abandoned_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self.closed:
+                self._queue.abandon()
+            raise
+
+    def _update_recording(self) -> None:
+        """A pool that has failed is told once it is revived."""
+        wanted = not self._unrecorded_blocks
+        if wanted is not self._recording and not self.closed and not self._dispatcher.failure:
+            self._recording = None
+            self._dispatcher.call(calls.Record(wanted))
+            self._recording = wanted

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import Plan
+from envserver.protocol.spec import NOT_HOSTED, EnvSpec, Plan
 
 MAGIC = b"envserver snapshot\n"
 VERSION = 1
@@ -50,16 +50,35 @@ def unpack(plan: Plan, blob: object) -> list[bytes]:
     return snapshot.entries
 
 
-def _identity(plan: Plan) -> dict[str, str | int]:
-    spec = plan.spec
+def require_states(plan: Plan) -> None:
+    if plan.spec.states != "none":
+        return
+    if plan.spec.has_attributes:
+        raise InvalidRequest(
+            "a Python env's snapshot is a pickle, which a shared server never takes from a "
+            "client; connect with no address"
+        )
+    why = (
+        NOT_HOSTED if plan.spec.resets_itself else "a C env needs .plain_state, or .save and .load"
+    )
+    raise InvalidRequest(f"{plan.env} cannot be saved: {why}")
+
+
+def env_identity(spec: EnvSpec) -> dict[str, str | int]:
+    """What two envs must share for one's state to fit the other."""
     leaves = [*spec.observation.leaves(), spec.action]
     return {
         "env": spec.name,
-        "num_envs": plan.num_envs,
         "options": spec.options_digest,
         "spaces": " ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves),
         "seats": spec.seats,
         "state size": spec.state_bytes,
+    }
+
+
+def _identity(plan: Plan) -> dict[str, str | int]:
+    return env_identity(plan.spec) | {
+        "num_envs": plan.num_envs,
         "autoreset": plan.autoreset,
         "max_episode_steps": plan.max_episode_steps,
     }

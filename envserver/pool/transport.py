@@ -1,43 +1,56 @@
 """How a Client reaches its server, and a Pool its workers, whatever lies between."""
 
 import mmap
-import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from envserver._native.board import CommandQueue
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver._native.queue import CommandQueue
+from envserver.protocol import calls
 from envserver.protocol import messages as m
 from envserver.shm.layout import Layout
 
-SLICE_NS = 50_000_000  # A wait looks up this often, for signals and deaths.
-
 Frame: TypeAlias = bytes | bytearray | memoryview  # Contiguous bytes.
+Rows: TypeAlias = NDArray[np.uint8]  # One for each env that a call names.
+Which: TypeAlias = int | tuple[int, ...] | None  # A batch's handle, some buffers, or all.
+Done: TypeAlias = Callable[[int], Any]  # Waits up to so many nanoseconds; true if it is over.
+
+
+class Reply(NamedTuple):
+    """Every worker's answer to a call. Rows and items are in the order of its ids."""
+
+    rows: Rows
+    items: list[bytes]
+    payloads: list[bytes]
 
 
 class Transport(Protocol):
-    """A board, and whatever answers the commands that are rung on it.
+    """A command queue, and whatever answers the commands that are rung on it.
 
     Each slot of the layout is a worker, or a remote server whose results are mirrored here.
     Waits raise WorkerCrashed, StepTimeout or ServerUnavailable, and never hang.
     """
 
-    transport: str
+    name: str
     layout: Layout
     memory: mmap.mmap
-    board: CommandQueue
-    direct: bool  # Workers ring the board themselves; otherwise only `flush` and `wait` move it.
+    queue: CommandQueue
+    direct: bool  # Workers follow the queue themselves; otherwise `flush` and `wait` move it.
+    closed: bool
 
-    def flush(self) -> None:
-        """Pass on the commands rung since the last call."""
+    def flush(self, together: bool) -> None:
+        """Pass on the commands rung since the last call. `together`: they are awaited as one."""
 
-    def wait(self, ticket: int, watch: Callable[[], None] | None = None) -> None:
-        """Return once every slot has completed `ticket`. `watch` is called between slices."""
+    def wait(self, done: Done, which: Which) -> Any:
+        """Return what `done` does, once that is true. It depends on no other buffers."""
 
-    def order(self, orders: Sequence[m.Order]) -> Sequence[m.Answer]:
-        """Have each slot carry out its order, after the commands already rung."""
+    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
+        """Carry out a call, after the commands already rung. It sends or gets rows of `shape`."""
 
     def revive(self) -> None:
-        """After a failure, replace what died. Every ticket rung so far will then complete."""
+        """After a failure, replace what died. Every command rung so far will then complete."""
 
     def close(self) -> None:
         """Free the pool, and wait until the server has. Any thread may call it, at any time."""
@@ -77,17 +90,3 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Called after its links have closed."""
-
-
-class Timeout:
-    """A time limit that does not run while this process is suspended."""
-
-    def __init__(self, seconds: float) -> None:
-        self._left = seconds
-        self._looked_at = time.monotonic()
-
-    def is_spent(self) -> bool:
-        """Call it after each slice of a wait."""
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self._left -= min(self._looked_at - before, 1.0)
-        return self._left <= 0

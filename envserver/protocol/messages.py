@@ -10,11 +10,20 @@ import msgspec
 from msgspec import Meta
 
 from envserver.protocol.errors import BY_NAME, EnvServerError, InvalidRequest
-from envserver.protocol.replay_spec import Contents
-from envserver.protocol.spec import MAX_BUFFERS, Autoreset, EnvSpec, Masks, OnCrash, Plan, Source
+from envserver.protocol.replay_spec import Contents, Origin, Schema
+from envserver.protocol.spec import (
+    MAX_BUFFERS,
+    MAX_SMALL_BUFFERS,
+    Autoreset,
+    EnvSpec,
+    Masks,
+    OnCrash,
+    Plan,
+    Source,
+)
 from envserver.protocol.status import Status
 
-VERSION = 1
+VERSION = 2
 LIFELINE_SUFFIX = ".life"
 
 _Count = Annotated[int, Meta(ge=1, le=2**62)]
@@ -64,24 +73,9 @@ class Failure(Message, omit_defaults=True):
         return error
 
 
-# ---- Orders: all that a worker does besides steps and resets. ----
-
-
-class Order(Message):
-    """`ids` are int64 env ids, or None for every worker. `data` and `items` go by id."""
-
-    verb: _Name
-    name: _Name = ""
-    ids: bytes | None = None
-    data: bytes = b""  # The same number of bytes for each id.
-    items: tuple[bytes, ...] = ()  # Empty, or one for each id.
-    payload: bytes = b""  # The same for every worker.
-
-
 class Answer(Message):
-    """`data` and `items` go by id, as in the order. Each worker may add to `payloads`."""
+    """To a call from calls.py. `items` go by env. Each worker may add to `payloads`."""
 
-    data: bytes = b""
     items: tuple[bytes, ...] = ()
     payloads: tuple[bytes, ...] = ()
 
@@ -92,17 +86,18 @@ class Answer(Message):
 class Shard(msgspec.Struct, frozen=True):
     """One server's part of a pool that spans several: a run of ids in each buffer."""
 
-    sizes: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
-    first_ids: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_BUFFERS)]
+    sizes: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
+    first_ids: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
     total: _Count | None = None  # The num_envs of the whole pool.
 
 
 class Open(Message, kw_only=True):
-    """Answered by `Opened`, after the segment's descriptor on the lifeline."""
+    """Answered by `Opened`, after the segment's and the mailbox's descriptors on the lifeline."""
 
     env: Annotated[str, Meta(max_length=4096)]
     num_envs: _Count
     buffers: Annotated[int, Meta(ge=1, le=MAX_BUFFERS)] = 2
+    batch_size: _Count | None = None  # In place of `buffers`.
     workers: _Count | None = None
     autoreset: Autoreset = "same_step"
     max_episode_steps: Annotated[int, Meta(ge=0, le=2**60)] | None = None
@@ -121,15 +116,16 @@ class Opened(Message):
     plan: Plan
 
 
-class Orders(Message):
-    """One for each worker, answered by `Answers`. The trainer then rings `number` on the board."""
+class Feed(Message):
+    """From a trainer that steps its envs itself. Answered by `Feeding`, after the descriptor."""
 
-    number: _Count
-    orders: tuple[Order, ...]
+    replay: _Name
+    schema: Schema
+    origin: Origin
 
 
-class Answers(Message):
-    answers: tuple[Answer, ...]
+class Feeding(Message):
+    contents: Contents
 
 
 class Check(Message):
@@ -200,12 +196,11 @@ class Loaded(Message):
 
 
 class Attach(Message):
-    """Sent after the segment's descriptor on the lifeline. The worker then follows the ring."""
+    """Sent after the segment's and the mailbox's descriptors. The worker then follows its ring."""
 
     plan: Plan
     slot: int
-    resume: bool  # Take up the commands that a dead worker left, rather than skip them.
-    last_order: int  # Orders up to this one went to the dead worker.
+    death: str | None  # Of a worker whose commands this one takes up, rather than skips.
     records: bool = False  # Wait for `Record` before following the ring.
 
 
@@ -217,14 +212,6 @@ class Record(Message):
     """Sent after the replay's descriptor on the lifeline."""
 
     contents: Contents
-    on: bool
-
-
-class Work(Message):
-    """An order, to be carried out when the ring reaches `number`."""
-
-    number: int
-    order: Order
 
 
 class Heartbeat(Message):
@@ -257,10 +244,10 @@ class Finish(Message):
     """Take no more changes, and save."""
 
 
-_AboutPools = Open | Orders | Check | Abort | Revive | Close
+_AboutPools = Open | Feed | Check | Abort | Revive | Close
 Request = _AboutPools | GetStatus | ListEnvs | ReplayCall | ReplayConnect
-Reply = Done | Later | Failure | Opened | Answers | Status | Envs | ReplayAnswer
-ToWorker = Load | Attach | ReadTables | Record | Work | Hold | Serve | Finish
+Reply = Done | Later | Failure | Opened | Feeding | Status | Envs | ReplayAnswer
+ToWorker = Load | Attach | ReadTables | Record | Hold | Serve | Finish
 FromWorker = Ready | Done | Failure | Loaded | Answer | Heartbeat
 
 encode = msgspec.msgpack.encode

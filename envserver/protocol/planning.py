@@ -1,13 +1,15 @@
 """A request and an env's spec -> how many workers, and which envs each has."""
 
+import itertools
 import math
 
+from envserver._native.runner import BLOCK
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Open, Shard
-from envserver.protocol.spec import MAX_MASK_SIZE, EnvSpec, Masks, Plan
+from envserver.protocol.spec import MAX_MASK_SIZE, MAX_SMALL_BUFFERS, EnvSpec, Masks, Plan
 
-_BLOCK = 64  # ES_BLOCK
-_LONG_RUN = 4 * _BLOCK
+_LONG_RUN = 4 * BLOCK
+_BUFFERS_PER_WORKER = 4  # With first-ready batches, so that it has work while the trainer has some.
 
 # What one buffer costs a trainer that does nothing but copy it, and the least work that repays
 # the waking of one more worker.
@@ -18,7 +20,7 @@ _LEAST_WORK_NS = 10_000
 
 def choose_workers(request: Open, spec: EnvSpec, cost_ns: float, share: int, cores: int) -> int:
     """Enough to keep up with the trainer, within this pool's share of the cores."""
-    envs = request.num_envs / min(request.buffers, request.num_envs)
+    envs = request.batch_size or request.num_envs / min(request.buffers, request.num_envs)
     work = cost_ns * envs
     trainer = _TRAINER_CALL_NS + envs * (spec.observation.nbytes + 6) * _TRAINER_NS_PER_BYTE
     if share == cores > 1 and work / (cores - 1) < 3 * trainer:
@@ -29,14 +31,11 @@ def choose_workers(request: Open, spec: EnvSpec, cost_ns: float, share: int, cor
 def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
     """There may be fewer buffers and workers than asked for: none is left without an env."""
     unit = spec.row_multiple
-    shard = request.shard or split_buffers(request.num_envs, request.buffers, unit)
-    if any(size % unit for size in (request.num_envs, *shard.sizes, *shard.first_ids)):
-        refusal = InvalidRequest(
-            f"{request.env} has {unit} agents to an env, each with a row of its own, so num_envs "
-            f"must be a multiple of {unit}"
-        )
-        refusal.row_multiple = unit
-        raise refusal
+    shard = request.shard or split_buffers(request, workers, unit)
+    _require_whole_envs(request, (*shard.sizes, *shard.first_ids), unit)
+    sizes = set(shard.sizes) - {0}
+    if request.batch_size and (len(sizes) != 1 or request.batch_size % max(sizes)):
+        raise InvalidRequest("with batch_size, a shard's buffers need one size that divides it")
     if len(shard.sizes) != len(shard.first_ids) or sum(shard.sizes) != request.num_envs:
         raise InvalidRequest("a shard needs a first id for each size, and num_envs in all")
     if spec.resets_itself and (request.autoreset != "same_step" or request.replay):
@@ -53,20 +52,51 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
     return Plan(
         env=request.env,
         spec=spec,
-        runs=_split_workers(shard.sizes, min(workers, request.num_envs // unit), unit),
+        runs=_split_workers(shard.sizes, workers, max(sizes) if request.batch_size else unit),
         first_ids=shard.first_ids,
         total=shard.total,
         autoreset=request.autoreset,
         max_episode_steps=spec.max_episode_steps if limit is None else limit,
         masks=_choose_masks(request, spec),
         on_crash=request.on_crash,
+        batch_size=request.batch_size or 0,
     )
 
 
-def split_buffers(num_envs: int, buffers: int, unit: int = 1) -> Shard:
-    """Buffers as equal as can be, the larger first."""
-    sizes = [count * unit for count in _shares(num_envs // unit, buffers) if count]
-    return Shard(tuple(sizes), tuple(sum(sizes[:buffer]) for buffer in range(len(sizes))))
+def split_buffers(request: Open, workers: int, unit: int = 1) -> Shard:
+    """Buffers as equal as can be, the larger first. An env is `unit` rows."""
+    _require_whole_envs(request, (), unit)
+    buffers = (
+        _count_small_buffers(request, workers, unit) if request.batch_size else request.buffers
+    )
+    sizes = [count * unit for count in _shares(request.num_envs // unit, buffers) if count]
+    return Shard(tuple(sizes), tuple(itertools.accumulate(sizes[:-1], initial=0)))
+
+
+def _count_small_buffers(request: Open, workers: int, unit: int) -> int:
+    """Each is stepped as one, by one worker. A batch must be a whole number of them."""
+    assert request.batch_size
+    envs, per_batch = request.num_envs // unit, request.batch_size // unit
+    fewest = envs // math.gcd(envs, per_batch)
+    counts = [n for n in range(fewest, MAX_SMALL_BUFFERS + 1, fewest) if not envs % n]
+    if not counts:
+        raise InvalidRequest(
+            f"batch_size={request.batch_size} would cut {request.num_envs} envs into {fewest:,} "
+            f"groups, and the limit is {MAX_SMALL_BUFFERS:,}; choose one that shares a larger "
+            "factor with num_envs, such as a half or a quarter of it"
+        )
+    return next((n for n in counts if n >= _BUFFERS_PER_WORKER * workers), counts[-1])
+
+
+def _require_whole_envs(request: Open, others: tuple[int, ...], unit: int) -> None:
+    if any(size % unit for size in (request.num_envs, request.batch_size or 0, *others)):
+        names = "num_envs and batch_size" if request.batch_size else "num_envs"
+        refusal = InvalidRequest(
+            f"{request.env} has {unit} agents to an env, each with a row of its own, so {names} "
+            f"must be a multiple of {unit}"
+        )
+        refusal.row_multiple = unit
+        raise refusal
 
 
 def _shares(total: int, parts: int, first: int = 0) -> list[int]:
@@ -75,9 +105,9 @@ def _shares(total: int, parts: int, first: int = 0) -> list[int]:
 
 def _split_workers(sizes: tuple[int, ...], workers: int, unit: int) -> tuple[tuple[int, ...], ...]:
     """Leftovers go round the workers from buffer to buffer, which evens their totals."""
-    runs, first = [], 0
+    runs, first, workers = [], 0, min(workers, sum(sizes) // unit)
     for size in sizes:
-        block = math.lcm(unit, _BLOCK)
+        block = math.lcm(unit, BLOCK)
         step = block if size >= workers * max(_LONG_RUN, 4 * block) else unit
         counts = [count * step for count in _shares(size // step, workers, first)]
         counts[-1] += size % step

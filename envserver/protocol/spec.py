@@ -10,7 +10,8 @@ Autoreset = Literal["same_step", "next_step", "disabled"]
 Masks = Literal["dense", "packed", "both", "off"]
 OnCrash = Literal["raise", "restart"]
 
-MAX_BUFFERS = 16
+MAX_BUFFERS = 16  # That a trainer may ask for.
+MAX_SMALL_BUFFERS = 1024  # That a pool of first-ready batches is cut into.
 MAX_SEATS = 16
 MAX_LEAVES = 64
 MAX_MASK_SIZE = 1 << 24
@@ -19,6 +20,8 @@ MAX_MASK_SIZE = 1 << 24
 # this key of the options, which no env ever sees.
 VECTOR_OPTION = "envserver.make_vec"
 EACH_ENV_OPTION = "envserver-each-env"  # In the SB3 adapter's reset options: a list, by env id.
+
+NOT_HOSTED = "a PufferLib env offers its host no way to"
 
 ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
     f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -72,6 +75,15 @@ class Value(Struct, frozen=True):
     writable: bool
 
 
+class InfoField(Struct, frozen=True):
+    """An array that a C env has in its info."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    step_only: bool
+
+
 class Traits(Struct, frozen=True):
     """What a Python env says of itself."""
 
@@ -91,10 +103,17 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     values: dict[str, Value] = {}
     tables: tuple[str, ...] = ()
     render_shape: tuple[int, int] | None = None
-    can_snapshot: bool = False
+    # How its state is saved: as bytes of its own, as a pickle, or not at all.
+    states: Literal["bytes", "pickled", "none"] = "none"
+    state_row_bytes: int = 0  # Of a row of get_state, if all states have one size.
     options_digest: str = ""
     state_bytes: int = 0  # Per env, for the memory budget.
-    python: bool = False  # Seeded with seed + i; its rewards are kept as float64 too.
+    # Env i's seed: a hash of seed and i, seed + i, or seed * envs + i.
+    seeding: Literal["hashed", "consecutive", "strided"] = "hashed"
+    exact_rewards: bool = False  # They are kept as float64 too.
+    has_attributes: bool = False  # It has attributes, methods and reset options, as in Gymnasium.
+    keeps_score: bool = False  # Statistics are of whole games, which may span episodes.
+    info: tuple[InfoField, ...] = ()
     notes_bytes: int = 0  # Room per env and step for its info.
     row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
     resets_itself: bool = False  # There is no final observation.
@@ -138,6 +157,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_episode_steps: int = 0
     masks: Masks = "off"
     on_crash: OnCrash = "raise"
+    batch_size: int = 0  # Of first-ready batches, each of which is several equal buffers.
 
     @property
     def num_envs(self) -> int:
@@ -146,6 +166,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def slots(self) -> int:
         return len(self.runs[0])
+
+    @property
+    def buffers_per_batch(self) -> int:
+        """0 if buffers are fixed."""
+        return self.batch_size and self.batch_size // max(map(sum, self.runs))
+
+    @property
+    def mask_size(self) -> int:
+        return 0 if self.masks == "off" else self.spec.mask_size
 
     @property
     def shows_mask(self) -> bool:

@@ -9,17 +9,19 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from envserver.protocol import calls
 from envserver.protocol import messages as m
-from envserver.protocol.spec import MAX_BUFFERS
+from envserver.protocol.spec import MAX_SMALL_BUFFERS
 from envserver.protocol.status import Status
 
-VERSION = 1
+VERSION = 2
 TOKEN_BYTES = 32
 WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
 MAX_UNIFORM = 62  # Columns past this many always travel whole.
 MAX_FRAMES = 512  # After the header.
 
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
+_Buffer = Annotated[int, Meta(ge=0, lt=MAX_SMALL_BUFFERS)]
 
 # Of a frame of results: ended episodes, bytes of notes, and a bit for each column that is one row.
 Contents = tuple[_Natural, _Natural, _Natural]
@@ -54,42 +56,42 @@ class Bye(m.Message):
 
 
 class Step(m.Message):
-    """One frame of actions, for one buffer or, with None, for all. Answered by `Results`."""
+    """One frame of actions, for these buffers, which ascend. Answered as `Collect` is."""
 
-    buffer: Annotated[int, Meta(ge=0, lt=MAX_BUFFERS)] | None
+    buffers: Annotated[tuple[_Buffer, ...], Meta(max_length=MAX_SMALL_BUFFERS)]
+
+    @property
+    def count(self) -> int:
+        return len(self.buffers)
 
 
-class Reset(m.Message):
-    """Two frames: each env's flag, and its seed. Answered by `Results` for every buffer."""
+class Collect(m.Message):
+    """Answered by `Results` for the first `count` buffers in flight to be ready."""
+
+    count: Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)] = MAX_SMALL_BUFFERS
+
+
+class Reset(Collect):
+    """Two frames: each env's flag, and its seed. It puts every buffer in flight."""
 
 
 class Look(m.Message):
-    """Answered by `Results` for every buffer, as they stand: an order may have changed them."""
+    """Answered by `Results` for every buffer, as they stand: a call may have changed them."""
 
 
 class Results(m.Message):
     """One frame for each buffer."""
 
-    contents: tuple[Contents, ...]
+    buffers: list[_Buffer]
+    contents: list[Contents]
 
 
 class Tunnel(m.Message):
     """A replay's request or reply, unread: the first frame is its header."""
 
 
-Request = (
-    Hello
-    | Bye
-    | Step
-    | Reset
-    | Look
-    | Tunnel
-    | m.Open
-    | m.Order
-    | m.Revive
-    | m.GetStatus
-    | m.ListEnvs
-)
+_AboutPools = Step | Collect | Reset | Look | m.Open | m.Revive
+Request = Hello | Bye | _AboutPools | calls.Call | Tunnel | m.GetStatus | m.ListEnvs
 Reply = (
     Welcome | Pulse | Results | Tunnel | m.Done | m.Failure | m.Opened | m.Answer | Status | m.Envs
 )
@@ -103,6 +105,6 @@ class _Asking(msgspec.Struct, array_like=True):
 
 encode = msgspec.msgpack.encode  # Of (number, acknowledged, request), or of (number, reply).
 decode_envelope = msgspec.msgpack.Decoder(_Asking).decode
-decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_request = msgspec.msgpack.Decoder(Request | calls.AnyCall).decode
 decode_reply = msgspec.msgpack.Decoder(tuple[int, Reply]).decode
 MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)  # What decoding can raise.

@@ -5,7 +5,7 @@ import itertools
 import mmap
 
 from envserver._native.replay import Store, overhead
-from envserver.protocol.replay_spec import Contents, Schema
+from envserver.protocol.replay_spec import Contents, Origin, Schema
 from envserver.protocol.spec import Space
 from envserver.shm.layout import Layout, round_up
 
@@ -55,6 +55,11 @@ def pool_schema(layout: Layout) -> Schema:
     dtype = "int64" if layout.action_low else layout.columns["action"].dtype
     action = Space("box", dtype, spec.action.shape)
     return Schema(_bare(spec.observation), action, layout.mask_size, spec.seats > 1)
+
+
+def pool_origin(layout: Layout, tables: tuple[bytes, ...]) -> Origin:
+    spec, bounds = layout.plan.spec, (tuple(layout.action_low), tuple(layout.action_high))
+    return Origin(spec.name, spec.seats, *bounds, dict(zip(spec.tables, tables, strict=True)))
 
 
 def leaf_offsets(observation: Space, start: int = 0) -> list[int]:

@@ -88,5 +88,5 @@ def pool_bytes(layout: Layout, n_step: int = 0) -> int:
     spec = layout.plan.spec
     per_env = spec.state_bytes + _RUNNER_BYTES_PER_ENV + 8 * spec.seats
     per_env += n_step * spec.seats * (spec.observation.nbytes + 8 * spec.action.size + 8)
-    per_worker = _PYTHON_WORKER_BYTES if spec.python else _WORKER_BYTES
+    per_worker = _PYTHON_WORKER_BYTES if spec.has_attributes else _WORKER_BYTES
     return layout.size + layout.num_envs * per_env + layout.plan.slots * per_worker

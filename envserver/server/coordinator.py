@@ -9,6 +9,7 @@ import socket
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from envserver import __version__
 from envserver.protocol import messages as m
@@ -98,6 +99,7 @@ class Lease:
         self._lifeline = lifeline
         self._token = b""
         self._pool: ServedPool | None = None
+        self._fed = contextlib.ExitStack()
         self._requests: set[asyncio.Task[None]] = set()
         self._releasing: asyncio.Task[EnvServerError | None] | None = None
 
@@ -156,6 +158,8 @@ class Lease:
                 return m.Done()
             case m.Open():
                 return await self._open(request)
+            case m.Feed():
+                return await self._feed(request)
             case m.Close():
                 await asyncio.wait([releasing := self._release()], timeout=_CLOSE_SLICE_SECONDS)
                 if not releasing.done():
@@ -164,8 +168,6 @@ class Lease:
         if not self._pool or self._pool.number not in self._coordinator.pools:
             raise CallOrderError("this connection has no open pool")
         match request:
-            case m.Orders():
-                return await self._pool.order(request)
             case m.Abort():
                 return await self._pool.abort(request.slots)
             case m.Revive():
@@ -192,11 +194,24 @@ class Lease:
             _log.info("%s was refused: %s", pool, text.plain(str(error)))
             await asyncio.shield(self._release())
             raise
-        socket.send_fds(self._lifeline, [b"s"], [pool.segment.fileno()])
+        socket.send_fds(self._lifeline, [b"s"], [pool.segment.fileno(), pool.mailbox.fileno()])
         server.pools[pool.number] = pool
         trainer, workers = text.plain(request.trainer), pool.layout.plan.slots
         _log.info("%s opened for %s; workers: %d", pool, trainer, workers)
         return m.Opened(pool.layout.plan)
+
+    async def _feed(self, request: m.Feed) -> m.Feeding:
+        """The replay counts this connection among its pools until it ends."""
+        replay, number = (
+            self._coordinator.replays.find(request.replay),
+            next(self._coordinator.pool_numbers),
+        )
+        replay.pools.add(number)
+        self._fed.callback(replay.pools.discard, number)
+        await replay.bind(request.schema, request.origin)
+        assert replay.segment
+        socket.send_fds(self._lifeline, [b"s"], [replay.segment.fileno()])
+        return m.Feeding(replace(replay.contents, origin=None))
 
     def _alert(self) -> None:
         with contextlib.suppress(OSError):  # It is gone, or has earlier alerts still to read.
@@ -207,6 +222,7 @@ class Lease:
         return self._releasing
 
     async def _close_pool(self) -> EnvServerError | None:
+        self._fed.close()
         if not self._pool:
             return None
         error = await self._pool.close()

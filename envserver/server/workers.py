@@ -67,7 +67,6 @@ class Worker:
         close_timeout: float = _GRACE_SECONDS,
     ) -> None:
         self.vitals = Vitals()
-        self.last_order = 0
         self.memory_bytes = 0  # As last measured.
         self.killed = False
         self.close_error: EnvServerError | None = None  # Why its envs did not all close.

@@ -6,39 +6,27 @@ and such a column travels as one row.
 """
 
 import mmap
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from envserver.protocol import wire
-from envserver.shm.layout import Column, Layout, Run
+from envserver.shm.columns import Column
+from envserver.shm.layout import Layout, Run
 
-_NOT_RESULTS = ("action", "reset", "seed", "notes", "last", "ended")
 _NARROW_BYTES = 8  # Wider rows are seldom all alike, and cost more to compare.
 _LONG_COPY_BYTES = 1 << 22
 _LENGTH_BYTES = 4  # Before a run's notes.
 
 
 def _columns(layout: Layout) -> tuple[list[Column], list[Column]]:
-    """Those with a row for each env, and those of the ended table."""
-    named = [(name.partition(".")[0], column) for name, column in layout.columns.items()]
-    return (
-        [column for family, column in named if family not in _NOT_RESULTS],
-        [column for family, column in named if family == "ended"],
-    )
+    return layout.of_role("result"), layout.of_role("final")
 
 
 def frame_bytes(layout: Layout, envs: int, ended: int) -> int:
     """The size of a frame for so many envs and ended episodes, at its longest, without notes."""
     per_env, per_ending = (sum(column.row_bytes for column in each) for each in _columns(layout))
     return envs * per_env + ended * per_ending
-
-
-def span(column: Column, row: int, count: int) -> slice:
-    """Where some rows of a column lie in the segment."""
-    start = column.offset + row * column.row_bytes
-    return slice(start, start + count * column.row_bytes)
 
 
 class Packer:
@@ -48,24 +36,22 @@ class Packer:
         raw, rows = memoryview(memory), layout.buffer_slices[buffer]
         results, endings = _columns(layout)
         runs, notes = layout.runs[buffer], layout.columns.get("notes")
-        self._whole = [raw[span(each, rows.start, rows.stop - rows.start)] for each in results]
+        self._whole = [raw[each.span(rows.start, rows.stop - rows.start)] for each in results]
         self._narrow = [
             (place, view, view[size:], view[:size])
             for place, (column, view) in enumerate(zip(results, self._whole, strict=True))
             if place < wire.MAX_UNIFORM and (size := column.row_bytes) <= _NARROW_BYTES and view
         ]
         self._is_long = sum(map(len, self._whole)) > _LONG_COPY_BYTES
-        self._room = [run.count for run in runs]
         self._endings = [
-            (slot, raw[span(column, run.row, run.count)], column.row_bytes)
+            (slot, raw[column.span(run.row, run.count)], column.row_bytes)
             for column in endings
             for slot, run in enumerate(runs)
         ]
-        self._notes = [raw[span(notes, run.row, run.count)] for run in runs if notes and run.count]
+        self._notes = [raw[notes.span(run.row, run.count)] for run in runs if notes]
 
-    def pack(self, ended: Iterable[int]) -> tuple[wire.Contents, Any]:
+    def pack(self, ended: list[int]) -> tuple[wire.Contents, Any]:
         """`ended` is each worker's count of ended episodes. The frame is a copy."""
-        ended = list(map(min, ended, self._room))
         pieces, uniform, noted = self._whole.copy(), 0, 0
         for place, rows, later_rows, first_row in self._narrow:
             if rows.tobytes().startswith(later_rows):
@@ -87,13 +73,13 @@ class Unpacker:
     def __init__(self, memory: mmap.mmap, layout: Layout, run: Run, their_row: int) -> None:
         raw, (results, endings) = memoryview(memory), _columns(layout)
         self._count = run.count
-        self._whole = [(raw[span(each, run.row, run.count)], each.row_bytes) for each in results]
-        self._endings = [(raw[span(each, run.row, run.count)], each.row_bytes) for each in endings]
+        self._whole = [(raw[each.span(run.row, run.count)], each.row_bytes) for each in results]
+        self._endings = [(raw[each.span(run.row, run.count)], each.row_bytes) for each in endings]
         self._ending_bytes = frame_bytes(layout, 0, 1)
         notes = layout.columns.get("notes")
-        self._notes = raw[span(notes, run.row, run.count) if notes else slice(0)]
+        self._notes = raw[notes.span(run.row, run.count) if notes else slice(0)]
         self._ended_rows = np.frombuffer(
-            raw[span(layout.columns["ended.rows"], run.row, run.count)], np.int32
+            raw[layout.columns["ended.rows"].span(run.row, run.count)], np.int32
         )
         self._shift = run.row - their_row
 

@@ -10,10 +10,10 @@ import weakref
 import zmq
 
 from envserver.pool.forks import disown_on_fork
-from envserver.pool.transport import SLICE_NS, Timeout
 from envserver.protocol import frames
 from envserver.protocol import messages as m
 from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
+from envserver.protocol.timeouts import SLICE_NS, Timeout
 
 
 class NobodyListening(ServerUnavailable):
@@ -84,13 +84,13 @@ class Connection:
             alerted, self._alerted = self._alerted, False
         return alerted
 
-    def segment_descriptor(self) -> int:
-        """The one that came before the latest reply. It closes with this connection."""
+    def descriptors(self, count: int) -> list[int]:
+        """Those that came before the latest reply. They close with this connection."""
         with self._talking:
             self._read_lifeline()
-        if not self._descriptors:
+        if len(self._descriptors) < count:
             raise OutOfCapacity("this process has too many open files; raise `ulimit -n`")
-        return self._descriptors[-1]
+        return self._descriptors[-count:]
 
     def close(self, farewell: m.Request | None = None) -> None:
         """Hang up, once the server has carried out `farewell`. Its failure is raised."""
@@ -157,7 +157,7 @@ class Connection:
             raise ServerUnavailable(f"the connection to {self._address} is closed")
         while True:
             try:
-                news, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
+                news, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2)
             except BlockingIOError:
                 return
             except OSError:

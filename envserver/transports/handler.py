@@ -1,125 +1,108 @@
 """Wire requests -> a pool in shared memory -> wire replies, for a trainer with only a mirror."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from envserver.pool import actions, orders, seeds
+from envserver.pool import seeds
+from envserver.pool.dispatcher import Dispatcher
+from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
-from envserver.protocol import wire
-from envserver.protocol.errors import (
-    CallOrderError,
-    EnvServerError,
-    InvalidRequest,
-    ServerUnavailable,
-    StepTimeout,
-    WorkerCrashed,
-)
-from envserver.shm.columns import column_arrays
+from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.shm.results import Packer
 from envserver.transports.local import LocalTransport
 
 Outcome = tuple[wire.Reply, Sequence[Any]]  # A reply and its frames.
 Command = wire.Step | wire.Reset
-PoolRequest = Command | wire.Look | m.Order | m.Revive
+PoolRequest = Command | wire.Collect | wire.Look | calls.Call | m.Revive
 
 
 class PoolHandler:
     """Trusts no request. One thread may `ring` while another is in `finish` for an earlier step."""
 
-    def __init__(self, link: LocalTransport) -> None:
-        self.link = link
-        self._board, layout = link.board, link.layout
-        self._columns = column_arrays(link.memory, layout)
-        self._slots = range(layout.plan.slots)
-        self._buffers = range(len(layout.runs))
-        self._packers = [Packer(link.memory, layout, buffer) for buffer in self._buffers]
-        self._rows: dict[int | None, slice] = dict(enumerate(layout.buffer_slices))
-        self._rows[None] = slice(0, layout.num_envs)
-        self._failure: EnvServerError | None = None
+    def __init__(self, transport: LocalTransport) -> None:
+        self.transport = transport
+        self._dispatcher = Dispatcher(transport)
+        self._queue, self._layout = transport.queue, transport.layout
+        self._packers = {
+            buffer: Packer(transport.memory, self._layout, buffer)
+            for buffer in self._queue.buffers_of(None)
+        }
+        if len(self._packers) > 1:
+            self._queue.want_news()
 
     def ring(self, request: Command, frames: Sequence[Any]) -> None:
         """Start a step or a reset, or raise and start nothing. It never waits."""
-        self._require_alive()
+        self._dispatcher.require_alive()
         if isinstance(request, wire.Reset):
             return self._reset(frames)
-        rows = self._rows.get(request.buffer)
-        if rows is None or len(frames) != 1:
-            raise InvalidRequest("a step names one of the pool's buffers, and has one frame")
-        array = self._read("action", rows, frames[0])
-        if refusal := self._board.send(request.buffer, array):
-            self._refuse(refusal, array, rows)
+        if not self._queue.buffers_of(request.buffers) or len(frames) != 1:
+            raise InvalidRequest("a step names the pool's buffers in order, and has one frame")
+        array = self._read("action", self._layout.size_of(request.buffers), frames[0])
+        if refusal := self._queue.send(request.buffers, array):
+            self._dispatcher.resend(request.buffers, array, refusal)
 
-    def is_ready(self, request: Command, patience_ns: int) -> bool:
-        """Whether `finish` would return at once."""
-        return self._board.wait(self._ticket(request), patience_ns)
+    def try_finish(self, request: Command | wire.Collect, patience_ns: int) -> Outcome | None:
+        """The results for a command that was rung, if they come in time."""
+        ready = self._queue.first_ready(request.count, patience_ns)
+        return self._take(ready) if ready else None
 
-    def finish(self, request: PoolRequest) -> Outcome:
+    def poll(self, request: Command | wire.Collect, patience_ns: int) -> Outcome | None:
+        """As `try_finish`, but it also raises if a worker is dead or stuck."""
+        self._dispatcher.require_alive()
+        self._dispatcher.guarded(self.transport.check, self._queue.late(None))
+        return self.try_finish(request, patience_ns)
+
+    def finish(self, request: PoolRequest, frames: Sequence[Any] = ()) -> Outcome:
         """Await a command that was rung, or carry out any other request."""
-        try:
-            if isinstance(request, m.Revive):
-                return self._revive()
-            self._require_alive()
-            if isinstance(request, m.Order):
-                return orders.perform(self.link, request), ()
-            self.link.wait(self._ticket(request))
-        except (WorkerCrashed, StepTimeout, ServerUnavailable) as error:
-            self._failure = type(error)(*error.args)
-            raise
-        return self.results(request)
+        dispatcher = self._dispatcher
+        if isinstance(request, m.Revive):
+            dispatcher.start_over()
+            return m.Done(), ()
+        dispatcher.require_alive()
+        if isinstance(request, calls.Call):
+            rows = np.frombuffer(frames[0], np.uint8) if frames else None
+            reply = dispatcher.call(request, rows)
+            answer = m.Answer(tuple(reply.items), tuple(reply.payloads))
+            return answer, (reply.rows.reshape(-1).data,)
+        if isinstance(request, wire.Look):
+            dispatcher.wait(None)
+            return self._pack(list(self._packers))
+        if self._queue.oldest() < 0:
+            raise CallOrderError("no buffer is in flight; send a Step or a Reset first")
+        return self._take(
+            dispatcher.wait_for(lambda ns: self._queue.first_ready(request.count, ns))
+        )
 
-    def results(self, request: Command | wire.Look) -> Outcome:
-        """Of a request that is ready. Its buffers may then be stepped again."""
-        board, chosen = self._board, getattr(request, "buffer", None)
+    def _take(self, buffers: list[int]) -> Outcome:
+        outcome = self._pack(buffers)
+        self._queue.take(buffers)
+        return outcome
+
+    def _pack(self, buffers: list[int]) -> Outcome:
         contents, frames = [], []
-        for buffer in self._buffers if chosen is None else (chosen,):
-            ended = map(board.ended_count, self._slots, itertools.repeat(buffer))
-            described, frame = self._packers[buffer].pack(ended)
+        for buffer in buffers:
+            described, frame = self._packers[buffer].pack(self._queue.ended_counts(buffer))
             contents.append(described)
             frames.append(frame)
-        if not isinstance(request, wire.Look):
-            board.receive(chosen, False, 0)
-        return wire.Results(tuple(contents)), frames
-
-    def _ticket(self, request: Command | wire.Look) -> int:
-        buffer = getattr(request, "buffer", None)
-        return self._board.ticket if buffer is None else self._board.ticket_of(buffer)
+        return wire.Results(buffers, contents), frames
 
     def _reset(self, frames: Sequence[Any]) -> None:
         if len(frames) != 2:
             raise InvalidRequest("a reset has two frames: the flags, then the seeds")
-        flags = self._read("reset", self._rows[None], frames[0])
-        values = self._read("seed", self._rows[None], frames[1])
+        flags = self._read("reset", self._layout.num_envs, frames[0])
+        values = self._read("seed", self._layout.num_envs, frames[1])
         if flags.max() > seeds.RESEED:
             raise InvalidRequest("a reset's flags are 0, 1 or 2")
-        if self._board.oldest() >= 0:
-            raise CallOrderError("a buffer is in flight; await its results before a reset")
-        self._columns["reset"][:], self._columns["seed"][:] = flags, values
-        self._board.reset()
+        self._dispatcher.require_idle("a reset", playing=False)
+        self._dispatcher.reset(flags, values, together=True)
 
-    def _revive(self) -> Outcome:
-        self.link.revive()
-        self.link.wait(self._board.ticket)
-        self._board.abandon()
-        self._failure = None
-        return m.Done(), ()
-
-    def _read(self, name: str, rows: slice, frame: Any) -> Any:
-        target = self._columns[name][rows]
+    def _read(self, name: str, count: int, frame: Any) -> Any:
+        target = self._dispatcher.columns[name][:count]
         if len(frame) != target.nbytes:
             raise InvalidRequest(
                 f"the {name} frame must have {target.nbytes} bytes, not {len(frame)}"
             )
         array: Any = np.ndarray(target.shape, target.dtype, frame)
         return array if array.flags.aligned else array.copy()
-
-    def _refuse(self, refusal: tuple[str, int], array: Any, rows: slice) -> NoReturn:
-        if refusal[0] == "order":
-            raise CallOrderError(f"buffer {refusal[1]} is in flight, or was never reset")
-        raise actions.explain(*refusal, array, self.link.layout, rows)
-
-    def _require_alive(self) -> None:
-        if self._failure:
-            raise type(self._failure)(*self._failure.args)

@@ -1,17 +1,20 @@
 """A server on this machine: pools in shared memory."""
 
 import contextlib
-import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-from envserver._native.board import CommandQueue
-from envserver.pool.batch import Batch, Ended
-from envserver.pool.transport import SLICE_NS, Channel, Timeout
+from envserver._native.queue import CommandQueue
+from envserver.pool.transport import Channel, Done, Reply, Rows, Which
+from envserver.protocol import calls
 from envserver.protocol import messages as m
+from envserver.protocol.timeouts import SLICE_NS, Timeout
 from envserver.shm import segment
 from envserver.shm.layout import Layout
+from envserver.shm.mailbox import Mailbox
+from envserver.transports.caller import Caller
 from envserver.transports.connection import Connection, NobodyListening
 from envserver.transports.replay_channel import LocalChannel
 
@@ -63,50 +66,55 @@ class LocalBackend:
 class LocalTransport:
     """See Transport. `descriptor` is the segment's, for a process that should map it too."""
 
-    transport = "shm"
+    name = "shm"
     direct = True
 
     def __init__(self, connection: Connection, request: m.Open) -> None:
+        self.closed = False
         self._connection = connection
         self._step_timeout = request.step_timeout
         self._start_timeout = 2 * request.step_timeout + _START_SECONDS
-        self._order_numbers = itertools.count(1)
+        self._timeouts: dict[int, tuple[int, Timeout]] = {}  # By slot, with its progress then.
         self.layout = Layout(m.expect(connection.ask(request, self._start_timeout), m.Opened).plan)
-        self.descriptor = connection.segment_descriptor()
+        self.descriptor, mailbox = connection.descriptors(2)
         self.memory = segment.adopt(os.dup(self.descriptor))
-        self.board = CommandQueue(self.memory, self.layout, Batch, Ended)
+        self.queue = CommandQueue(self.memory, self.layout)
+        self._caller = Caller(self.layout, self.queue, Mailbox(os.dup(mailbox)))
 
-    def flush(self) -> None:
+    def flush(self, together: bool) -> None:
         pass
 
-    def wait(self, ticket: int, watch: Callable[[], None] | None = None) -> None:
-        patience = Timeout(self._step_timeout)
-        while not self.board.wait(ticket, SLICE_NS):
-            if self._connection.take_alert():
-                m.expect(self._connection.ask(m.Check()), m.Done)
-            if watch:
-                watch()
-            if patience.is_spent() and self.board.late(ticket):
-                self._abort(ticket)
-                patience = Timeout(self._step_timeout)
+    def wait(self, done: Done, which: Which) -> Any:
+        if self.layout.plan.batch_size:  # `done` may be true at once, without the late envs.
+            self.check(self.queue.late(which))
+        while not (result := done(SLICE_NS)):
+            self.check(self.queue.late(which))
+        return result
 
-    def order(self, orders: Sequence[m.Order]) -> Sequence[m.Answer]:
-        self.wait(self.board.ticket)
-        # The message goes first: a worker that has been rung waits for it, come what may.
-        number = next(self._order_numbers)
-        posted = self._connection.post(m.Orders(number, tuple(orders)))
-        ticket = self.board.order(number)
-        timeout = self._step_timeout
-        while not (reply := self._connection.reply_to(posted, timeout)) and self.board.late(ticket):
-            self._abort(ticket)
-        return m.expect(reply or self._connection.await_reply(posted), m.Answers).answers
+    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
+        return self._caller.call(call, rows, shape, self._await_answers)
+
+    def check(self, late: list[int]) -> None:
+        """Raise if the pool has failed, or if one of these slots has done nothing for too long."""
+        if self._connection.take_alert():
+            m.expect(self._connection.ask(m.Check()), m.Done)
+        progress, stuck = self.queue.progress(), []
+        for slot in late:
+            if slot not in self._timeouts or self._timeouts[slot][0] != progress[slot]:
+                self._timeouts[slot] = progress[slot], Timeout(self._step_timeout)
+            elif self._timeouts[slot][1].is_spent():
+                stuck.append(slot)
+                del self._timeouts[slot]
+        if stuck:  # It raises StepTimeout, unless they are replacements that are still starting.
+            m.expect(self._connection.ask(m.Abort(tuple(stuck))), m.Done)
 
     def revive(self) -> None:
         m.expect(self._connection.ask(m.Revive(), self._start_timeout), m.Done)
 
     def close(self) -> None:
+        self.closed = True
         self._connection.close(m.Close())
 
-    def _abort(self, ticket: int) -> None:
-        """Raises StepTimeout, unless the late workers are replacements that are still starting."""
-        m.expect(self._connection.ask(m.Abort(tuple(self.board.late(ticket)))), m.Done)
+    def _await_answers(self) -> None:
+        while not self.queue.wait_for_answers(SLICE_NS):
+            self.check(self.queue.unanswered())

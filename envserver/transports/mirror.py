@@ -1,19 +1,21 @@
-"""The pool's board -> a line to each server -> their results, in a private copy of the segment.
+"""The pool's queue -> a session with each server -> their results, in a private segment.
 
-Pool sees the same board as on shared memory, with a server in each worker's place. So its checks,
+Pool sees the same queue as on shared memory, with a server in each worker's place. So its checks,
 its batches and its errors are the same code on every transport.
 """
 
 import contextlib
 import mmap
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
-from envserver._native.board import CommandQueue
-from envserver.pool.batch import Batch, Ended
+from envserver._native.queue import CommandQueue
+from envserver.pool.transport import Done, Reply, Rows, Which
+from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
-from envserver.protocol import wire
 from envserver.protocol.errors import (
     EnvServerError,
     InvalidRequest,
@@ -22,16 +24,14 @@ from envserver.protocol.errors import (
     WorkerCrashed,
 )
 from envserver.protocol.spec import Plan
-from envserver.shm.layout import TICKETS, Layout
-from envserver.shm.results import Unpacker, frame_bytes, span
-from envserver.transports.sessions import Call, Session, Watch, complete
+from envserver.shm.layout import Layout
+from envserver.shm.results import Unpacker, frame_bytes
+from envserver.transports.routing import Routes
+from envserver.transports.sessions import Request, Session, complete
 
 # Below this, a message costs more than its bytes, so a whole pool's step travels as one.
 _ONE_MESSAGE_BYTES = 1 << 17
-# These orders write no result column. After any other, the mirror is refreshed.
-_READ_ONLY_VERBS = {"pass", "get", "table", "log", "last_episodes", "render", "snapshot", "record"}
-_READ_ONLY_VERBS |= {"call", "get_attr", "has_attr", "is_wrapped"}
-_READ_ONLY_VERBS |= {"set_attr", "notes", "reset_options"}
+_TURN_MS = 1  # How long to wait on one server while another may answer first.
 
 
 class MirrorTransport:
@@ -39,145 +39,170 @@ class MirrorTransport:
 
     direct = False
 
-    def __init__(self, lines: Sequence[Session], plans: Sequence[Plan]) -> None:
-        self.transport = "+".join(sorted({line.transport for line in lines}))
+    def __init__(self, sessions: Sequence[Session], plans: Sequence[Plan]) -> None:
+        self.name = "+".join(sorted({session.transport for session in sessions}))
+        self.closed = False
         sizes = [map(sum, plan.runs) for plan in plans]
         self.layout = Layout(replace(plans[0], runs=tuple(zip(*sizes, strict=True))))
         self.memory = mmap.mmap(-1, self.layout.size)
-        self.board = CommandQueue(self.memory, self.layout, Batch, Ended)
-        self._parts = [
-            _Part(self, slot, line, Layout(plan))
-            for slot, (line, plan) in enumerate(zip(lines, plans, strict=True))
+        self.queue = CommandQueue(self.memory, self.layout)
+        self._routes = Routes(self.layout)
+        self._shards = [
+            _Shard(self, slot, session, Layout(plan))
+            for slot, (session, plan) in enumerate(zip(sessions, plans, strict=True))
         ]
 
-    def flush(self) -> None:
-        for part in self._parts:
-            part.flush()
+    def flush(self, together: bool = False) -> None:
+        for shard in self._shards:
+            shard.flush(together)
 
-    def wait(self, ticket: int, watch: Watch = None) -> None:
+    def wait(self, done: Done, which: Which) -> Any:
         self.flush()
-        for part in self._parts:
-            part.collect(ticket, watch)
+        while not (result := done(0)):
+            late = [self._shards[slot] for slot in self.queue.late(which)]
+            if len(late) > 1 or self.layout.plan.batch_size:
+                # Every server gets a look, so that none is left out or dies unnoticed.
+                if not sum(shard.collect(0) for shard in late) and not done(0):
+                    any(shard.collect(_TURN_MS) for shard in late)
+            elif late:
+                late[0].collect(None)
+        return result
 
-    def order(self, orders: Sequence[m.Order]) -> Sequence[m.Answer]:
+    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
         self._collect_all()
-        calls = [part.order(order) for part, order in zip(self._parts, orders, strict=True)]
+        shares = self._split(call)
+        requests = {
+            slot: self._shards[slot].ask(share, None if rows is None else rows[places])
+            for slot, (share, places) in shares.items()
+        }
         self._collect_all()
-        return [part.answer(call) for part, call in zip(self._parts, calls, strict=True)]
+        answers, returned = {}, np.empty(shape if rows is None else (0, 0), np.uint8)
+        for slot, request in requests.items():
+            answers[slot], frame = self._shards[slot].answer(request)
+            if returned.size:
+                returned[shares[slot][1]] = np.frombuffer(frame, np.uint8).reshape(-1, shape[1])
+        return self._routes.join(call.ids, answers, returned)
 
     def revive(self) -> None:
         self.flush()
-        for part in self._parts:
-            part.revive()
+        for shard in self._shards:
+            shard.revive()
 
     def close(self) -> None:
-        with contextlib.ExitStack() as closing:  # One that raises stops no other.
-            for part in self._parts:
-                closing.callback(part.line.close)
+        self.closed = True
+        with contextlib.ExitStack() as stack:  # One that raises stops no other.
+            for shard in self._shards:
+                stack.callback(shard.session.close)
+
+    def _split(self, call: calls.Call) -> dict[int, tuple[calls.Call, Any]]:
+        """Each server's share of a call, and where its envs stand in the whole."""
+        if len(self._shards) == 1:
+            return {0: (call, slice(None))}
+        owners, shares = self._routes.owners(call.ids), {}
+        for slot in self._routes.slots(call.ids):
+            places = np.flatnonzero(owners == slot)
+            ids = call.ids and np.frombuffer(call.ids, np.int64)[places].tobytes()
+            items = tuple(call.items[place] for place in places.tolist()) if call.items else ()
+            shares[slot] = replace(call, ids=ids, items=items), places
+        return shares
 
     def _collect_all(self) -> None:
         self.flush()
-        for part in self._parts:
-            part.line.transmit()
-        for part in self._parts:
-            while part.line.pending:
-                part.collect_one(None)
+        for shard in self._shards:
+            shard.session.transmit()
+        for shard in self._shards:
+            while shard.session.pending:
+                shard.collect(None)
 
 
-class _Part:
-    """One server's slot. No assignment here is parted from its sequel by a call, where Ctrl-C could
-    fall, unless doing both again is harmless.
+class _Shard:
+    """One server's slot.
+
+    Ctrl-C can land after any call. So each update here is one statement, or is harmless to repeat.
     """
 
-    def __init__(self, link: MirrorTransport, slot: int, line: Session, theirs: Layout) -> None:
-        layout, raw = link.layout, memoryview(link.memory)
-        runs = [runs[slot] for runs in layout.runs]
-        self.line = line
-        self._board, self._slot, self._named = link.board, slot, layout.plan.slots > 1
-        self._buffers = range(len(runs))
-        self._rung = self._completed = link.board.ticket
+    def __init__(
+        self, mirror: MirrorTransport, slot: int, session: Session, theirs: Layout
+    ) -> None:
+        layout, raw = mirror.layout, memoryview(mirror.memory)
+        runs = {b: run for b, runs in enumerate(layout.runs) for run in runs if run.slot == slot}
+        self.session = session
+        self._queue, self._slot, self._named = mirror.queue, slot, layout.plan.slots > 1
+        self._buffers = list(runs)
+        self._sent = 0
         self._actions, self._flags, self._seeds = (
-            [raw[span(layout.columns[name], run.row, run.count)] for run in runs]
+            {b: raw[layout.columns[name].span(run.row, run.count)] for b, run in runs.items()}
             for name in ("action", "reset", "seed")
         )
-        self._steps = [wire.Step(buffer) for buffer in self._buffers]
-        self._unpackers = [
-            Unpacker(link.memory, layout, run, rows.start)
-            for run, rows in zip(runs, theirs.buffer_slices, strict=True)
-        ]
+        self._unpackers = {
+            buffer: Unpacker(mirror.memory, layout, run, theirs.buffer_slices[buffer].start)
+            for buffer, run in runs.items()
+        }
+        self._per_batch = layout.plan.buffers_per_batch or 1
         self._small = frame_bytes(layout, theirs.num_envs, 0) < _ONE_MESSAGE_BYTES
 
-    def flush(self) -> None:
-        while self._rung != self._board.ticket:
-            call = self._next_call()
-            assert call.ticket is not None
-            self._rung = call.ticket
-            self.line.pending.append(call)
-            self.line.transmit()
+    def flush(self, together: bool) -> None:
+        count, is_reset, buffers = self._queue.commands_after(self._slot, self._sent)
+        if not buffers:
+            return
+        size = len(buffers) if together and self._small else self._per_batch
+        parts = [buffers[first : first + size] for first in range(0, len(buffers), size)]
+        if is_reset:
+            frames = b"".join(self._flags.values()), b"".join(self._seeds.values())
+            requests = [Request(wire.Reset(len(parts[0])), frames)]
+            requests += [Request(wire.Collect(len(part))) for part in parts[1:]]
+        else:
+            requests = [self._step(sorted(part)) for part in parts]
+        self._sent = count
+        self.session.pending.extend(requests)
+        self.session.transmit()
 
-    def collect(self, ticket: int, watch: Watch) -> None:
-        """Until this slot has completed `ticket`."""
-        while 0 < (ticket - self._completed) % TICKETS < TICKETS // 2:
-            self.collect_one(watch)
+    def collect(self, wait_ms: int | None) -> bool:
+        """Use the next reply, if it comes in time.
 
-    def collect_one(self, watch: Watch) -> None:
-        """Results that failed stay at the head of the line, and fail again, until `revive`."""
-        reply, frames = self.line.settle(watch)
-        call, board = self.line.pending[0], self._board
-        if call.buffers:
-            if not isinstance(reply, wire.Results):
-                raise self._error(reply, fatal=True)
-            try:
-                for buffer, contents, frame in zip(
-                    call.buffers, reply.contents, frames, strict=True
-                ):
-                    self._unpackers[buffer].unpack(contents, frame)
-                    board.set_ended_count(self._slot, buffer, contents[0])
-            except ValueError:
-                raise ServerUnavailable(
-                    f"the results from {self.line.address} do not fit the pool; run the same "
-                    "version of envserver at both ends"
-                ) from None
-        if call.ticket is not None:
-            board.complete(self._slot, call.ticket)
-            self._completed = call.ticket
-        self.line.pending.popleft()
+        Results that failed stay at the head of the session, and fail again, until `revive`.
+        """
+        if not (outcome := self.session.settle(wait_ms)):
+            return False
+        (reply, frames), pending = outcome, self.session.pending
+        if isinstance(pending[0].message, calls.Call):
+            pending.popleft()
+            return True
+        if not isinstance(reply, wire.Results):
+            raise self._error(reply, fatal=True)
+        try:
+            for buffer, contents, frame in zip(reply.buffers, reply.contents, frames, strict=True):
+                self._unpackers[buffer].unpack(contents, frame)
+        except (ValueError, KeyError):
+            raise ServerUnavailable(
+                f"the results from {self.session.address} do not fit the pool; run the same "
+                "version of envserver at both ends"
+            ) from None
+        finished = () if isinstance(pending[0].message, wire.Look) else reply.buffers
+        ended = [contents[0] for contents in reply.contents]
+        self._queue.complete(self._slot, finished, ended, pending.popleft)
+        return True
 
-    def order(self, order: m.Order) -> Call:
-        call = Call(order)
-        looks = [] if order.verb in _READ_ONLY_VERBS else [Call(wire.Look(), (), self._buffers)]
-        self.line.pending.extend([call, *looks])
-        return call
+    def ask(self, call: calls.Call, rows: Rows | None) -> Request:
+        request = Request(call, () if rows is None else (rows.tobytes(),))
+        self.session.pending.extend([request, *[Request(wire.Look())] * call.writes_results])
+        return request
 
-    def answer(self, call: Call) -> m.Answer:
-        assert call.outcome
-        if not isinstance(reply := call.outcome[0], m.Answer):
+    def answer(self, request: Request) -> tuple[m.Answer, Any]:
+        assert request.outcome
+        reply, frames = request.outcome
+        if not isinstance(reply, m.Answer):
             raise self._error(reply)
-        return reply
+        return reply, frames[0]
 
     def revive(self) -> None:
-        while self.line.pending:
-            self.line.settle()
-            self.line.pending.popleft()
-        if not isinstance(reply := complete(self.line, Call(m.Revive()))[0], m.Done):
+        if not isinstance(reply := complete(self.session, Request(m.Revive()))[0], m.Done):
             raise self._error(reply)
-        self._board.complete(self._slot, self._rung)
-        self._completed = self._rung
+        self._queue.complete(self._slot, self._buffers, (), tuple)
 
-    def _next_call(self) -> Call:
-        board, every = self._board, self._buffers
-        command = board.command_after(self._rung, 0)
-        assert command
-        ticket, op, buffer = command
-        if op == "reset":  # Rung for all buffers at once.
-            frames = (b"".join(self._flags), b"".join(self._seeds))
-            return Call(wire.Reset(), frames, every, board.ticket_of(every[-1]))
-        assert op == "step"
-        if self._small and not buffer and all(board.ticket_of(b) == ticket + b for b in every):
-            return Call(
-                wire.Step(None), (b"".join(self._actions),), every, board.ticket_of(every[-1])
-            )
-        return Call(self._steps[buffer], (self._actions[buffer].tobytes(),), (buffer,), ticket)
+    def _step(self, buffers: list[int]) -> Request:
+        frame = b"".join([self._actions[buffer] for buffer in buffers])
+        return Request(wire.Step(tuple(buffers)), (frame,))
 
     def _error(self, reply: wire.Reply, fatal: bool = False) -> EnvServerError:
         """A `fatal` one is of a kind after which Pool drops what is in flight."""
@@ -187,5 +212,5 @@ class _Part:
         kind = type(error)
         if fatal and kind not in (WorkerCrashed, StepTimeout, ServerUnavailable):
             kind, error = WorkerCrashed, kind(f"a step was refused: {error} Call reset().")
-        named = self._named and self.line.address not in str(error)
-        return kind(f"on {self.line.address}: {error}" if named else str(error))
+        named = self._named and self.session.address not in str(error)
+        return kind(f"on {self.session.address}: {error}" if named else str(error))

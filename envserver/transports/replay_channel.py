@@ -66,7 +66,7 @@ class LocalChannel:
             reply = connection.ask(m.ReplayConnect(request.name, request.uid))
             if not isinstance(reply, m.Done):
                 return reply
-            stream = socket.socket(fileno=os.dup(connection.segment_descriptor()))
+            stream = socket.socket(fileno=os.dup(connection.descriptors(1)[0]))
         stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
         return stream
 

@@ -1,58 +1,57 @@
-"""A line: requests to one server, and their replies in the same order."""
+"""A session: requests to one server, and their replies in the same order."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
 from envserver.protocol import messages as m
 from envserver.protocol import wire
 from envserver.protocol.errors import EnvServerError
+from envserver.protocol.timeouts import SLICE_NS
 from envserver.transports.handler import Outcome, PoolHandler
 from envserver.transports.local import LocalTransport
 
-Watch = Callable[[], None] | None
 
+class Request(Struct, eq=False):
+    """Its frames never change, so that it can be sent again."""
 
-class Call(Struct, eq=False):
-    """One request. Its frames never change, so that it can be sent again."""
-
-    request: wire.Request
+    message: wire.Request
     frames: Sequence[bytes] = ()
-    buffers: Sequence[int] = ()  # Those whose results its reply holds.
-    ticket: int | None = None  # The mirror's ticket that those results complete.
-    number: int | None = None  # For the line's own use.
+    number: int | None = None  # For the session's own use.
     outcome: Outcome | None = None
 
 
 class Session(Protocol):
-    """The caller appends to `pending`, and pops a call once it has used the outcome.
+    """The caller appends to `pending`, and pops a request once it has used the outcome.
 
     Ctrl-C may interrupt any method: calling it again neither loses nor repeats a request.
     """
 
     address: str
     transport: str
-    pending: deque[Call]
+    pending: deque[Request]
 
     def transmit(self) -> None:
-        """Start the calls that have been appended."""
+        """Start the requests that have been appended."""
 
-    def settle(self, watch: Watch = None) -> Outcome:
-        """Wait for the outcome of the oldest call. Raises if the server is lost."""
+    def settle(self, wait_ms: int | None = None) -> Outcome | None:
+        """The oldest request's outcome, if it comes in time. Raises if the server is lost."""
 
     def close(self) -> None:
         """Any thread may call it, at any time."""
 
 
-def complete(line: Session, call: Call) -> Outcome:
-    """Make one call and wait for it, dropping the outcomes of any before it."""
-    line.pending.append(call)
-    while line.pending:
-        outcome = line.settle()
-        line.pending.popleft()
-    return outcome
+def complete(session: Session, request: Request) -> Outcome:
+    """Make one request and wait for it, dropping the outcomes of any before it."""
+    session.pending.append(request)
+    while session.pending:
+        session.settle()
+        session.pending.popleft()
+    assert request.outcome
+    return request.outcome
 
 
 class LocalSession:
@@ -60,37 +59,52 @@ class LocalSession:
 
     transport = "shm"
 
-    def __init__(self, link: LocalTransport, address: str) -> None:
+    def __init__(self, transport: LocalTransport, address: str) -> None:
         self.address = address
-        self.pending: deque[Call] = deque()
-        self._proxy = PoolHandler(link)
-        self._board = link.board
+        self.pending: deque[Request] = deque()
+        self._handler = PoolHandler(transport)
+        self._queue = transport.queue
 
     def transmit(self) -> None:
-        for call in self.pending:
-            if call.outcome:
+        for request in self.pending:
+            if request.outcome:
                 continue
-            if isinstance(call.request, wire.Step | wire.Reset):
-                if call.number is None:
-                    call.number = self._board.ticket
-                if call.number == self._board.ticket:  # The board says whether it has been rung.
-                    self._attempt(call, self._proxy.ring, call.request, call.frames)
-            elif isinstance(call.request, m.Order | m.Revive):
-                call.outcome = m.Done(), ()  # It stands if this is interrupted: never twice.
-                self._attempt(call, self._proxy.finish, call.request)
+            if not isinstance(request.message, wire.Step | wire.Collect):
+                return  # `settle` carries it out in its turn, and nothing may overtake it.
+            if isinstance(request.message, wire.Step | wire.Reset):
+                if request.number is None:
+                    request.number = self._queue.turns
+                if request.number == self._queue.turns:  # The queue says whether it has been rung.
+                    with self._noting_failure(request):
+                        self._handler.ring(request.message, request.frames)
 
-    def settle(self, watch: Watch = None) -> Outcome:
+    def settle(self, wait_ms: int | None = None) -> Outcome | None:
         self.transmit()
-        call = self.pending[0]
-        while not call.outcome:
-            self._attempt(call, self._proxy.finish, call.request)
-        return call.outcome
+        request, handler, mark = self.pending[0], self._handler, self._queue.taken
+        if request.outcome:
+            return request.outcome
+        try:
+            with self._noting_failure(request):
+                if not isinstance(request.message, wire.Step | wire.Collect):
+                    request.outcome = m.Failure("WorkerCrashed", "a call was interrupted"), ()
+                elif wait_ms is not None:
+                    request.outcome = handler.poll(request.message, min(wait_ms * 10**6, SLICE_NS))
+                    return request.outcome
+                request.outcome = handler.finish(request.message, request.frames)  # type: ignore[arg-type]
+        except BaseException:
+            if isinstance(request.message, wire.Look):
+                request.outcome = None  # Unlike a call, it is safe to repeat.
+            if not request.outcome:
+                self._queue.put_back(mark)
+            raise
+        return request.outcome
 
     def close(self) -> None:
-        self._proxy.link.close()
+        self._handler.transport.close()
 
-    def _attempt(self, call: Call, work: Callable[..., Outcome | None], *arguments: Any) -> None:
+    @contextlib.contextmanager
+    def _noting_failure(self, request: Request) -> Iterator[None]:
         try:
-            call.outcome = work(*arguments)
+            yield
         except EnvServerError as error:
-            call.outcome = m.Failure.of(error), ()
+            request.outcome = m.Failure.of(error), ()

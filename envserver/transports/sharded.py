@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from envserver.protocol import messages as m
+from envserver.protocol import planning
 from envserver.protocol.errors import EnvServerError, InvalidRequest
 from envserver.protocol.spec import Plan
 from envserver.protocol.status import Status
@@ -111,25 +112,23 @@ def split(request: m.Open, cores: Sequence[int], unit: int) -> Iterator[m.Open |
 
     An env is `unit` rows. Each buffer is shared by what the servers are still owed of the whole.
     """
-    envs = request.num_envs // unit
-    buffers = min(request.buffers, envs)
-    sizes = [envs // buffers + (buffer < envs % buffers) for buffer in range(buffers)]
-    owed, counts = _apportion(envs, cores), []
-    for size in sizes:
-        counts.append(_apportion(size, owed))
+    whole = planning.split_buffers(request, request.workers or sum(cores), unit)
+    unit = whole.sizes[0] if request.batch_size else unit  # A small buffer stays in one piece.
+    owed, counts = _apportion(request.num_envs // unit, cores), []
+    for size in whole.sizes:
+        counts.append(_apportion(size // unit, owed))
         owed = [left - taken for left, taken in zip(owed, counts[-1], strict=True)]
     totals = [sum(column) for column in zip(*counts, strict=True)]
     workers = _apportion(request.workers or 0, totals)
     for server, total in enumerate(totals):
         shard = m.Shard(
             tuple(row[server] * unit for row in counts),
-            tuple((sum(sizes[:b]) + sum(row[:server])) * unit for b, row in enumerate(counts)),
+            tuple(whole.first_ids[b] + sum(row[:server]) * unit for b, row in enumerate(counts)),
             request.num_envs,
         )
         share = replace(
             request,
             num_envs=total * unit,
-            buffers=buffers,
             workers=request.workers and max(workers[server], 1),
             shard=shard,
         )

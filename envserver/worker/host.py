@@ -1,11 +1,13 @@
 """What the worker's loop needs from an env, whatever language that is in."""
 
 import mmap
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from envserver._native.runner import Runner
 from envserver.protocol import values
-from envserver.protocol.messages import Answer, Order
+from envserver.protocol.calls import Call
+from envserver.protocol.messages import Answer
 from envserver.protocol.spec import VECTOR_OPTION, EnvSpec, Source
 from envserver.shm.layout import Layout
 
@@ -21,16 +23,21 @@ class Host(Protocol):
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
         """A capsule that holds an es_driver for this slot's envs."""
 
-    def carry_out(self, order: Order, runner: Runner) -> Answer:
-        """Any order that the runner cannot answer alone."""
+    def carry_out(self, call: Call, runner: Runner) -> Answer:
+        """Any call that the runner cannot answer alone."""
+
+    def take_exception(self) -> BaseException | None:
+        """What env code raised, if that is why the runner last failed."""
 
 
-def load_host(source: Source, options: bytes) -> Host:
-    """Load an env's code into this process."""
+def load_host(
+    source: Source, options: bytes, functions: Sequence[Callable[..., object]] | None = None
+) -> Host:
+    """Load an env's code into this process. Only a trainer gives `functions`, even if empty."""
     if source.kind != "c":
         from envserver.worker.hosts.gymnasium.host import PythonHost
 
-        return PythonHost(source, options)
+        return PythonHost(source, options, functions is not None, functions or ())
 
     from envserver.worker.hosts.c.host import CHost
 

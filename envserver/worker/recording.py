@@ -28,7 +28,7 @@ class Recording:
             spec.observation.nbytes,
             contents.schema.action.nbytes,
             layout.mask_size,
-            [runs[slot].count for runs in layout.runs],
+            [run.count for run in layout.runs_of(slot)],
         )
 
     def switch(self, on: bool) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import signal
 import socket
 import threading
@@ -13,12 +12,12 @@ import zmq
 from envserver._native.runner import EnvFailed, Runner
 from envserver.protocol import frames, processes
 from envserver.protocol import messages as m
-from envserver.protocol.errors import EnvServerError, InvalidRequest
+from envserver.protocol.errors import EnvServerError
 from envserver.shm import segment
 from envserver.shm.layout import Layout
+from envserver.shm.mailbox import Mailbox
+from envserver.worker.executor import Executor
 from envserver.worker.host import Host, load_host
-from envserver.worker.orders import carry_out
-from envserver.worker.recording import Recording
 
 _TICK_NS = 250_000_000
 _HEARTBEAT_SECONDS = 1.0
@@ -42,8 +41,7 @@ class Worker:
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._lifeline = lifeline
-        self._runner: Runner | None = None
-        self._recording: Recording | None = None
+        self._executor: Executor | None = None
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         frames.join(self._dealer, hello.token, hello.socket)
 
@@ -53,14 +51,14 @@ class Worker:
         try:
             with contextlib.suppress(_Stopped):
                 host = self._load()
-                self._follow(host, *self._attach(host))
-            self._record(False)
+                self._follow(executor := self._attach(host))
+                executor.stop_recording()
         except EnvFailed as error:
             self._lifeline.send(str(error).encode(errors="replace")[-_FAILURE_BYTES:])
             return 1
         finally:
-            if self._runner:
-                self._close_envs(self._runner)
+            if self._executor:
+                self._close_envs(self._executor.runner)
         return 0
 
     def _close_envs(self, runner: Runner) -> None:
@@ -93,72 +91,43 @@ class Worker:
             except EnvServerError as error:
                 self._send(number, m.Failure.of(error))
 
-    def _attach(self, host: Host) -> tuple[Runner, int]:
+    def _attach(self, host: Host) -> Executor:
         while True:
             number, request = self._receive()
             assert isinstance(request, m.Attach)
-            _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
-            memory, layout = segment.adopt(descriptors[0]), Layout(request.plan)
+            _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2)
+            memory, mailbox = segment.adopt(descriptors[0]), Mailbox(descriptors[1])
             try:
-                driver = host.driver(memory, layout, request.slot)
-                runner = Runner(memory, layout, request.slot, driver, secrets.randbits(64))
-                self._runner = runner
-                if not request.resume:
-                    runner.initialise()
-                    runner.skip_queued()
-            except (EnvFailed, EnvServerError) as error:
-                refusal = InvalidRequest(f"{request.plan.env} could not be set up: {error}")
-                self._send(number, m.Failure.of(refusal))
+                layout = Layout(request.plan)
+                self._executor = executor = Executor(host, memory, layout, request.slot, mailbox)
+                executor.start(request.death)
+            except EnvServerError as error:
+                self._send(number, m.Failure.of(error))
             else:
-                if runner.has_close or request.records:
+                if executor.runner.has_close or request.records:
                     self._lifeline.send(processes.NEEDS_CLOSE)
                 self._send(number, m.Done())
                 if request.records:
-                    self._await_replay(host, runner, layout, request.slot)
-                return runner, request.last_order
+                    self._await_replay(executor)
+                return executor
 
-    def _await_replay(self, host: Host, runner: Runner, layout: Layout, slot: int) -> None:
+    def _await_replay(self, executor: Executor) -> None:
         number, request = self._receive()
         if isinstance(request, m.ReadTables):
-            answers = (host.carry_out(m.Order("table", name), runner) for name in host.spec.tables)
-            self._send(number, m.Answer(payloads=tuple(each.payloads[0] for each in answers)))
+            self._send(number, m.Answer(payloads=executor.tables()))
             number, request = self._receive()
         assert isinstance(request, m.Record)
         _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
-        memory = segment.adopt(descriptors[0])
-        self._recording = Recording(runner, layout, slot, memory, request.contents)
-        self._record(request.on)
+        executor.record_into(segment.adopt(descriptors[0]), request.contents)
         self._send(number, m.Done())
 
-    def _record(self, on: bool) -> None:
-        if self._recording:
-            self._recording.switch(on)
-
-    def _follow(self, host: Host, runner: Runner, last_order: int) -> None:
+    def _follow(self, executor: Executor) -> None:
         heartbeat_due = 0.0
         while not self._stopping:
             if time.monotonic() >= heartbeat_due:
                 heartbeat_due = time.monotonic() + _HEARTBEAT_SECONDS
-                self._beat(runner)
-            if order := runner.serve(_TICK_NS):
-                if order > last_order:
-                    self._work(order, host, runner)
-                runner.complete()
-
-    def _work(self, order: int, host: Host, runner: Runner) -> None:
-        while True:
-            number, work = self._receive()
-            assert isinstance(work, m.Work)
-            if work.number == order:
-                break
-            self._send(number, m.Answer())  # The trainer was interrupted before it rang for this.
-        if work.order.verb == "record":
-            self._record(work.order.name == "on")
-            return self._send(number, m.Answer())
-        try:
-            self._send(number, carry_out(work.order, host, runner))
-        except EnvServerError as error:
-            self._send(number, m.Failure.of(error))
+                self._beat(executor.runner)
+            executor.serve(_TICK_NS)
 
     def _beat(self, runner: Runner) -> None:
         if self._dealer.poll(0, zmq.POLLOUT):  # A stalled coordinator must not stall the steps.

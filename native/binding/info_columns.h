@@ -7,12 +7,6 @@
 #include <algorithm>
 #include <cstring>
 
-inline nb::object owned(PyObject *made) {
-    if (!made)
-        throw nb::python_error();
-    return nb::steal(made);
-}
-
 inline PyArrayObject *as_array(nb::handle object) {
     return reinterpret_cast<PyArrayObject *>(object.ptr());
 }

@@ -146,6 +146,7 @@ public:
         out["has_get"] = bool(driver.get);
         out["has_put"] = bool(driver.put);
         out["has_render"] = bool(driver.render);
+        out["plain_state"] = definition->plain_state && !definition->save;
         out["has_save"] = bool(driver.save);
         return out;
     }

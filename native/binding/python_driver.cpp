@@ -58,8 +58,8 @@ struct Leaf {
 
 class PythonDriver {
 public:
-    PythonDriver(nb::object owner, int slot)
-        : slot(slot), owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
+    PythonDriver(nb::object owner)
+        : owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
           saved(owner.attr("saved")), keep_mask(owner.attr("keep_mask")),
           action_dtype(owner.attr("action_dtype")), unflatten(owner.attr("unflatten")),
           step_name(owned(PyUnicode_InternFromString("step"))),
@@ -113,9 +113,8 @@ private:
 
     void init(const es_rows *all, es_run *run) {
         rows = all;
-        bool replacing = es_bell_ticket(&es_slot_at(rows->control, slot)->completed) != 0;
         for (env_id = run->index; env_id < run->index + run->count; env_id++)
-            owner.attr("make")(env_id, replacing);
+            owner.attr("make")(env_id, run->replaces);
     }
 
     void close(es_run *run) {
@@ -251,7 +250,6 @@ private:
         owner.attr("load")(env_id = group->index + lane, nb::bytes(in, size));
     }
 
-    const int slot;
     nb::object owner, envs, masks, saved, keep_mask, action_dtype, unflatten, step_name, reset_name;
     InfoColumns &infos;                 // The owner's.
     std::vector<npy_intp> action_shape; // Of a whole group's.
@@ -276,6 +274,6 @@ NB_MODULE(python_driver, module) {
             return nb::bytes(record.data(), record.size());
         });
     nb::class_<PythonDriver>(module, "PythonDriver")
-        .def(nb::init<nb::object, int>())
+        .def(nb::init<nb::object>())
         .def_prop_ro("capsule", [](PythonDriver &d) { return nb::capsule(&d.driver); });
 }

@@ -30,94 +30,116 @@ template <typename T> T attribute(nb::handle object, const char *name) {
     return nb::cast<T>(object.attr(name));
 }
 
+inline nb::object owned(PyObject *made) {
+    if (!made)
+        throw nb::python_error();
+    return nb::steal(made);
+}
+
+// The writable bytes of a Python object.
+class Buffer {
+public:
+    explicit Buffer(nb::handle object) {
+        if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_WRITABLE))
+            throw nb::python_error();
+    }
+    Buffer(const Buffer &) = delete;
+    ~Buffer() { PyBuffer_Release(&view); }
+
+    uint8_t *data() const { return static_cast<uint8_t *>(view.buf); }
+    size_t size() const { return size_t(view.len); }
+
+private:
+    Py_buffer view;
+};
+
 // Keeps the memory mapped for as long as it lives.
 class Segment {
 public:
-    Segment(nb::object memory, nb::object layout) : memory(memory), layout(layout) {
-        nb::object plan = layout.attr("plan");
-        low = attribute<std::vector<int32_t>>(layout, "action_low");
-        high = attribute<std::vector<int32_t>>(layout, "action_high");
-        if (PyObject_GetBuffer(memory.ptr(), &view, PyBUF_WRITABLE))
-            throw nb::python_error();
-        if (size_t(view.len) < attribute<size_t>(layout, "size")) {
-            PyBuffer_Release(&view);
+    struct Run {
+        int64_t row, count, index;
+        int buffer, slot;
+        uint32_t place; // Among its slot's runs.
+        es_progress *progress;
+    };
+
+    Segment(nb::object memory, nb::object layout)
+        : memory(memory), layout(layout), view(memory),
+          slots(attribute<int>(layout.attr("plan"), "slots")),
+          low(attribute<std::vector<int32_t>>(layout, "action_low")),
+          high(attribute<std::vector<int32_t>>(layout, "action_high")) {
+        if (view.size() < attribute<size_t>(layout, "size"))
             throw std::invalid_argument("the segment is smaller than its layout");
-        }
+        nb::object plan = layout.attr("plan");
         std::string autoreset = attribute<std::string>(plan, "autoreset");
-        rows.control = static_cast<es_control *>(view.buf);
         rows.autoreset = autoreset == "same_step"   ? ES_SAME_STEP
                          : autoreset == "next_step" ? ES_NEXT_STEP
                                                     : ES_DISABLED;
         rows.seats = attribute<int32_t>(plan.attr("spec"), "seats");
         rows.notes_bytes = attribute<size_t>(plan.attr("spec"), "notes_bytes");
-        rows.leaves = attribute<int32_t>(layout, "leaves");
         rows.action_dtype = dtype_named(attribute<std::string>(column("action"), "dtype"));
         rows.action_size = attribute<int32_t>(layout, "action_size");
         rows.action_low = low.empty() ? nullptr : low.data();
         rows.action_high = high.empty() ? nullptr : high.data();
         rows.mask_size = attribute<int32_t>(layout, "mask_size");
         rows.mask_words = (rows.mask_size + 63) / 64;
-        for (int leaf = 0; leaf < rows.leaves; leaf++) {
-            std::string name = "obs." + std::to_string(leaf);
-            rows.obs_bytes[leaf] = attribute<size_t>(column(name), "row_bytes");
-            point(rows.obs[leaf], name);
-            point(rows.ended_obs[leaf], "ended." + name);
-        }
-        point(rows.action, "action");
-        point(rows.reset, "reset");
-        point(rows.seed, "seed");
-        point(rows.reward, "reward");
-        point(rows.exact_reward, "exact_reward");
-        point(rows.terminated, "terminated");
-        point(rows.truncated, "truncated");
-        point(rows.restarted, "restarted");
-        point(rows.player, "player");
-        point(rows.mask_bits, "mask_bits");
-        point(rows.mask, "mask");
-        point(rows.last_returns, "last.returns");
-        point(rows.last_lengths, "last.lengths");
-        point(rows.ended_rows, "ended.rows");
-        point(rows.ended_mask_bits, "ended.mask_bits");
-        point(rows.ended_mask, "ended.mask");
-        point(rows.ended_player, "ended.player");
-        point(rows.ended_terminated, "ended.terminated");
-        point(rows.ended_returns, "ended.returns");
-        point(rows.ended_lengths, "ended.lengths");
-        point(rows.notes, "notes");
-        for (nb::handle buffer : layout.attr("runs")) {
-            runs.emplace_back();
-            for (nb::handle run : buffer)
-                runs.back().push_back({attribute<int64_t>(run, "row"),
-                                       attribute<int64_t>(run, "count"),
-                                       attribute<int64_t>(run, "index")});
-        }
+        find_columns();
+        find_runs();
     }
-    Segment(const Segment &) = delete;
-    ~Segment() { PyBuffer_Release(&view); }
 
     // The Column of that name, or None.
     nb::object column(const std::string &name) const {
         return layout.attr("columns").attr("get")(name);
     }
 
-    char *start_of(nb::handle column) const {
-        return static_cast<char *>(view.buf) + attribute<size_t>(column, "offset");
+    uint8_t *start_of(nb::handle column) const {
+        return column.is_none() ? nullptr : view.data() + attribute<size_t>(column, "offset");
     }
-
-    struct Run {
-        int64_t row, count, index;
-    };
 
     nb::object memory, layout;
+    const Buffer view;
+    const int slots;
     es_rows rows{};
-    std::vector<std::vector<Run>> runs; // By buffer, then by slot.
+    std::vector<std::vector<Run>> runs; // By buffer. None is empty.
 
 private:
-    template <typename T> void point(T *&pointer, const std::string &name) {
-        nb::object found = column(name);
-        pointer = found.is_none() ? nullptr : reinterpret_cast<T *>(start_of(found));
+    void find_columns() {
+#define ES_POINT(type, member, name) rows.member = reinterpret_cast<type *>(start_of(column(name)));
+        ES_COLUMNS(ES_POINT)
+#undef ES_POINT
+        rows.leaves = find_numbered("obs.", rows.obs, rows.obs_bytes, ES_MAX_LEAVES);
+        rows.infos = find_numbered("info.", rows.info, rows.info_bytes, ES_MAX_FIELDS);
+        for (nb::handle each : layout.attr("columns").attr("values")())
+            if (nb::object from = column(attribute<std::string>(each, "keeps")); !from.is_none())
+                rows.final[rows.finals++] = {start_of(each), start_of(from),
+                                             attribute<size_t>(each, "row_bytes")};
     }
 
-    Py_buffer view;
+    int32_t find_numbered(const std::string &prefix, uint8_t **starts, size_t *bytes, int most) {
+        int32_t count = 0;
+        for (nb::object found;
+             count < most && !(found = column(prefix + std::to_string(count))).is_none(); count++) {
+            starts[count] = start_of(found);
+            bytes[count] = attribute<size_t>(found, "row_bytes");
+        }
+        return count;
+    }
+
+    void find_runs() {
+        rows.control = es_control_at(view.data(), attribute<size_t>(layout, "run_count"),
+                                     attribute<nb::list>(layout, "runs").size(), size_t(slots));
+        std::vector<uint32_t> places(size_t(slots), 0);
+        for (nb::handle buffer : layout.attr("runs")) {
+            runs.emplace_back();
+            for (nb::handle run : buffer) {
+                const int slot = attribute<int>(run, "slot");
+                runs.back().push_back(
+                    {attribute<int64_t>(run, "row"), attribute<int64_t>(run, "count"),
+                     attribute<int64_t>(run, "index"), int(runs.size()) - 1, slot,
+                     places.at(size_t(slot))++, rows.control.runs + attribute<int>(run, "number")});
+            }
+        }
+    }
+
     std::vector<int32_t> low, high;
 };

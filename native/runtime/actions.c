@@ -91,26 +91,38 @@ static double value_at(const void *array, es_dtype dtype, int64_t i) {
     }
 }
 
+/* Whether the row's next step is a filler, which ignores its action. */
+static bool is_filler(const es_rows *rows, int64_t row) {
+    return rows->autoreset == ES_NEXT_STEP && (rows->terminated[row] || rows->truncated[row]);
+}
+
+/* Whether the value was fit to be written. */
+static bool write_one(const es_rows *rows, int64_t at, int32_t part, double value) {
+    if (!rows->action_low)
+        return rows->action_dtype == ES_FLOAT32
+                   ? isfinite(((float *)rows->action)[at] = (float)value)
+                   : isfinite(((double *)rows->action)[at] = value);
+    if (!(value >= rows->action_low[part] && value <= rows->action_high[part]) ||
+        value != (int32_t)value)
+        return false;
+    if (rows->action_dtype == ES_UINT8)
+        ((uint8_t *)rows->action)[at] = (uint8_t)value;
+    else
+        ((int32_t *)rows->action)[at] = (int32_t)value;
+    return true;
+}
+
 /* Returns the index of the first bad value, or -1. */
 static int64_t write_carefully(const es_rows *rows, int64_t first, int64_t size,
                                const void *actions, es_dtype dtype) {
-    for (int64_t i = 0, part = 0; i < size;
-         i++, part = part + 1 < rows->action_size ? part + 1 : 0) {
-        double value = value_at(actions, dtype, i);
-        if (rows->action_low) {
-            if (!(value >= rows->action_low[part] && value <= rows->action_high[part]) ||
-                value != (int32_t)value)
-                return i;
-            if (rows->action_dtype == ES_UINT8)
-                ((uint8_t *)rows->action)[first + i] = (uint8_t)value;
-            else
-                ((int32_t *)rows->action)[first + i] = (int32_t)value;
-        } else if (rows->action_dtype == ES_FLOAT32) {
-            if (!isfinite(((float *)rows->action)[first + i] = (float)value))
-                return i;
-        } else if (!isfinite(((double *)rows->action)[first + i] = value)) {
+    int32_t part = 0;
+    for (int64_t i = 0; i < size; i++, part = part + 1 < rows->action_size ? part + 1 : 0) {
+        if (write_one(rows, first + i, part, value_at(actions, dtype, i)))
+            continue;
+        if (!is_filler(rows, (first + i) / rows->action_size))
             return i;
-        }
+        /* A block steps its idle lanes too, so they need some valid action. */
+        write_one(rows, first + i, part, rows->action_low ? rows->action_low[part] : 0);
     }
     return -1;
 }
@@ -123,12 +135,9 @@ static int64_t find_masked(const es_rows *rows, int64_t row, int64_t count) {
             int64_t at = (row + i) * parts + part;
             int32_t action = rows->action_dtype == ES_UINT8 ? ((const uint8_t *)rows->action)[at]
                                                             : ((const int32_t *)rows->action)[at];
-            if (!es_allows(bits, offset + (action - rows->action_low[part]))) {
-                bool ignored = rows->autoreset == ES_NEXT_STEP &&
-                               (rows->terminated[row + i] || rows->truncated[row + i]);
-                if (!ignored)
-                    return i * parts + part;
-            }
+            if (!es_allows(bits, offset + (action - rows->action_low[part])) &&
+                !is_filler(rows, row + i))
+                return i * parts + part;
             offset += rows->action_high[part] - rows->action_low[part] + 1;
         }
     }
@@ -143,6 +152,8 @@ static int64_t find_flag(const uint8_t *flags, int64_t count) {
 es_verdict es_write_actions(es_width width, const es_rows *rows, int64_t row, int64_t count,
                             const void *actions, es_dtype dtype, int64_t *culprit) {
     const int64_t first = row * rows->action_size, size = count * rows->action_size;
+    if (!size)
+        return ES_ACCEPTED;
     if (rows->autoreset == ES_DISABLED &&
         ((*culprit = find_flag(rows->terminated + row, count)) >= 0 ||
          (*culprit = find_flag(rows->truncated + row, count)) >= 0)) {

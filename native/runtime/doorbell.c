@@ -26,30 +26,43 @@ int64_t es_now_ns(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
-/* Pairs with the release in es_bell_ring: what the ringer wrote precedes the ticket. */
+/* Pairs with the release in es_bell_ring: what the ringer wrote precedes the count. */
 static uint32_t listen(const uint32_t *bell) { return __atomic_load_n(bell, __ATOMIC_ACQUIRE); }
 
-static bool covers(uint32_t word, uint32_t ticket) {
-    return (int32_t)((word & ~SLEEPER) - (ticket << 1)) >= 0;
+static bool covers(uint32_t word, uint32_t count) {
+    return (int32_t)((word & ~SLEEPER) - (count << 1)) >= 0;
 }
 
-uint32_t es_bell_ticket(const uint32_t *bell) { return listen(bell) >> 1; }
+uint32_t es_bell_count(const uint32_t *bell) { return listen(bell) >> 1; }
 
-bool es_bell_reached(const uint32_t *bell, uint32_t ticket) { return covers(listen(bell), ticket); }
+bool es_bell_reached(const uint32_t *bell, uint32_t count) { return covers(listen(bell), count); }
 
-void es_bell_ring(uint32_t *bell, uint32_t ticket) {
+static void wake_sleepers(uint32_t *bell, uint32_t word) {
+    if (word & SLEEPER)
+        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void es_bell_ring(uint32_t *bell, uint32_t count) {
     ES_RACE_WINDOW();
     /* One exchange both publishes and learns of sleepers, so none can slip in between. */
-    uint32_t before = __atomic_exchange_n(bell, ticket << 1, __ATOMIC_RELEASE);
+    uint32_t before = __atomic_exchange_n(bell, count << 1, __ATOMIC_RELEASE);
     ES_RACE_WINDOW();
-    if (before & SLEEPER)
-        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    wake_sleepers(bell, before);
+}
+
+void es_bell_bump(uint32_t *bell) {
+    uint32_t before = __atomic_load_n(bell, __ATOMIC_RELAXED);
+    /* Pairs with the acquire in `listen`, as a ring does. */
+    while (!__atomic_compare_exchange_n(bell, &before, (before | SLEEPER) + 1, true,
+                                        __ATOMIC_RELEASE, __ATOMIC_RELAXED))
+        continue;
+    wake_sleepers(bell, before);
 }
 
 /* Yielding is far quicker than sleeping, until a process that never yields shares the core: then
  * each yield gives away a whole time slice. Two slow yields close together switch it off a while.
  */
-static bool poll(const uint32_t *bell, uint32_t ticket, int64_t start, es_waiter *waiter) {
+static bool poll(const uint32_t *bell, uint32_t count, int64_t start, es_waiter *waiter) {
     for (int64_t now = start; now - start < POLL_NS && now >= waiter->sleep_only_until;) {
         int64_t before = now;
         sched_yield();
@@ -59,21 +72,21 @@ static bool poll(const uint32_t *bell, uint32_t ticket, int64_t start, es_waiter
                 waiter->sleep_only_until = now + SLEEP_ONLY_NS;
             waiter->slow_yield_at = now;
         }
-        if (es_bell_reached(bell, ticket))
+        if (es_bell_reached(bell, count))
             return true;
     }
     return false;
 }
 
-bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter *waiter) {
-    if (es_bell_reached(bell, ticket))
+bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter *waiter) {
+    if (es_bell_reached(bell, count))
         return true;
     int64_t start = es_now_ns();
-    if (timeout_ns > 0 && poll(bell, ticket, start, waiter))
+    if (timeout_ns > 0 && poll(bell, count, start, waiter))
         return true;
     for (;;) {
         uint32_t word = listen(bell);
-        if (covers(word, ticket))
+        if (covers(word, count))
             return true;
         int64_t left = start + timeout_ns - es_now_ns();
         if (left <= 0)
@@ -87,26 +100,12 @@ bool es_bell_wait(uint32_t *bell, uint32_t ticket, int64_t timeout_ns, es_waiter
         struct timespec patience = {left / 1000000000, left % 1000000000};
         if (syscall(SYS_futex, bell, FUTEX_WAIT, word | SLEEPER, &patience, NULL, 0) &&
             errno == EINTR)
-            return es_bell_reached(bell, ticket);
+            return es_bell_reached(bell, count);
     }
 }
 
-/* Relaxed: a stale core costs some speed and nothing else. */
-int32_t es_slot_core(const es_slot *slot) { return __atomic_load_n(&slot->core, __ATOMIC_RELAXED); }
+int32_t es_hint_read(const int32_t *hint) { return __atomic_load_n(hint, __ATOMIC_RELAXED); }
 
-void es_slot_set_core(es_slot *slot, int32_t core) {
-    __atomic_store_n(&slot->core, core, __ATOMIC_RELAXED);
-}
-
-void es_command_write(es_control *control, uint32_t ticket, es_command command) {
-    uint64_t word = command.argument << 8 | command.op,
-             *entry = &control->commands[ticket % ES_RING];
-    /* A steady loop repeats its commands, and a line left alone stays in the workers' caches. */
-    if (*entry != word)
-        *entry = word;
-}
-
-es_command es_command_read(const es_control *control, uint32_t ticket) {
-    uint64_t word = control->commands[ticket % ES_RING];
-    return (es_command){(es_op)(word & 0xff), word >> 8};
+void es_hint_write(int32_t *hint, int32_t value) {
+    __atomic_store_n(hint, value, __ATOMIC_RELAXED);
 }

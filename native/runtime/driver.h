@@ -16,6 +16,7 @@ typedef struct es_group {
     /* The runner's own. */
     uint64_t over; /* Lanes whose episode has ended, and which await their reset. */
     uint64_t shown_terminated, shown_truncated; /* What the segment holds. */
+    uint64_t going_on;         /* Lanes whose episode has ended, but not their game. */
     int64_t clock, deadline;   /* Steps taken; no time limit falls before the deadline. */
     int64_t started[ES_BLOCK]; /* The clock when each episode began. */
     double *returns;
@@ -24,9 +25,11 @@ typedef struct es_group {
 /* One worker's envs in one buffer. */
 typedef struct es_run {
     int64_t row, count, index;
+    es_progress *progress; /* The head ends here. */
     es_group *groups;
     int32_t group_count;
-    uint32_t ended;
+    uint32_t ended, completed;
+    bool replaces; /* A dead worker had it, and what was set on its envs is yet to be set again. */
     bool initialised, playing, shows_restart;
     void *state;
     double *returns;
@@ -38,8 +41,9 @@ typedef struct es_run {
 typedef struct es_turn {
     float reward[ES_BLOCK * ES_MAX_SEATS] __attribute__((aligned(64)));
     uint8_t terminated[ES_BLOCK], truncated[ES_BLOCK];
-    uint64_t idle;      /* Lanes to leave alone: see es_block. */
-    const void *action; /* Lane 0's: int32 when discrete, else as in the segment. */
+    double score[ES_BLOCK]; /* For an env that keeps score. */
+    uint64_t idle;          /* Lanes to leave alone: see es_block. */
+    const void *action;     /* Lane 0's: int32 when discrete, else as in the segment. */
 } es_turn;
 
 /* Hooks that return text return NULL for success. Only step and reset are required. */

@@ -72,9 +72,16 @@ ES_INLINE const char *begin_episode(es_runner *runner, es_group *group, int lane
         group->rng[lane] = es_seeded(*seed);
     if (rows->player)
         rows->player[group->row + lane] = 0;
-    clear_counts(group, lane, seats);
     group->over &= ~(UINT64_C(1) << lane);
+    if (rows->stepped)
+        rows->stepped[group->row + lane] = 0;
     const char *error = runner->driver.reset(runner->driver.self, group, lane, seed);
+    if (group->going_on >> lane & 1) {
+        group->going_on &= ~(UINT64_C(1) << lane);
+        group->deadline = 0;
+    } else {
+        clear_counts(group, lane, seats);
+    }
     if (error || !(rows->mask_bits || rows->player))
         return error;
     return es_runner_refresh_mask(runner, group, lane);
@@ -99,23 +106,22 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
     if (seats > 1) /* An env need not name a seat to move once its episode is over. */
         rows->ended_player[entry] =
             (uint32_t)rows->player[row] < (uint32_t)seats ? rows->player[row] : 0;
-    runner->counters.returns += group->returns[lane * seats];
-    for (int leaf = 0; leaf < rows->leaves && rows->ended_obs[leaf]; leaf++)
-        copy_row(rows->ended_obs[leaf], entry, rows->obs[leaf], row, rows->obs_bytes[leaf]);
-    if (rows->ended_mask_bits)
-        copy_row(rows->ended_mask_bits, entry, rows->mask_bits, row, (size_t)rows->mask_words * 8);
-    if (rows->ended_mask)
-        copy_row(rows->ended_mask, entry, rows->mask, row, (size_t)rows->mask_size);
+    if (rows->ended_game_over)
+        rows->ended_game_over[entry] = !(group->going_on >> lane & 1);
+    for (const es_final *final = rows->final; final < rows->final + rows->finals; final++)
+        copy_row(final->to, entry, final->from, row, final->bytes);
 }
 
 /* Truncates the episodes that have reached the time limit, and finds when the next one can. */
 static void apply_time_limit(es_runner *runner, es_group *group, uint64_t live) {
     int64_t limit = runner->max_episode_steps, oldest = group->clock;
     ES_EACH_LANE (lane, limit ? live : 0) {
-        if (group->clock - group->started[lane] >= limit)
+        if (group->clock - group->started[lane] >= limit) {
             runner->turn.truncated[lane] = 1;
-        else if (group->started[lane] < oldest)
+            group->going_on &= ~(UINT64_C(1) << lane);
+        } else if (group->started[lane] < oldest) {
             oldest = group->started[lane];
+        }
     }
     group->deadline = limit ? oldest + limit : INT64_MAX;
 }
@@ -211,7 +217,13 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
     }
     if (++group->clock >= group->deadline)
         apply_time_limit(runner, group, live);
-    if (rows->exact_reward)
+    if (rows->stepped)
+        memset(rows->stepped + row, 1, (size_t)count);
+    if (rows->ended_game_over)
+        ES_EACH_LANE (lane, live) {
+            group->returns[lane] += turn->score[lane];
+        }
+    else if (rows->exact_reward)
         for (int lane = 0; lane < count; lane++)
             group->returns[lane] += rows->exact_reward[row + lane];
     else
@@ -233,6 +245,7 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
         recorder->stepped(recorder->self, rows, group, live, turn);
 
     ES_EACH_LANE (lane, idle) {
+        group->started[lane]++; /* If its game goes on, the filler step adds no length. */
         if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
             return error;
     }
@@ -290,17 +303,24 @@ ES_AT_EACH_WIDTH(const char *, step_at, step_groups, (es_runner * runner, es_run
                  (runner, run))
 
 /* Only once the whole run has stepped: an ending that a crash keeps from the trainer is lost. */
-ES_INLINE void keep_latest(const es_rows *rows, const es_run *run, size_t seats) {
+ES_INLINE void keep_latest(es_runner *runner, const es_run *run, size_t seats) {
+    const es_rows *rows = &runner->rows;
+    es_counters counters = runner->counters;
     for (size_t entry = (size_t)run->row, end = entry + run->ended; entry < end; entry++) {
         const size_t row = (size_t)rows->ended_rows[entry];
         if (run->count >= UNCACHED_ENVS && entry + 16 < end) {
             prefetch_for_writing(rows->last_lengths + rows->ended_rows[entry + 16]);
             prefetch_for_writing(rows->last_returns + (size_t)rows->ended_rows[entry + 16] * seats);
         }
+        if (rows->ended_game_over && !rows->ended_game_over[entry])
+            continue;
+        counters.episodes++;
+        counters.returns += rows->ended_returns[entry * seats];
         rows->last_lengths[row] = rows->ended_lengths[entry];
         for (size_t seat = 0; seat < seats; seat++)
             rows->last_returns[row * seats + seat] = rows->ended_returns[entry * seats + seat];
     }
+    runner->counters = counters;
 }
 
 const char *es_step_run(es_runner *runner, es_run *run) {
@@ -311,10 +331,9 @@ const char *es_step_run(es_runner *runner, es_run *run) {
     if (error)
         return error;
     if (runner->rows.seats == 1)
-        keep_latest(&runner->rows, run, 1);
+        keep_latest(runner, run, 1);
     else
-        keep_latest(&runner->rows, run, (size_t)runner->rows.seats);
-    runner->counters.episodes += run->ended;
+        keep_latest(runner, run, (size_t)runner->rows.seats);
     return NULL;
 }
 

@@ -29,6 +29,7 @@ const char *es_library_setup(es_library *library) {
     library->env.options = library->block.options = library->options;
     library->env.shared = library->block.shared = library->shared;
     library->env.log = library->block.log = library->log;
+    library->block.exact_reward = library->spec.exact_rewards ? library->exact_reward : NULL;
     library->block.width = es_pick_width();
     return error;
 }
@@ -48,6 +49,8 @@ ES_INLINE es_env *aim(es_library *library, es_group *group, int lane) {
     env->obs[0] = rows->obs[0] + row * rows->obs_bytes[0];
     for (int leaf = 1; leaf < rows->leaves; leaf++)
         env->obs[leaf] = rows->obs[leaf] + row * rows->obs_bytes[leaf];
+    for (int field = 0; field < rows->infos; field++)
+        env->info[field] = rows->info[field] + row * rows->info_bytes[field];
     env->player = rows->player ? rows->player[row] : 0;
     return env;
 }
@@ -87,6 +90,15 @@ static void close_run(void *self, es_run *run) {
         library->definition->close(aim(library, &run->groups[i / ES_BLOCK], i % ES_BLOCK));
 }
 
+/* Rewards that are float64 are shown as both. */
+static void take_exact_rewards(es_library *library, const es_group *group, es_turn *turn) {
+    for (int lane = 0; lane < group->count; lane++) {
+        library->rows->exact_reward[group->row + lane] = library->exact_reward[lane];
+        turn->reward[lane] = (float)library->exact_reward[lane];
+    }
+    memset(library->exact_reward, 0, sizeof library->exact_reward);
+}
+
 static const char *step_each(void *self, es_group *group, es_turn *turn) {
     es_library *library = self;
     const es_rows *rows = library->rows;
@@ -98,14 +110,23 @@ static const char *step_each(void *self, es_group *group, es_turn *turn) {
         env->action = box ? NULL : action;
         env->box_action = box ? action : NULL;
         env->reward = turn->reward + lane * (size_t)rows->seats;
-        env->terminated = env->truncated = false;
+        env->exact_reward = rows->exact_reward ? library->exact_reward + lane : NULL;
+        env->terminated = env->truncated = env->game_goes_on = false;
+        env->score = 0;
         library->definition->step(env);
+        if (rows->ended_game_over) {
+            turn->score[lane] = env->score;
+            group->going_on |= (uint64_t)(env->game_goes_on && (env->terminated || env->truncated))
+                               << lane;
+        }
         turn->terminated[lane] = env->terminated;
         turn->truncated[lane] = env->truncated;
         if ((error = settle(library, group, (int)lane)))
             break;
     }
     library->env.reward = library->spare_reward; /* So that no other hook can reach the turn. */
+    if (rows->exact_reward)
+        take_exact_rewards(library, group, turn);
     return error;
 }
 
@@ -120,16 +141,14 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
     block->rng = group->rng;
     for (int leaf = 0; leaf < rows->leaves; leaf++)
         block->obs[leaf] = rows->obs[leaf] + (size_t)group->row * rows->obs_bytes[leaf];
+    for (int field = 0; field < rows->infos; field++)
+        block->info[field] = rows->info[field] + (size_t)group->row * rows->info_bytes[field];
     block->action = rows->action_dtype == ES_FLOAT32 ? NULL : turn->action;
     block->box_action = block->action ? NULL : turn->action;
     block->reward = turn->reward;
     block->terminated = turn->terminated;
     block->truncated = turn->truncated;
     block->player = rows->player ? rows->player + group->row : NULL;
-    if (!turn->idle) {
-        library->definition->step_block(block);
-        return block->error;
-    }
     /* What an idle lane draws must not count: it would depend on the ignored action. */
     es_rng kept[ES_BLOCK];
     ES_EACH_LANE (lane, turn->idle) {
@@ -139,13 +158,24 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
     ES_EACH_LANE (lane, turn->idle) {
         group->rng[lane] = kept[lane];
     }
+    if (rows->exact_reward)
+        take_exact_rewards(library, group, turn);
     return block->error;
 }
 
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
     es_library *library = self;
-    library->env.seed = seed;
-    library->definition->reset(aim(library, group, lane));
+    const es_rows *rows = library->rows;
+    es_env *env = aim(library, group, lane);
+    for (int field = 0; field < rows->infos; field++)
+        if (library->spec.info[field].step_only)
+            memset(env->info[field], 0, rows->info_bytes[field]);
+    env->seed = seed;
+    env->game_goes_on = !seed && group->going_on >> lane & 1;
+    library->definition->reset(env);
+    if (rows->ended_game_over)
+        group->going_on = (group->going_on & ~(UINT64_C(1) << lane)) | (uint64_t)env->game_goes_on
+                                                                           << lane;
     return settle(library, group, lane);
 }
 

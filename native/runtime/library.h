@@ -14,6 +14,7 @@ typedef struct es_library {
     const es_rows *rows;
     es_env env; /* Aimed at whichever env a hook is about to get. */
     es_block block;
+    double exact_reward[ES_BLOCK] __attribute__((aligned(64))); /* Zero between steps. */
     float spare_reward[ES_MAX_SEATS];
     char *old_state; /* While check_state looks at a new one. Whoever made the library frees it. */
     char message[1024];

@@ -7,17 +7,17 @@
 
 void es_keep_apart(es_control *control, int32_t slot, int32_t slots) {
     const int32_t here = sched_getcpu();
-    es_slot_set_core(es_slot_at(control, slot), here);
+    es_hint_write(&control->slots[slot].core, here);
     bool crowded = false;
     for (int32_t earlier = 0; earlier < slot; earlier++)
-        crowded |= es_slot_core(es_slot_at(control, earlier)) == here;
+        crowded |= es_hint_read(&control->slots[earlier].core) == here;
     cpu_set_t allowed, vacant;
     if (!crowded || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) < slots)
         return;
     vacant = allowed;
     for (int32_t other = 0; other < slots; other++)
-        CPU_CLR((size_t)es_slot_core(es_slot_at(control, other)), &vacant);
+        CPU_CLR((size_t)es_hint_read(&control->slots[other].core), &vacant);
     if (!sched_setaffinity(0, sizeof vacant, &vacant))
         sched_setaffinity(0, sizeof allowed, &allowed);
-    es_slot_set_core(es_slot_at(control, slot), sched_getcpu());
+    es_hint_write(&control->slots[slot].core, sched_getcpu());
 }

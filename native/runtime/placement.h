@@ -2,7 +2,7 @@
 #ifndef ES_PLACEMENT_H
 #define ES_PLACEMENT_H
 
-#include "doorbell.h"
+#include "control.h"
 
 #define ES_PLACEMENT_NS 5000000 /* How often a busy worker looks. */
 

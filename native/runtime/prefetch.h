@@ -50,8 +50,8 @@ ES_INLINE void claim_lines(const es_rows *rows, const es_run *run, const es_grou
     prefetch_bytes(rows->obs[0] + (size_t)group->row * bytes, (size_t)group->count * bytes);
     if (group->shown_terminated)
         prefetch_for_writing(rows->terminated + group->row);
-    if (run->ended && rows->ended_obs[0]) {
-        prefetch_for_writing(rows->ended_obs[0] + (entry + 8) * bytes);
+    if (run->ended && rows->finals) {
+        prefetch_for_writing(rows->final[0].to + (entry + 8) * bytes);
         prefetch_for_writing(rows->ended_returns + entry + 16);
         prefetch_for_writing(rows->ended_lengths + entry + 16);
     }

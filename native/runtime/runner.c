@@ -43,19 +43,24 @@ static bool allocate_run(es_runner *runner, es_run *run, int32_t first_number, u
 
 const char *es_runner_allocate(es_runner *runner, uint64_t entropy) {
     runner->width = es_pick_width();
-    runner->ticket = es_bell_ticket(&es_slot_at(runner->rows.control, runner->slot)->completed);
+    runner->done = runner->answered =
+        es_bell_count(&runner->rows.control.slots[runner->slot].answered);
     runner->wide_actions = zeroed(ES_BLOCK * (size_t)runner->rows.action_size * sizeof(int32_t));
     bool allocated = runner->wide_actions;
-    for (int32_t buffer = 0, groups = 0; allocated && buffer < runner->buffers; buffer++) {
-        allocated = allocate_run(runner, &runner->runs[buffer], groups, entropy);
-        groups += runner->runs[buffer].group_count;
+    for (int32_t i = 0, groups = 0; allocated && i < runner->run_count; i++) {
+        es_run *run = &runner->runs[i];
+        runner->done += run->completed = es_bell_count(&run->progress->completed);
+        allocated = allocate_run(runner, run, groups, entropy);
+        groups += run->group_count;
     }
+    for (int32_t i = 0; i < runner->run_count; i++)
+        runner->runs[i].replaces = runner->done != 0;
     return allocated ? NULL : "there is not enough memory for the envs' state";
 }
 
-static const char *initialise_run(es_runner *runner, es_run *run) {
+const char *es_runner_initialise(es_runner *runner, es_run *run) {
     const es_rows *rows = &runner->rows;
-    if (run->initialised || !run->count)
+    if (run->initialised)
         return NULL;
     for (int leaf = 0; leaf < rows->leaves; leaf++)
         memset(rows->obs[leaf] + (size_t)run->row * rows->obs_bytes[leaf], 0,
@@ -66,16 +71,9 @@ static const char *initialise_run(es_runner *runner, es_run *run) {
     return error;
 }
 
-const char *es_runner_initialise(es_runner *runner) {
-    const char *error = NULL;
-    for (int32_t buffer = 0; !error && buffer < runner->buffers; buffer++)
-        error = initialise_run(runner, &runner->runs[buffer]);
-    return error;
-}
-
 void es_runner_free(es_runner *runner) {
-    for (int32_t buffer = 0; buffer < runner->buffers; buffer++) {
-        es_run *run = &runner->runs[buffer];
+    for (int32_t i = 0; i < runner->run_count; i++) {
+        es_run *run = &runner->runs[i];
         if (run->initialised && runner->driver.close)
             runner->driver.close(runner->driver.self, run);
         free(run->groups);
@@ -84,17 +82,14 @@ void es_runner_free(es_runner *runner) {
     }
     free(runner->wide_actions);
     runner->wide_actions = NULL;
-    runner->buffers = 0;
+    runner->run_count = 0;
 }
 
-const char *es_runner_execute(es_runner *runner, es_op op, int32_t buffer) {
+const char *es_runner_execute(es_runner *runner, es_op op, es_run *run) {
     const es_driver *driver = &runner->driver;
-    es_run *run = &runner->runs[buffer];
-    if (!run->count)
-        return NULL;
     /* A step of envs that were never reset means that their last worker died. */
     es_op actual = run->playing ? op : ES_RESET;
-    const char *error = initialise_run(runner, run);
+    const char *error = es_runner_initialise(runner, run);
     run->ended = 0;
     if (!error && driver->begin)
         error = driver->begin(driver->self, run, actual);
@@ -105,30 +100,47 @@ const char *es_runner_execute(es_runner *runner, es_op op, int32_t buffer) {
         error = driver->end(driver->self, run);
     if (!error && runner->recorder)
         error = runner->recorder->flush(runner->recorder->self);
-    es_slot_at(runner->rows.control, runner->slot)->ended[buffer] = run->ended;
     return error;
 }
 
-void es_runner_complete(es_runner *runner) {
-    es_bell_ring(&es_slot_at(runner->rows.control, runner->slot)->completed, ++runner->ticket);
+static void report(es_runner *runner, es_run *run) {
+    runner->done++;
+    run->progress->ended = run->ended;
+    es_report(&runner->rows.control, run->progress, ++run->completed);
 }
 
-const char *es_runner_serve(es_runner *runner, int64_t duration_ns, uint64_t *order) {
-    es_control *control = runner->rows.control;
-    int64_t until = es_now_ns() + duration_ns;
-    while (es_bell_wait(&control->requested, runner->ticket + 1, duration_ns, &runner->waiter)) {
-        es_command command = es_command_read(control, runner->ticket + 1);
-        if (command.op == ES_ORDER) {
-            *order = command.argument;
+bool es_runner_complete(es_runner *runner) {
+    es_slot *slot = &runner->rows.control.slots[runner->slot];
+    if (!es_bell_reached(&slot->requested, runner->done + 1))
+        return false;
+    es_command command = es_command_read(&runner->rows.control, runner->slot, runner->done + 1);
+    if (command.op == ES_CALL) {
+        runner->done++;
+        es_bell_ring(&slot->answered, ++runner->answered);
+    } else {
+        report(runner, &runner->runs[command.run % (uint32_t)runner->run_count]);
+    }
+    return true;
+}
+
+const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why) {
+    es_control *control = &runner->rows.control;
+    uint32_t *requested = &control->slots[runner->slot].requested;
+    int64_t until = duration_ns ? es_now_ns() + duration_ns : INT64_MAX;
+    *why = ES_IDLE;
+    while (es_bell_wait(requested, runner->done + 1, duration_ns, &runner->waiter)) {
+        es_command command = es_command_read(control, runner->slot, runner->done + 1);
+        if (!command.op || command.run >= (uint32_t)runner->run_count)
+            return "the command ring was overwritten; does the env write outside its rows?";
+        es_run *run = &runner->runs[command.run];
+        if (command.op == ES_CALL || run->replaces) {
+            *why = command.op == ES_CALL ? ES_CALLED : (int32_t)command.run;
             break;
         }
-        if ((command.op != ES_STEP && command.op != ES_RESET) ||
-            command.argument >= (uint64_t)runner->buffers)
-            return "the command ring was overwritten; does the env write outside its rows?";
-        const char *error = es_runner_execute(runner, command.op, (int32_t)command.argument);
+        const char *error = es_runner_execute(runner, command.op, run);
         if (error)
             return error;
-        es_runner_complete(runner);
+        report(runner, run);
         const int64_t now = es_now_ns();
         if (runner->slots > 1 && now - runner->placed_at >= ES_PLACEMENT_NS) {
             es_keep_apart(control, runner->slot, runner->slots);

@@ -10,16 +10,16 @@ typedef struct es_counters {
 } es_counters;
 
 typedef struct es_runner {
-    /* Zero the runner and fill these, with each run's row, count and index; then allocate. */
+    /* Zero the runner and fill these, with the head of each run; then allocate. */
     es_rows rows;
     es_driver driver;
-    int32_t slot, slots, buffers;
+    int32_t slot, slots, run_count;
     int64_t max_episode_steps;
-    es_run runs[ES_MAX_BUFFERS];
+    es_run *runs;
 
     const es_recorder *recorder;
     es_counters counters;
-    uint32_t ticket; /* The last one completed. */
+    uint32_t done, answered; /* Commands, and the calls among them. */
     es_width width;
     es_waiter waiter;
     int64_t placed_at;
@@ -28,28 +28,35 @@ typedef struct es_runner {
     char message[256];
 } es_runner;
 
+/* Why es_runner_serve returned. Any other value is a run whose `replaces` must be dealt with. */
+enum { ES_IDLE = -1, ES_CALLED = -2 };
+
 /* Functions that return text return NULL for success. */
 const char *es_runner_allocate(es_runner *runner, uint64_t entropy);
-/* Makes the envs now. Otherwise each run's first command does, so that a worker which replaces a
+/* Makes a run's envs now. Otherwise its first command does, so that a worker which replaces a
  * dead one leaves alone the rows that the trainer may be reading. */
-const char *es_runner_initialise(es_runner *runner);
+const char *es_runner_initialise(es_runner *runner, es_run *run);
 void es_runner_free(es_runner *runner);
 
-/* Steps or resets one buffer. */
-const char *es_runner_execute(es_runner *runner, es_op op, int32_t buffer);
-/* Follows the ring for about `duration_ns`, or until a signal or an order. For an order it sets
- * *order to the id, and the caller must carry it out and then call es_runner_complete. */
-const char *es_runner_serve(es_runner *runner, int64_t duration_ns, uint64_t *order);
-void es_runner_complete(es_runner *runner);
+/* Steps or resets one run. */
+const char *es_runner_execute(es_runner *runner, es_op op, es_run *run);
+/* Follows the ring for about `duration_ns`, or with 0 until it is empty. A signal ends it sooner.
+ * After ES_CALLED, the caller must answer the call, and then es_runner_complete it. */
+const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why);
+/* Reports the next command as done, if there is one. */
+bool es_runner_complete(es_runner *runner);
 
 /* Tells the recorder that these lanes' episodes are about to be cut. */
 void es_runner_cut(es_runner *runner, es_group *group, uint64_t lanes);
 /* Rewrites one env's mask from its state. */
 const char *es_runner_refresh_mask(es_runner *runner, es_group *group, int lane);
 
-/* One env's whole state, rows included. Saving returns the size, and writes if `out` is given. */
-size_t es_runner_save(es_runner *runner, es_group *group, int lane, uint8_t *out);
-const char *es_runner_load(es_runner *runner, es_group *group, int lane, const uint8_t *in,
-                           size_t size);
+/* The size of an entry without statistics, given that of the env's state and of its rows. */
+size_t es_entry_bytes(size_t state_and_rows, size_t seats);
+/* One env's whole state, rows included, and with `statistics` its last episode's. Saving returns
+ * the size, and writes if `out` is given. */
+size_t es_runner_save(es_runner *runner, es_group *group, int lane, bool statistics, uint8_t *out);
+const char *es_runner_load(es_runner *runner, es_group *group, int lane, bool statistics,
+                           const uint8_t *in, size_t size);
 
 #endif

@@ -7,46 +7,51 @@
 
 typedef struct counts {
     int64_t length;
-    uint8_t over, terminated, truncated, padding[5];
+    uint8_t over, terminated, truncated, going_on, padding[4];
 } counts;
 
-typedef struct piece {
-    void *at;
-    size_t size;
-} piece;
-
-#define MAX_PIECES (ES_MAX_LEAVES + 7)
-
-static int list_pieces(const es_rows *rows, es_group *group, int lane, counts *counted,
-                       piece *pieces) {
-    int64_t row = group->row + lane;
-    size_t per_seat = (size_t)rows->seats * sizeof(double);
-    int n = 0;
-    pieces[n++] = (piece){counted, sizeof *counted};
-    pieces[n++] = (piece){&group->rng[lane], sizeof(es_rng)};
-    pieces[n++] = (piece){group->returns + lane * rows->seats, per_seat};
-    pieces[n++] = (piece){rows->last_returns + row * rows->seats, per_seat};
-    pieces[n++] = (piece){rows->last_lengths + row, sizeof(int64_t)};
-    if (rows->player)
-        pieces[n++] = (piece){rows->player + row, sizeof(int32_t)};
-    for (int leaf = 0; leaf < rows->leaves; leaf++)
-        pieces[n++] =
-            (piece){rows->obs[leaf] + (size_t)row * rows->obs_bytes[leaf], rows->obs_bytes[leaf]};
-    return n;
+/* Copies one piece to the entry or from it, and returns the entry's size so far. */
+ES_INLINE size_t move(void *piece, size_t size, uint8_t *out, const uint8_t *in, size_t at) {
+    if (out)
+        memcpy(out + at, piece, size);
+    if (in)
+        memcpy(piece, in + at, size);
+    return at + size;
 }
 
-size_t es_runner_save(es_runner *runner, es_group *group, int lane, uint8_t *out) {
+/* With neither `out` nor `in`, it only measures. */
+ES_INLINE size_t move_pieces(const es_rows *rows, es_group *group, int lane, counts *counted,
+                             bool statistics, uint8_t *out, const uint8_t *in) {
+    const size_t row = (size_t)(group->row + lane), seats = (size_t)rows->seats;
+    size_t at = move(counted, sizeof *counted, out, in, 0);
+    at = move(&group->rng[lane], sizeof(es_rng), out, in, at);
+    for (size_t seat = 0; seat < seats; seat++)
+        at = move(group->returns + (size_t)lane * seats + seat, sizeof(double), out, in, at);
+    if (statistics) {
+        at = move(rows->last_returns + row * seats, seats * sizeof(double), out, in, at);
+        at = move(rows->last_lengths + row, sizeof(int64_t), out, in, at);
+    }
+    if (rows->player)
+        at = move(rows->player + row, sizeof(int32_t), out, in, at);
+    for (int i = 0; i < rows->leaves; i++)
+        at = move(rows->obs[i] + row * rows->obs_bytes[i], rows->obs_bytes[i], out, in, at);
+    for (int i = 0; i < rows->infos; i++)
+        at = move(rows->info[i] + row * rows->info_bytes[i], rows->info_bytes[i], out, in, at);
+    return rows->stepped ? move(rows->stepped + row, 1, out, in, at) : at;
+}
+
+size_t es_entry_bytes(size_t state_and_rows, size_t seats) {
+    return sizeof(counts) + sizeof(es_rng) + seats * sizeof(double) +
+           (seats > 1 ? sizeof(int32_t) : 0) + state_and_rows;
+}
+
+size_t es_runner_save(es_runner *runner, es_group *group, int lane, bool statistics, uint8_t *out) {
     counts counted = {.length = group->clock - group->started[lane],
                       .over = group->over >> lane & 1,
                       .terminated = group->shown_terminated >> lane & 1,
-                      .truncated = group->shown_truncated >> lane & 1};
-    piece pieces[MAX_PIECES];
-    size_t size = 0;
-    for (int i = 0, n = list_pieces(&runner->rows, group, lane, &counted, pieces); i < n; i++) {
-        if (out)
-            memcpy(out + size, pieces[i].at, pieces[i].size);
-        size += pieces[i].size;
-    }
+                      .truncated = group->shown_truncated >> lane & 1,
+                      .going_on = group->going_on >> lane & 1};
+    size_t size = move_pieces(&runner->rows, group, lane, &counted, statistics, out, NULL);
     return size + runner->driver.save(runner->driver.self, group, lane, out ? out + size : NULL);
 }
 
@@ -54,24 +59,26 @@ static void set_lane(uint64_t *lanes, int lane, bool on) {
     *lanes = (*lanes & ~(UINT64_C(1) << lane)) | (uint64_t)on << lane;
 }
 
-const char *es_runner_load(es_runner *runner, es_group *group, int lane, const uint8_t *in,
-                           size_t size) {
-    counts counted = {0};
-    piece pieces[MAX_PIECES];
-    for (int i = 0, n = list_pieces(&runner->rows, group, lane, &counted, pieces); i < n; i++) {
-        if (size < pieces[i].size)
-            return "an env's entry is too short";
-        memcpy(pieces[i].at, in, pieces[i].size);
-        in += pieces[i].size;
-        size -= pieces[i].size;
-    }
+const char *es_runner_load(es_runner *runner, es_group *group, int lane, bool statistics,
+                           const uint8_t *in, size_t size) {
+    const es_rows *rows = &runner->rows;
+    counts counted;
+    const size_t own = move_pieces(rows, group, lane, &counted, statistics, NULL, NULL);
+    if (size < own)
+        return "an env's entry is too short";
+    memcpy(&counted, in, sizeof counted);
     if (counted.length < 0 || counted.length > INT64_MAX / 4)
         return "an episode's length is impossible";
+    if (counted.over && rows->autoreset == ES_SAME_STEP)
+        return "the state is of an env that awaits its reset, and none does under same-step "
+               "autoreset; open this pool with the autoreset that the state came from";
+    move_pieces(rows, group, lane, &counted, statistics, NULL, in);
     group->started[lane] = group->clock - counted.length;
     group->deadline = 0;
     set_lane(&group->over, lane, counted.over);
     set_lane(&group->shown_terminated, lane, counted.terminated);
     set_lane(&group->shown_truncated, lane, counted.truncated);
-    const char *error = runner->driver.load(runner->driver.self, group, lane, in, size);
+    set_lane(&group->going_on, lane, counted.going_on && counted.over && rows->ended_game_over);
+    const char *error = runner->driver.load(runner->driver.self, group, lane, in + own, size - own);
     return error ? error : es_runner_refresh_mask(runner, group, lane);
 }

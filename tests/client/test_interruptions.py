@@ -13,17 +13,17 @@ from envserver import CallOrderError, WorkerCrashed, evaluate
 from tests.support import FINE, HANG, SEGFAULT, SLOW, eventually, fixture_env, plain, worker_pids
 
 
-def interrupt(work):
+def interrupt(work, error=KeyboardInterrupt):
     """Repeat `work` until a signal, at whatever instant the kernel picks, has interrupted it."""
     fired = []
 
     def handler(*_):
         fired.append(True)
-        raise KeyboardInterrupt
+        raise error
 
     before = signal.signal(signal.SIGPROF, handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(error):
             signal.setitimer(signal.ITIMER_PROF, 1e-4)
             while not fired:
                 work()
@@ -32,8 +32,9 @@ def interrupt(work):
         signal.signal(signal.SIGPROF, before)
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError, SystemExit])
 @pytest.mark.parametrize("call", ["step", "recv", "drain"])
-def test_every_step_is_returned_exactly_once(client, call):
+def test_every_step_is_returned_exactly_once(client, call, error):
     buffers = 2 if call == "drain" else 1
     with client.open(fixture_env("faulty"), 2, workers=1, buffers=buffers) as pool:
         seen, actions = [pool.reset()], np.full(2, FINE)
@@ -45,7 +46,7 @@ def test_every_step_is_returned_exactly_once(client, call):
             return seen.append(pool.recv()) if call == "recv" else seen.extend(pool.drain())
 
         for _ in range(20):
-            interrupt(work)
+            interrupt(work, error)
             seen += pool.drain()
         seen.append(pool.step(actions))
     for env in range(2):
@@ -53,7 +54,7 @@ def test_every_step_is_returned_exactly_once(client, call):
         np.testing.assert_array_equal(steps, np.arange(len(steps)))
 
 
-def test_an_interrupted_order_leaves_the_next_one_whole(client):
+def test_an_interrupted_call_leaves_the_next_one_whole(client):
     with client.open(fixture_env("countdown"), 2, workers=1, step_timeout=10) as pool:
         for bonus in range(40):
             interrupt(lambda: pool.get("step"))

@@ -1,26 +1,28 @@
 """The tests in this directory hold for every transport, and run once on each."""
 
 import functools
-import re
 
 import pytest
 
 import envserver
 from tests.remote_support import listening_server
-from tests.support import running_server
-
-ONE_SERVER = "replay|worker_killed_while_idle|its_worker_is_killed|loss_in_each_buffer"
+from tests.support import FIXTURES, running_server
 
 
-@pytest.fixture(
-    scope="session", params=["shm", "tcp", pytest.param("multi", marks=pytest.mark.slow)]
-)
-def where(request):
+@pytest.fixture(scope="session", params=["shm", "in_process", "tcp", "sharded"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def where(transport):
     """connect()'s keywords."""
-    if request.param == "shm":
+    if transport == "in_process":
+        yield {}
+    elif transport == "shm":
         with running_server() as server:
             yield {"address": server.address}
-    elif request.param == "tcp":
+    elif transport == "tcp":
         with listening_server() as server:
             yield server.where
     else:
@@ -29,14 +31,33 @@ def where(request):
 
 
 @pytest.fixture(autouse=True)
-def _skip_what_needs_one_server(request):
-    where = request.getfixturevalue("where") if "where" in request.fixturenames else {}
-    if isinstance(where.get("address"), list) and re.search(ONE_SERVER, request.node.nodeid):
-        pytest.skip("it is about one server's workers or replays")
+def _fit_the_transport(request, monkeypatch):
+    transport = request.getfixturevalue("transport") if "where" in request.fixturenames else None
+    for mark in request.node.iter_markers("not_on"):
+        if transport in mark.args:
+            pytest.skip(mark.kwargs["reason"])
+    if transport == "in_process":
+        monkeypatch.setattr(envserver.Client, "open", _in_process(envserver.Client.open))
+
+
+def _in_process(open_pool):
+    @functools.wraps(open_pool)
+    def wrapped(client, env, *arguments, **settings):
+        if isinstance(env, str) and (path := FIXTURES / f"{env}.c").exists():
+            env = path
+        if type(workers := settings.get("workers") or 1) is int and workers > 0:
+            settings["workers"] = 0
+        return open_pool(client, env, *arguments, **settings)
+
+    wrapped.__kwdefaults__ = open_pool.__kwdefaults__
+    return wrapped
 
 
 @pytest.fixture
-def client(where):
+def client(where, embedded):
+    if not where:
+        yield embedded
+        return
     with envserver.connect(**where) as client:
         yield client
 

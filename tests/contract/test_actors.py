@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from envserver import Actors, evaluate, sample_legal
 from tests.games import MODES, packed, roundtable_episode, sieve_masks
-from tests.support import FINE, FINISH, SEGFAULT
+from tests.support import FINE, FINISH, SEGFAULT, needs_workers
 
 pytestmark = pytest.mark.native
 
@@ -89,6 +89,7 @@ def crashing_policy(at_calls):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@needs_workers
 def test_no_transition_or_score_spans_a_restart(client, mode):
     pool = client.open("faulty", 8, workers=2, autoreset=mode, on_crash="restart")
     actors, field = collect(pool, crashing_policy({2, 6}), 3)

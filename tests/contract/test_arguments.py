@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from envserver import CallOrderError, InvalidRequest, OutOfCapacity
-from tests.support import plain
+from tests.support import needs_a_shared_server, plain
 
 pytestmark = pytest.mark.native
 
@@ -122,9 +122,21 @@ def test_options_of_each_kind_reach_shared_data(client):
     "env, settings, error, message",
     [
         ("Cartpole-v0", {}, InvalidRequest, "did you mean 'CartPole-v1'"),
-        ("/bin/env.so", {}, InvalidRequest, "only the envs in its catalog"),
-        ("gym:os:system", {}, InvalidRequest, "only the envs in its catalog"),
-        (dict, {}, InvalidRequest, "runs no function"),
+        pytest.param(
+            "/bin/env.so",
+            {},
+            InvalidRequest,
+            "only the envs in its catalog",
+            marks=needs_a_shared_server,
+        ),
+        pytest.param(
+            "gym:os:system",
+            {},
+            InvalidRequest,
+            "only the envs in its catalog",
+            marks=needs_a_shared_server,
+        ),
+        pytest.param(dict, {}, InvalidRequest, "runs no function", marks=needs_a_shared_server),
         ("countdown", {"options": {"perod": 2}}, InvalidRequest, "did you mean 'period'"),
         ("countdown", {"options": {"period": 0}}, InvalidRequest, "must be from 1 to 1000000"),
         ("countdown", {"options": {"period": 1.5}}, InvalidRequest, "must be a whole number"),
@@ -136,8 +148,20 @@ def test_options_of_each_kind_reach_shared_data(client):
         ("countdown", {"autoreset": "nextstep"}, InvalidRequest, "did you mean 'next_step'"),
         ("countdown", {"masks": "dense"}, InvalidRequest, "has no action masks"),
         ("countdown", {"step_timeout": 0}, InvalidRequest, "step_timeout must be"),
-        ("countdown", {"workers": 10_000}, OutOfCapacity, "--max-workers-per-pool"),
-        ("countdown", {"num_envs": 10**12}, OutOfCapacity, "--max-envs-per-pool"),
+        pytest.param(
+            "countdown",
+            {"workers": 10_000},
+            OutOfCapacity,
+            "--max-workers-per-pool",
+            marks=needs_a_shared_server,
+        ),
+        pytest.param(
+            "countdown",
+            {"num_envs": 10**12},
+            OutOfCapacity,
+            "--max-envs-per-pool",
+            marks=needs_a_shared_server,
+        ),
     ],
 )
 def test_a_bad_request_is_refused_and_leaves_no_pool(client, env, settings, error, message):
@@ -174,3 +198,16 @@ def test_an_env_that_refuses_a_put_stops_no_other(client, workers):
     with pytest.raises(InvalidRequest, match=r"env 1: that bonus is unlucky.*did not refuse"):
         pool.put("bonus", [1, -13, 3, 4, 5, 6])
     assert pool.get("bonus").tolist() == [1, 0, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("env, bad", [("CartPole-v1", -1), ("Pendulum-v1", [np.nan])])
+def test_a_filler_step_takes_any_action(client, env, bad):
+    with client.open(env, 2, autoreset="next_step", max_episode_steps=1) as pool:
+        pool.reset(seed=0)
+        fine = np.zeros_like(bad)
+        pool.step([fine, fine])
+        pool.reset(where=np.array([True, False]))
+        with pytest.raises(InvalidRequest, match="for env 0"):
+            pool.step([bad, bad])
+        batch = pool.step([fine, bad])
+        assert batch.reward[1] == 0 and np.isfinite(batch.obs).all()

@@ -18,9 +18,13 @@ from tests.support import (
     SLOW,
     eventually,
     is_gone,
+    needs_one_server,
+    needs_workers,
     plain,
     worker_pids,
 )
+
+pytestmark = needs_workers
 
 
 def open_faulty(client, **settings):
@@ -50,6 +54,7 @@ def test_a_crash_is_named_spares_others_and_reset_revives(client, fault, message
     assert plain(pool.step([FINE] * 4)) == plain(bystander.step([FINE] * 4))
 
 
+@needs_one_server
 def test_a_worker_killed_while_idle_fails_the_next_call(client):
     pool = open_faulty(client, label="killed")
     for call in (lambda: pool.step([FINE] * 4), pool.log):
@@ -60,6 +65,7 @@ def test_a_worker_killed_while_idle_fails_the_next_call(client):
 
 
 @pytest.mark.parametrize("during", ["step", "put"])
+@needs_one_server
 def test_a_stuck_env_times_out_and_its_worker_is_killed(client, during):
     pool = open_faulty(client, step_timeout=2, label="stuck")
     pids = worker_pids(client, "stuck")
@@ -116,6 +122,7 @@ def test_restart_truncates_the_lost_episodes_and_keeps_them_out_of_statistics(cl
     assert pool.step([FINISH] * 4).ended.returns.tolist() == [4, 4, own, own]
 
 
+@needs_one_server
 def test_restart_reports_the_loss_in_each_buffer(client):
     pool = open_faulty(client, on_crash="restart", buffers=2, workers=1, copy=False)
     pool.send(1, [FINE, FINE])
@@ -134,6 +141,7 @@ def test_an_episode_that_ends_in_the_step_of_a_crash_is_lost_from_the_statistics
     assert not pool.last_episodes().finished.any()
 
 
+@needs_one_server
 def test_a_batch_outlives_a_worker_killed_while_idle_and_put_reaches_the_next(client):
     pool = client.open("countdown", 4, workers=1, on_crash="restart", label="outlived")
     pool.reset()

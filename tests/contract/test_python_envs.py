@@ -9,6 +9,7 @@ import pytest
 import envserver
 from envserver import InvalidRequest
 from tests.python_envs import assert_matches_sync, assert_same
+from tests.support import needs_a_shared_server, needs_one_server
 
 pytestmark = pytest.mark.native
 
@@ -55,6 +56,8 @@ def test_a_c_env_has_no_attributes(make_vec):
         envs.get_attr("left")
 
 
+@needs_one_server
+@needs_a_shared_server
 def test_actors_feed_a_replay_with_true_transitions(client, where):
     if isinstance(where["address"], list):
         pytest.skip("a replay lives on one server")

@@ -18,18 +18,18 @@ from tests.replay_oracle import (
     status_of,
     stored,
 )
+from tests.support import needs_a_shared_server, needs_one_server
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, needs_one_server]
 
 
 @pytest.fixture
-def make_replay(client, where):
-    if not isinstance(where["address"], str):
-        pytest.skip("a replay is on one server")
+def make_replay(client):
     with replay_maker(client) as make:
         yield make
 
 
+@needs_a_shared_server
 def test_two_clients_write_at_once_and_a_third_reads(make_replay, where):
     replay, together = make_replay(n_step=3), threading.Barrier(2)
 

@@ -62,7 +62,7 @@ def test_a_wrong_name_is_refused(embedded, rig):
 @pytest.mark.parametrize(
     "failure, staging, error, message",
     [
-        ("Memory:2", "copier", OutOfCapacity, "cuda:1 ran out of memory while allocating 4"),
+        ("Memory:2", "copier", OutOfCapacity, "cuda:1 ran out of memory while allocating 2"),
         ("hostRegister:2", "copier", OutOfCapacity, "could not start.* pinning"),
         ("hostRegister:1", "trainer", EnvServerError, "pinning .*cudaErrorInvalidValue"),
         ("ipcOpenMemHandle:46", "copier", EnvServerError, 'Unavailable.*staging="trainer"'),
@@ -99,8 +99,8 @@ def test_a_dead_copier_is_named_spares_views_and_reset_replaces_it(embedded, rig
     with open_faulty(embedded, rig, copy=False, buffers=2) as pool:
         pool.send(1, [FINE] * 2)
         held = pool.recv()
-        os.kill(pool._copier.pid, signal.SIGKILL)
-        eventually(lambda: is_gone(pool._copier.pid))
+        os.kill(pool._stager.uploads.copier.pid, signal.SIGKILL)
+        eventually(lambda: is_gone(pool._stager.uploads.copier.pid))
         start = time.monotonic()
         pool.send(0, [FINE] * 2)
         for call in (pool.recv, lambda: pool.step([FINE] * 4), pool.log):
@@ -124,17 +124,17 @@ def test_a_cuda_error_in_the_copier_reaches_the_trainer(embedded, simulated, mon
 
 def test_a_stuck_copier_times_out_and_is_killed(embedded, rig):
     with open_faulty(embedded, rig, step_timeout=2) as pool:
-        os.kill(stuck := pool._copier.pid, signal.SIGSTOP)
+        os.kill(stuck := pool._stager.uploads.copier.pid, signal.SIGSTOP)
         with pytest.raises(StepTimeout, match=r"the copier .* step_timeout=2 s"):
             pool.step([FINE] * 4)
         assert is_gone(stuck)
         assert steps_taken(pool.reset()) == [0] * 4
 
 
-def test_many_orders_do_not_lap_a_slow_copier(embedded, rig):
+def test_many_calls_do_not_wait_for_a_slow_copier(embedded, rig):
     with open_faulty(embedded, rig) as pool:
-        os.kill(pool._copier.pid, signal.SIGSTOP)
-        threading.Timer(0.5, os.kill, (pool._copier.pid, signal.SIGCONT)).start()
+        os.kill(pool._stager.uploads.copier.pid, signal.SIGSTOP)
+        threading.Timer(0.5, os.kill, (pool._stager.uploads.copier.pid, signal.SIGCONT)).start()
         pool.send(0, [FINE] * 4)
         for _ in range(70):
             pool.log()
@@ -176,7 +176,7 @@ def test_ctrl_c_loses_nothing_and_close_ends_a_wait(embedded, rig, staging):
 def test_closing_or_dropping_a_pool_ends_its_copier_and_unpins(embedded, simulated):
     for end in (lambda pool: pool.close(), lambda pool: None):
         pools = [open_faulty(embedded, simulated, staging=each) for each in ("copier", "trainer")]
-        process = pools[0]._copier._process
+        process = pools[0]._stager.uploads.copier._process
         assert simulated.cupy.registered
         while pools:
             end(pools.pop())
@@ -201,7 +201,7 @@ pool.step([0] * 4)
 if not (child := ctypes.PyDLL(None).fork()):  # No hook runs, so it keeps every descriptor.
     time.sleep(60)
     os._exit(0)
-print(pool._copier.pid, child, flush=True)
+print(pool._stager.uploads.copier.pid, child, flush=True)
 time.sleep(60)
 """
 

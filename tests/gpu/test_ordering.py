@@ -87,9 +87,9 @@ def test_a_hundred_thousand_batches(embedded, request, kind, copy):
     [
         ("finish", {"staging": "copier", "copy": False}),
         ("finish", {"staging": "trainer", "copy": False}),
-        ("_release", {"staging": "copier", "copy": False}),
-        ("_release", {"staging": "copier", "copy": False, "named": True}),
-        ("_release", {"staging": "trainer", "copy": False}),
+        ("release", {"staging": "copier", "copy": False}),
+        ("release", {"staging": "copier", "copy": False, "named": True}),
+        ("release", {"staging": "trainer", "copy": False}),
         ("_behind_readers", {"staging": "trainer", "copy": True}),
         ("copies", {"staging": "trainer", "copy": True}),
     ],

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import envserver
-from envserver.client.device_pool import DevicePool
+from envserver import Pool
 from tests.contract.test_arguments import *  # noqa: F403
 from tests.contract.test_failures import *  # noqa: F403
+from tests.contract.test_independence import *  # noqa: F403
 from tests.contract.test_masks import *  # noqa: F403
 from tests.contract.test_seats import *  # noqa: F403
 from tests.contract.test_snapshots import *  # noqa: F403
+from tests.contract.test_states import *  # noqa: F403
 from tests.contract.test_stepping import *  # noqa: F403
 from tests.gpu.rigs import fetched
 from tests.remote_support import listening_server
@@ -41,18 +43,18 @@ def server():
 def route(request, monkeypatch):
     """The keywords of connect(), and of open()."""
     rig, path = request.getfixturevalue(request.param[0]), request.param[1]
-    send, deliver = DevicePool.send, DevicePool._deliver
+    take_back, await_batch = Pool._take_back, Pool._await
 
-    def send_from_device(pool, buffer, actions, **keywords):
+    def send_from_device(pool, stager, buffer, actions, stream):
         if type(actions) is np.ndarray and actions.dtype in _DEVICE_DTYPES:
             actions = rig.put(actions)
-        send(pool, buffer, actions, **keywords)
+        return take_back(pool, stager, buffer, actions, stream)
 
     def deliver_to_host(pool, buffer, stream):
-        return fetched(deliver(pool, buffer, stream), writeable=pool._owning)
+        return fetched(await_batch(pool, buffer, stream), writeable=pool._stager._owning)
 
-    monkeypatch.setattr(DevicePool, "send", send_from_device)
-    monkeypatch.setattr(DevicePool, "_deliver", deliver_to_host)
+    monkeypatch.setattr(Pool, "_take_back", send_from_device)
+    monkeypatch.setattr(Pool, "_await", deliver_to_host)
     server = request.getfixturevalue("server")
     if path == "tcp":
         return server.where, {"device": rig.device}

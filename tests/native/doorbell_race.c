@@ -14,6 +14,7 @@ static void dawdle(void) {
 
 #define ES_RACE_WINDOW() dawdle()
 #include DOORBELL_SOURCE
+#include "control.h"
 
 #define FOLLOWERS 2
 #define PATIENCE_NS INT64_C(5000000000)
@@ -30,28 +31,32 @@ static void await_ticket(uint32_t *bell, uint32_t ticket) {
 
 int main(int count, char **arguments) {
     const uint32_t last = FIRST_TICKET + (uint32_t)atoi(arguments[count - 1]);
-    es_control *control =
-        mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    es_bell_ring(&control->requested, FIRST_TICKET);
-    for (int slot = 0; slot < FOLLOWERS; slot++) {
-        uint32_t *completed = &es_slot_at(control, slot)->completed;
-        es_bell_ring(completed, FIRST_TICKET);
+    void *memory = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    const es_control control = es_control_at(memory, FOLLOWERS, 1, 1);
+    uint32_t *requested = &control.slots->requested, news = 0;
+    control.news->wanted = 1;
+    es_bell_ring(requested, FIRST_TICKET);
+    for (int run = 0; run < FOLLOWERS; run++) {
+        es_bell_ring(&control.runs[run].completed, FIRST_TICKET);
         if (fork())
             continue;
-        srand((unsigned)slot + 2);
+        srand((unsigned)run + 2);
         for (uint32_t ticket = FIRST_TICKET; ticket++ != last;) {
-            await_ticket(&control->requested, ticket);
-            if (es_command_read(control, ticket).argument != ticket)
+            await_ticket(requested, ticket);
+            if (es_command_read(&control, 0, ticket).run != ticket % 1000)
                 exit(2);
-            es_bell_ring(completed, ticket);
+            es_report(&control, &control.runs[run], ticket);
         }
         return 0;
     }
     for (uint32_t ticket = FIRST_TICKET; ticket++ != last;) {
-        es_command_write(control, ticket, (es_command){ES_ORDER, ticket});
-        es_bell_ring(&control->requested, ticket);
-        for (int slot = 0; slot < FOLLOWERS; slot++)
-            await_ticket(&es_slot_at(control, slot)->completed, ticket);
+        es_command_write(&control, 0, ticket, (es_command){ES_STEP, ticket % 1000});
+        es_bell_ring(requested, ticket);
+        news += FOLLOWERS;
+        if (ticket % 2)
+            await_ticket(&control.news->bell, news);
+        for (int run = 0; run < FOLLOWERS; run++)
+            await_ticket(&control.runs[run].completed, ticket);
     }
     int failed = 0;
     for (int status; wait(&status) > 0;)

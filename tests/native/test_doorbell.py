@@ -6,10 +6,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RUNTIME = HERE.parents[1] / "native" / "runtime"
 
-EXCHANGE = "uint32_t before = __atomic_exchange_n(bell, ticket << 1, __ATOMIC_RELEASE);"
+EXCHANGE = "uint32_t before = __atomic_exchange_n(bell, count << 1, __ATOMIC_RELEASE);"
 READ_THEN_WRITE = (
     "uint32_t before = listen(bell); ES_RACE_WINDOW();"
-    "__atomic_store_n(bell, ticket << 1, __ATOMIC_RELEASE);"
+    "__atomic_store_n(bell, count << 1, __ATOMIC_RELEASE);"
 )
 
 

@@ -7,8 +7,7 @@ import pytest
 
 import envserver
 from envserver import InvalidRequest
-from envserver.protocol import values
-from envserver.protocol.messages import Order
+from envserver.protocol import calls, values
 from envserver.worker.hosts.gymnasium import guards
 from tests.python_envs import Orchard, assert_matches_sync
 from tests.remote_support import listening_server
@@ -70,12 +69,12 @@ def test_names_text_and_pickles_are_refused(envs, attempt, complaint):
 def test_the_worker_refuses_pickles_whatever_the_client_checks(envs):
     ids, pickled = np.arange(2).tobytes(), values.pack(fractions.Fraction(1), trusted=True)
     for order, complaint in [
-        (Order("set_attr", "wind", ids, payload=pickled), "extension is unknown"),
-        (Order("restore", ids=ids, items=(bytes(999),) * 2), "no hook"),
-        (Order("pickle", ids=ids), "not something"),
+        (calls.SetAttr("wind", pickled, ids=ids), "extension is unknown"),
+        (calls.Load(True, ids=ids, items=(bytes(999),) * 2), "no hook"),
+        (calls.Save(True, ids=ids), "no hook"),
     ]:
         with pytest.raises(InvalidRequest, match=complaint):
-            envs.pool._perform(order)
+            envs.pool._dispatcher.call(order)
 
 
 def test_a_client_cannot_open_names_for_itself(where):

@@ -127,17 +127,21 @@ class Toucher:
 def test_a_key_holder_cannot_have_code_run(server, tmp_path):
     payload = pickle.dumps(Toucher(tmp_path / "ran"))
     with RawClient(server) as raw:
-        raw.manage("Hello", version=1)
+        raw.manage("Hello", version=2)
         source = {"kind": "pickled", "target": "x", "payload": [payload], "trusted": True}
         assert (
             "never its source" in raw.ask("Open", env="x", num_envs=1, source=source)[0]["message"]
         )
         raw.start("gym:CartPole-v1", 1)
         wrapped = msgpack.packb(msgpack.ExtType(5, payload))
-        orders = [{"verb": "restore", "items": [bytes(pad) + payload]} for pad in range(0, 128, 4)]
-        orders += [{"verb": verb, "payload": wrapped} for verb in ("set_attr", "reset_options")]
-        for order in [*orders, {"verb": "pickle"}]:
-            assert raw.ask("Order", name="gravity", ids=bytes(8), **order)[0]["type"] == "Failure"
+        loads = [{"items": [bytes(pad) + payload], "statistics": True} for pad in range(0, 128, 4)]
+        for kind, fields, complaint in [
+            *(("Load", fields, "no hook") for fields in loads),
+            ("SetAttr", {"name": "gravity", "value": wrapped}, "extension is unknown"),
+            ("ResetOptions", {"options": wrapped}, "extension is unknown"),
+            ("Save", {"statistics": True}, "no hook"),
+        ]:
+            assert complaint in raw.ask(kind, **fields)[0]["message"]
         raw.manage("Bye")
     assert not (tmp_path / "ran").exists()
 
@@ -146,40 +150,40 @@ def test_the_gateway_checks_what_a_client_should_have(server):
     with RawClient(server) as raw:
         raw.start("ConnectFour-v0", 1)
         for _ in range(6):
-            raw.ask("Step", b"\0", buffer=0)
-        many = {"verb": "render", "ids": bytes(8 * 50_000)}
+            raw.ask("Step", b"\0", buffers=[0])
+        many = {"ids": bytes(8 * 50_000)}
         for kind, frames, fields, message in [
-            ("Step", [b"\0"], {"buffer": 0}, "is illegal now"),
-            ("Step", [b"\7"], {"buffer": 0}, "from 0 to 6"),
-            ("Step", [b"\1\1"], {"buffer": 0}, "must have 1 bytes"),
-            ("Step", [b"\1"], {"buffer": 1}, "one of the pool's buffers"),
+            ("Step", [b"\0"], {"buffers": [0]}, "is illegal now"),
+            ("Step", [b"\7"], {"buffers": [0]}, "from 0 to 6"),
+            ("Step", [b"\1\1"], {"buffers": [0]}, "must have 1 bytes"),
+            ("Step", [b"\1"], {"buffers": [1]}, "names the pool's buffers"),
             ("Reset", [b"\3", bytes(8)], {}, "flags are 0, 1 or 2"),
-            ("Order", [], {"verb": "snapshot", "ids": np.int64(1).tobytes()}, "not in this pool"),
-            ("Order", [], many, "--max-frame"),
+            ("Save", [], {"statistics": True, "ids": np.int64(1).tobytes()}, "not in this pool"),
+            ("Render", [], many, "--max-frame"),
             ("Open", [], {"env": "countdown", "num_envs": 1}, "one pool, once"),
         ]:
             assert message in raw.ask(kind, *frames, **fields)[0]["message"]
-        assert raw.ask("Step", b"\1", buffer=0)[0]["type"] == "Results"
+        assert raw.ask("Step", b"\1", buffers=[0])[0]["type"] == "Results"
         raw.manage("Bye")
 
 
 ODD = [None, True, -1, 0, 1, 2**31, 2**62, 2**64 - 1, 1.5, float("nan"), "", "x" * 300, b"\xff" * 9]
 ODD += [[], [[]] * 40, {}, {"type": 5}, msgpack.ExtType(5, b"x"), bytes(8 * 1000)]
-VERBS = ["get", "put", "render", "snapshot", "restore", "table", "log", "last_episodes", "record"]
+CALLS = ["Get", "Put", "Render", "Save", "Load", "ReadTable", "SetState", "GetAttr", "Record"]
 
 
 def malformed(rng, number, victim):
     """The frames of one message, and whether its number can be read from it."""
     body, frames = rng.choice(
         [
-            ({"type": "Step", "buffer": 0}, [bytes(2)]),
+            ({"type": "Step", "buffers": [0]}, [bytes(2)]),
             ({"type": "Reset"}, [bytes(4), bytes(32)]),
             ({"type": "Look"}, []),
-            ({"type": "Order", "verb": rng.choice(VERBS), "name": "bonus", "ids": bytes(8)}, []),
+            ({"type": rng.choice(CALLS), "name": "bonus", "ids": bytes(8)}, []),
             ({"type": "Open", "env": "countdown", "num_envs": 2**40, "workers": 1}, []),
             ({"type": "Tunnel"}, [msgpack.packb({"type": "Draw", "count": 2**40})]),
             (
-                {"type": rng.choice(["Close", "Abort", "Orders", "Load", "Attach"]), "slots": [0]},
+                {"type": rng.choice(["Close", "Abort", "Feed", "Collect", "Attach"]), "slots": [0]},
                 [],
             ),
         ]

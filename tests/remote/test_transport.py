@@ -38,8 +38,8 @@ def test_trajectories_are_those_of_shared_memory(server, client, env, num_envs):
 def test_a_client_written_from_the_specification_steps_a_pool(server):
     with RawClient(server) as raw:
         raw.start("countdown", 3, buffers=1)
-        body, [frame] = raw.ask("Step", bytes([2, 1, 0]), buffer=0)
-        assert body == {"type": "Results", "contents": [[1, 0, 0b1000]]}
+        body, [frame] = raw.ask("Step", bytes([2, 1, 0]), buffers=[0])
+        assert body == {"type": "Results", "buffers": [0], "contents": [[1, 0, 0b1000]]}
         expected = [
             np.int32([[0, 1, 0], [1, 0, 1], [2, 0, 1]]),  # obs.0
             np.float32([12, 11, 10]),
@@ -52,10 +52,10 @@ def test_a_client_written_from_the_specification_steps_a_pool(server):
             np.int32([0, 0, 1]),
         ]
         assert frame == b"".join(array.tobytes() for array in expected)
-        raw.send(raw.number, {"type": "Step", "buffer": 0}, bytes(3))
+        raw.send(raw.number, {"type": "Step", "buffers": [0]}, bytes(3))
         assert raw.receive() == (raw.number, body, [frame])
-        answer, _ = raw.ask("Order", verb="get", name="step", ids=np.int64([2]).tobytes())
-        assert answer["data"] == np.int32(1).tobytes()
+        _, [rows] = raw.ask("Get", name="step", ids=np.int64([2]).tobytes())
+        assert rows == np.int32(1).tobytes()
         assert raw.manage("Bye") == {"type": "Done"}
 
 
@@ -65,12 +65,15 @@ def test_seats_and_masks_lie_in_a_frame_as_the_specification_says(server, embedd
         raw.start("ConnectFour-v0", 1, masks="both")
         pool.reset(seed=0)
         for column in (0, 1, 0, 1, 0, 1, 0):
-            batch, (body, [frame]) = pool.step([column]), raw.ask("Step", bytes([column]), buffer=0)
+            batch, (body, [frame]) = (
+                pool.step([column]),
+                raw.ask("Step", bytes([column]), buffers=[0]),
+            )
         raw.manage("Bye")
     end = batch.ended
-    expected = [batch.obs, batch.reward, batch.terminated, batch.truncated, batch.player]
-    expected += [batch.mask_bits, batch.mask, np.int32(end.rows), end.terminated, end.returns]
-    expected += [end.lengths, end.player, end.obs, end.mask, end.mask_bits]
+    expected = [batch.obs, batch.mask_bits, batch.mask, batch.reward, batch.terminated]
+    expected += [batch.truncated, batch.player, np.int32(end.rows), end.terminated, end.returns]
+    expected += [end.lengths, end.player, end.obs, end.mask_bits, end.mask]
     assert body["contents"][0][0] == 1 and frame == b"".join(array.tobytes() for array in expected)
 
 
@@ -129,7 +132,7 @@ def test_ctrl_c_at_any_moment_loses_no_step_and_repeats_none(server, spread):
                 armed = False
                 buffers = pool.in_flight
                 armed = True
-                pool._wait(pool._board.ticket)
+                pool._dispatcher.wait(None)
                 armed = False
             except KeyboardInterrupt:
                 armed, caught = False, caught + 1
@@ -169,7 +172,7 @@ def test_a_client_that_stops_reading_delays_nobody(server, client):
         deaf.socket.rcvhwm = 1
         deaf.start("Catch-v0", 64, buffers=1)
         for number in range(deaf.number + 1, 600):  # Over 200 MB of replies.
-            deaf.send(number, {"type": "Step", "buffer": 0}, bytes(64), acknowledged=number - 1)
+            deaf.send(number, {"type": "Step", "buffers": [0]}, bytes(64), acknowledged=number - 1)
             deaf.send(number, {"type": "Look"})
             if number % 100 == 0:
                 start = time.monotonic()

@@ -39,6 +39,12 @@ class Caller:
             "are kept, and the server's log has the cause"
         )
 
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise CallOrderError("the client is closed; connect again")
+        return self._backend
+
     def close(self) -> None:
         with self._lock:
             self._backend = None
@@ -53,8 +59,7 @@ class Caller:
         self, header: bytes, frames: Sequence[Frame], repeatable: bool
     ) -> tuple[bytes, list[Frame]]:
         with self._lock:
-            if (backend := self._backend) is None:
-                raise CallOrderError("the client is closed; connect again")
+            backend = self.backend
             channel = self._idle.pop() if self._idle else None
         reused = channel is not None
         if channel is None:

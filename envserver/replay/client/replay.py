@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver.pool import arguments, spaces
-from envserver.pool.transport import Frame
+from envserver.pool.transport import Backend, Frame
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol.arrays import read_table
@@ -63,6 +63,11 @@ class Replay:
         self.uid = self._description.uid
         self.parameters = self._description.parameters
         self.capacity = self.parameters.capacity
+
+    @property
+    def backend(self) -> Backend:
+        """For envserver's own use: its server."""
+        return self._caller.backend
 
     def __repr__(self) -> str:
         return f"<Replay {self.name!r} of up to {self.capacity:,} rows>"

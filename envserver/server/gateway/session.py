@@ -1,7 +1,6 @@
 """One remote trainer's session: the pool or the replay channel that it holds, and its requests."""
 
 import logging
-import math
 import threading
 import time
 from collections import deque
@@ -13,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from envserver.pool.transport import Channel
+from envserver.protocol import calls, text, wire
 from envserver.protocol import messages as m
-from envserver.protocol import text, wire
 from envserver.protocol.errors import (
     CallOrderError,
     EnvServerError,
@@ -61,7 +60,7 @@ class Session:
         self._settings = settings
         self._report = report
         self._backend = LocalBackend(settings.socket, _COORDINATOR_SECONDS)
-        self._proxy: PoolHandler | None = None
+        self._handler: PoolHandler | None = None
         self._channel: Channel | None = None
         self._inline: deque[_Job] = deque()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
@@ -82,10 +81,10 @@ class Session:
     def accept(self, request: wire.Request | EnvServerError, frames: Sequence[Any]) -> bool:
         """Take the next request. True if `try_inline` must be called for it."""
         self.received += 1
-        job, proxy = _Job(self.received, request, frames), self._proxy
-        if proxy and isinstance(request, wire.Step) and self.answered >= self._barrier:
+        job, handler = _Job(self.received, request, frames), self._handler
+        if handler and isinstance(request, wire.Step) and self.answered >= self._barrier:
             try:
-                proxy.ring(request, frames)
+                handler.ring(request, frames)
                 job.rung, job.frames = True, ()
             except EnvServerError as error:
                 job.request = error
@@ -98,14 +97,14 @@ class Session:
     def try_inline(self, deadline_ns: int) -> Iterator[tuple[int, Outcome]]:
         """The outcomes of the steps that finish by then. The rest go to the thread."""
         while self._inline:
-            job, proxy = self._inline[0], self._proxy
-            assert proxy and isinstance(job.request, wire.Step)
-            if not proxy.is_ready(job.request, deadline_ns - time.monotonic_ns()):
+            job, handler = self._inline[0], self._handler
+            assert handler and isinstance(job.request, wire.Step)
+            if not (outcome := handler.try_finish(job.request, deadline_ns - time.monotonic_ns())):
                 self._slow_steps += 1
                 return self._hand_over()
             self._slow_steps = 0
             self._inline.popleft()
-            yield job.number, proxy.results(job.request)
+            yield job.number, outcome
 
     def end(self) -> None:
         """Free what it holds, whatever its thread is waiting for, then report as number 0."""
@@ -118,8 +117,8 @@ class Session:
             self._report(self, 0, (m.Done(), ()))
 
     def _is_worth_inlining(self) -> bool:
-        assert self._proxy
-        if self._proxy.link.layout.size > _INLINE_BYTES:
+        assert self._handler
+        if self._handler.transport.layout.size > _INLINE_BYTES:
             return False
         return self._slow_steps < _SLOW_STREAK or not self.received % _RETRY_EVERY
 
@@ -143,8 +142,8 @@ class Session:
             if self._channel:
                 self._channel.close()
             try:
-                if self._proxy:
-                    self._proxy.link.close()
+                if self._handler:
+                    self._handler.transport.close()
             except EnvServerError as error:
                 return m.Failure.of(error)
         return m.Done()
@@ -179,23 +178,25 @@ class Session:
                 return self._open(request), ()
             case wire.Tunnel():
                 return wire.Tunnel(), self._tunnel(job.frames)
-        if not self._proxy:
+        if not self._handler:
             raise CallOrderError("this session has no pool; send Open first")
-        if isinstance(request, m.Order):
-            _check_answer_size(request, self._proxy.link.layout.plan, self._settings.max_frame)
+        if isinstance(request, calls.Call):
+            _check_answer_size(
+                request, self._handler.transport.layout.plan, self._settings.max_frame
+            )
         if isinstance(request, wire.Step | wire.Reset) and not job.rung:
-            self._proxy.ring(request, job.frames)
-        return self._proxy.finish(request)
+            self._handler.ring(request, job.frames)
+        return self._handler.finish(request, job.frames)
 
     def _open(self, request: m.Open) -> m.Opened:
-        if self._proxy:
+        if self._handler:
             raise CallOrderError("a session opens one pool, once")
         if request.source:
             raise InvalidRequest("a remote trainer names an env in the catalog, never its source")
         name = f"{self._name} {request.trainer:.100}".rstrip()
-        self._proxy = PoolHandler(self._backend.open(replace(request, trainer=name)))
+        self._handler = PoolHandler(self._backend.open(replace(request, trainer=name)))
         self._name = name
-        return m.Opened(self._proxy.link.layout.plan)
+        return m.Opened(self._handler.transport.layout.plan)
 
     def _tunnel(self, frames: Sequence[Any]) -> list[Any]:
         if not frames:
@@ -205,17 +206,13 @@ class Session:
         return [header, *returned]
 
 
-def _check_answer_size(order: m.Order, plan: Plan, limit: int) -> None:
-    """By naming an env many times, a short order could ask for an answer of any size."""
-    spec, count = plan.spec, len(order.ids or b"") // 8
-    if order.verb == "render":
-        natural, each = 1, math.prod(spec.render_shape or ()) * 3
-    elif order.verb == "get" and order.name in spec.values:
-        natural, each = plan.num_envs, spec.values[order.name].space.nbytes
-    else:
-        natural, each = plan.num_envs, 256 + spec.state_bytes + spec.observation.nbytes
+def _check_answer_size(call: calls.Call, plan: Plan, limit: int) -> None:
+    """By naming an env many times, a short call could ask for an answer of any size."""
+    spec, count = plan.spec, plan.num_envs if call.ids is None else len(call.ids) // 8
+    natural = 1 if isinstance(call, calls.Render) else plan.num_envs
+    each = call.row_bytes(spec) or 256 + spec.state_bytes + spec.observation.nbytes
     if count > natural and count * each > limit:
         raise OutOfCapacity(
-            f"an order for {count:,} envs could be answered by more than {text.size(limit)}; name "
+            f"a call for {count:,} envs could be answered by more than {text.size(limit)}; name "
             "fewer, or raise `envserver serve --max-frame`"
         )

@@ -13,18 +13,17 @@ from msgspec.structs import replace
 from envserver.protocol import messages as m
 from envserver.protocol import planning, text
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
-from envserver.protocol.replay_spec import Origin
 from envserver.protocol.spec import Source
 from envserver.protocol.status import PoolStatus, WorkerStatus
-from envserver.replay.rows import pool_schema
+from envserver.replay.rows import pool_origin, pool_schema
 from envserver.server import memory
 from envserver.server.budget import Budget, pool_bytes
 from envserver.server.monitoring.output import PoolLog
 from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.router import Router
 from envserver.server.workers import Worker
-from envserver.shm import segment
-from envserver.shm.layout import TICKETS, Layout, completed_ticket
+from envserver.shm import mailbox, segment
+from envserver.shm.layout import COUNTS, Layout, completed_commands
 
 _log = logging.getLogger("envserver")
 _Result = TypeVar("_Result")
@@ -32,7 +31,7 @@ _Result = TypeVar("_Result")
 _LEAST_START_SECONDS = 60.0  # A short step_timeout is no reason to cut imports short.
 _MAX_QUICK_CRASHES = 5
 _STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
-_FIRST_STEPS = 4  # More than one, since orders are counted among them.
+_FIRST_STEPS = 4
 _REVIVE = "Call reset() to start the pool again."
 _TOO_OFTEN = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
 
@@ -42,6 +41,7 @@ class ServedPool:
 
     layout: Layout
     segment: BinaryIO
+    mailbox: BinaryIO
 
     def __init__(
         self,
@@ -60,12 +60,11 @@ class ServedPool:
         self._router = router
         self._alert = alert
         self._replay = replay
-        self._recording = True  # As the trainer last asked, for workers that start later.
         self._workers: list[Worker] = []  # By slot.
         self.living: set[Worker] = set()  # With those that are still starting or closing.
         self._restarts: dict[int, asyncio.Task[None]] = {}
         self._quick_crashes: dict[int, int] = {}
-        self._crashed_at: dict[int, int] = {}  # The last ticket that each slot had completed.
+        self._crashed_at: dict[int, int] = {}  # The commands that each slot had completed.
         self._grace: dict[int, float] = {}  # Seconds that a replacement may yet delay a step.
         self._code = _fingerprint(source)
         self._restart_count = self._past_steps = self._past_episodes = 0
@@ -97,11 +96,13 @@ class ServedPool:
         n_step = self._replay.contents.parameters.n_step if self._replay else 0
         budget.reserve(self, pool_bytes(self.layout, n_step), "the pool")
         self.segment = await asyncio.to_thread(segment.create, self.layout.size)
+        self.mailbox = mailbox.create(self.layout.plan.slots)
         self._workers = [first] + [self._spawn() for _ in range(1, self.layout.plan.slots)]
         slots = range(len(self._workers))
         await self._starting(_all([self._attach(slot, loaded=slot == 0) for slot in slots]))
         if self._replay:
-            origin = await self._starting(self._origin(first))
+            tables = m.expect(await self._starting(first.ask(m.ReadTables())), m.Answer).payloads
+            origin = pool_origin(self.layout, tables)
             await self._replay.bind(pool_schema(self.layout), origin)
         await self._starting(_all([self._set_going(slot) for slot in slots]))
 
@@ -114,6 +115,8 @@ class ServedPool:
         await asyncio.gather(*(worker.stop() for worker in workers))
         if hasattr(self, "segment"):
             self.segment.close()
+        if hasattr(self, "mailbox"):
+            self.mailbox.close()
         if self._replay:
             self._replay.pools.discard(self.number)
         if error := next((each.close_error for each in workers if each.close_error), None):
@@ -121,21 +124,6 @@ class ServedPool:
                 f"the pool of {self.request.env} is closed, but not all of its envs are: {error}"
             )
         return None
-
-    async def order(self, request: m.Orders) -> m.Answers:
-        """Every living worker gets its order come what may: the ring makes it wait for one."""
-        if len(request.orders) != len(self._workers):
-            raise InvalidRequest("there must be one order for each worker")
-        if request.orders[0].verb == "record":
-            self._recording = request.orders[0].name == "on"
-        asked = [self._order(s, m.Work(request.number, o)) for s, o in enumerate(request.orders)]
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        if self.failure:
-            raise self.failure.error()
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer
-        return m.Answers(tuple(m.expect(answer, m.Answer) for answer in answers))
 
     async def abort(self, slots: tuple[int, ...]) -> m.Failure | m.Done:
         """Kill the workers that the trainer has given up on. Done says to wait some more."""
@@ -240,7 +228,7 @@ class ServedPool:
             await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded
         )
 
-    async def _attach(self, slot: int, loaded: bool = False, resume: bool = False) -> None:
+    async def _attach(self, slot: int, loaded: bool = False, death: str | None = None) -> None:
         worker, plan = self._workers[slot], self.layout.plan
         spec = plan.spec if loaded else (await self._load(worker, measure=False)).spec
         if m.encode(spec) != m.encode(plan.spec) or _fingerprint(self._source) != self._code:
@@ -248,43 +236,28 @@ class ServedPool:
                 f"{plan.env} differs between two workers; its set-up must not be random, and after "
                 "its file changes you must open a new pool"
             )
-        attach = m.Attach(plan, slot, resume, worker.last_order, self._replay is not None)
-        m.expect(await worker.ask(attach, [self.segment.fileno()]), m.Done)
-
-    async def _origin(self, worker: Worker) -> Origin:
-        layout, spec = self.layout, self.layout.plan.spec
-        payloads = m.expect(await worker.ask(m.ReadTables()), m.Answer).payloads
-        bounds = tuple(layout.action_low), tuple(layout.action_high)
-        return Origin(spec.name, spec.seats, *bounds, dict(zip(spec.tables, payloads, strict=True)))
+        attach = m.Attach(plan, slot, death, self._replay is not None)
+        m.expect(await worker.ask(attach, [self.segment.fileno(), self.mailbox.fileno()]), m.Done)
 
     async def _set_going(self, slot: int) -> None:
         worker, replay = self._workers[slot], self._replay
         if replay:
             assert replay.segment
-            record = m.Record(replace(replay.contents, origin=None), self._recording)
+            record = m.Record(replace(replay.contents, origin=None))
             m.expect(await worker.ask(record, [replay.segment.fileno()]), m.Done)
         worker.death.add_done_callback(lambda _: self._on_exit(slot, worker))
 
     async def _replace(self, slot: int, resume: bool) -> None:
         dead, self._workers[slot] = self._workers[slot], self._spawn()
-        self._workers[slot].last_order = dead.last_order
         self._past_steps += dead.vitals.totals.steps
         self._past_episodes += dead.vitals.totals.episodes
         self._restart_count += 1
-        await self._attach(slot, resume=resume)
+        await self._attach(
+            slot, death=f"{self._describe_death(slot, dead)}\n{_REVIVE}" if resume else None
+        )
         await self._set_going(slot)
 
     # ---- Losing one. ----
-
-    async def _order(self, slot: int, work: m.Work) -> m.FromWorker:
-        while slot in self._restarts:
-            await asyncio.wait([self._restarts[slot]])
-        worker = self._workers[slot]
-        worker.last_order = work.number
-        try:
-            return await worker.ask(work)
-        except WorkerCrashed:
-            raise WorkerCrashed(f"{self._describe_death(slot, worker)}\n{_REVIVE}") from None
 
     def _describe_death(self, slot: int, worker: Worker) -> str:
         envs = self.layout.describe_slot(slot)
@@ -298,7 +271,7 @@ class ServedPool:
             self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
             return
         steady = self._steps_since_crash(slot) >= _STEADY_STEPS
-        self._crashed_at[slot] = completed_ticket(self.segment, slot)
+        self._crashed_at[slot] = completed_commands(self.segment, self.layout.runs_of(slot))
         self._grace[slot] = _LEAST_START_SECONDS
         self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
         if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
@@ -308,8 +281,9 @@ class ServedPool:
         self._restarts[slot] = asyncio.create_task(self._restart(slot))
 
     def _steps_since_crash(self, slot: int) -> float:
-        commands = (completed_ticket(self.segment, slot) - self._crashed_at.get(slot, 0)) % TICKETS
-        return commands / len(self.layout.runs)
+        runs = self.layout.runs_of(slot)
+        commands = completed_commands(self.segment, runs) - self._crashed_at.get(slot, 0)
+        return commands % COUNTS / len(runs)
 
     def _spend_grace(self, slot: int) -> bool:
         """A replacement makes its envs within its first steps, and gets as long as any start."""

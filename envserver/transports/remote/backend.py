@@ -12,7 +12,7 @@ from envserver.protocol.status import Status
 from envserver.shm.layout import Layout
 from envserver.transports.mirror import MirrorTransport
 from envserver.transports.remote.session import RemoteSession
-from envserver.transports.sessions import Call, Session, complete
+from envserver.transports.sessions import Request, Session, complete
 
 
 class RemoteBackend:
@@ -34,7 +34,7 @@ class RemoteBackend:
         session = RemoteSession(*self._way)
         try:
             session.hold()
-            plan = m.expect(complete(session, Call(request))[0], m.Opened).plan
+            plan = m.expect(complete(session, Request(request))[0], m.Opened).plan
             columns = Layout(plan).columns
             row_bytes = max(columns["action"].row_bytes, columns["seed"].row_bytes)
             session.require_frame(plan.num_envs * row_bytes, "a step or a reset of this pool")
@@ -45,7 +45,7 @@ class RemoteBackend:
 
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
         with contextlib.closing(RemoteSession(*self._way)) as session:
-            reply = complete(session, Call(request))[0]
+            reply = complete(session, Request(request))[0]
         return reply if isinstance(reply, Status) else m.expect(reply, m.Envs)
 
     def replay_channel(self) -> "RemoteChannel":
@@ -64,7 +64,7 @@ class RemoteChannel:
 
     def call(self, header: bytes, frames: Sequence[Frame]) -> tuple[bytes, list[Frame]]:
         reply, returned = complete(
-            self._session, Call(wire.Tunnel(), (header, *map(bytes, frames)))
+            self._session, Request(wire.Tunnel(), (header, *map(bytes, frames)))
         )
         m.expect(reply, wire.Tunnel)
         return bytes(returned[0]), [frame.buffer for frame in returned[1:]]

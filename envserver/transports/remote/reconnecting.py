@@ -10,10 +10,10 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from envserver.pool.transport import SLICE_NS, Timeout
 from envserver.protocol import frames, tcp, wire
 from envserver.protocol.access import AccessKey, Endpoint
 from envserver.protocol.errors import OutOfCapacity
+from envserver.protocol.timeouts import SLICE_NS, Timeout
 
 JOINED = zmq.EVENT_HANDSHAKE_SUCCEEDED
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -101,10 +101,12 @@ class ReconnectingSocket:
             frames.send(self._dealer, message)
         self._interrupted = False
 
-    def receive(self) -> list[Any] | None:
-        """None after a slice of time."""
+    def receive(self, wait_ms: int | None = None) -> list[Any] | None:
+        """None after that time, or after a slice."""
         if self._interrupted:
             self.reconnect()
+        if wait_ms is not None and not self._dealer.poll(wait_ms):
+            return None
         self._interrupted = True
         try:
             message = frames.receive(self._dealer)

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable
 
 from envserver.pool.forks import disown_on_fork
-from envserver.pool.transport import Timeout
 from envserver.protocol import messages as m
 from envserver.protocol import text, wire
 from envserver.protocol.access import AccessKey, Endpoint
 from envserver.protocol.errors import AccessDenied, OutOfCapacity, ServerUnavailable
+from envserver.protocol.timeouts import Timeout
 from envserver.transports.handler import Outcome
 from envserver.transports.remote.keepalive import keepalive
 from envserver.transports.remote.reconnecting import (
@@ -23,7 +23,7 @@ from envserver.transports.remote.reconnecting import (
     Silence,
     probe,
 )
-from envserver.transports.sessions import Call, Watch
+from envserver.transports.sessions import Request
 
 _HANDSHAKES = 3  # A server that is there and drops this many has another key.
 _PROBE_SECONDS = 1.0
@@ -40,12 +40,14 @@ class RemoteSession:
 
     def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
         self.address = str(endpoint)
-        self.pending: deque[Call] = deque()
+        self.pending: deque[Request] = deque()
         self._key, self._timeout = key, timeout
         self._talking = threading.RLock()
         self._numbered = self._sent = self._heard = 0
         self._busy = self._closing = self._silent = False
         self._failed_handshakes = self._pulses_ahead = 0
+        self._silence: Silence | None = None
+        self._absence: Timeout | None = None
         self._ended: m.Failure | None = None
         self._endpoint = self._find(endpoint, key)
         self._socket = ReconnectingSocket(self._endpoint, key)
@@ -65,10 +67,12 @@ class RemoteSession:
     def transmit(self) -> None:
         self._talk(self._transmit)
 
-    def settle(self, watch: Watch = None) -> Outcome:
+    def settle(self, wait_ms: int | None = None) -> Outcome | None:
         call = self.pending[0]
         while not call.outcome:
-            self._talk(self._await, call, watch)
+            self._talk(self._await, call, wait_ms)
+            if wait_ms is not None:
+                break
         return call.outcome
 
     def close(self) -> None:
@@ -170,51 +174,51 @@ class RemoteSession:
             if call.outcome or self._ended or (call.number or math.inf) <= self._sent:
                 continue
             if call.number is None:
+                if self._numbered >= self._heard + wire.WINDOW:
+                    return
                 if refusal := self._refusal(call):
                     call.outcome = refusal, ()
                     continue
                 call.number = self._numbered = self._numbered + 1
-            self._socket.send((wire.encode((call.number, self._heard, call.request)), *call.frames))
+            self._socket.send((wire.encode((call.number, self._heard, call.message)), *call.frames))
             self._sent = call.number
 
-    def _await(self, call: Call, watch: Watch) -> None:
-        """Until a message comes, which may be the call's reply."""
-        silence = absence = None
-        while True:
-            if self._sent < self._numbered or not self.pending[-1].number:
-                self._transmit()
-            if call.outcome:
-                return
-            if self._ended:
-                raise self._ended.error()
-            if message := self._socket.receive():
-                number, reply = wire.decode_reply(message[0])
-                if number == call.number:
-                    call.outcome, self._heard = (reply, message[1:]), number
-                    self._pulses_ahead = 0
-                else:
-                    self._hear_other(number, reply)
-                return
-            self._follow_handshakes()
-            if watch:
-                watch()
-            absence = None if self._socket.is_joined else absence or Timeout(self._timeout)
-            if absence and absence.is_spent():
-                absence = None
-                self._check_presence()
-            silence = silence or Silence(self._socket, self._terms.grace_seconds)
-            self._silent = silence.is_spent()
-            if self._silent:
-                raise ServerUnavailable(
-                    f"the server at {self.address} has been silent for "
-                    f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
-                    "check the network, then open a new pool"
-                )
+    def _await(self, call: Request, wait_ms: int | None) -> None:
+        """Take one message, which may be the call's reply, or wait a slice of time for it."""
+        if self._sent < self._numbered or not self.pending[-1].number:
+            self._transmit()
+        if call.outcome:
+            return
+        if self._ended:
+            raise self._ended.error()
+        if message := self._socket.receive(wait_ms):
+            self._silence = self._absence = None
+            number, reply = wire.decode_reply(message[0])
+            if number == call.number:
+                call.outcome, self._heard = (reply, message[1:]), number
+                self._pulses_ahead = 0
+            else:
+                self._hear_other(number, reply)
+            return
+        self._follow_handshakes()
+        self._absence = None if self._socket.is_joined else self._absence or Timeout(self._timeout)
+        if self._absence and self._absence.is_spent():
+            self._absence = None
+            self._check_presence()
+        self._silence = self._silence or Silence(self._socket, self._terms.grace_seconds)
+        self._silent = self._silence.is_spent()
+        if self._silent:
+            self._silence = None
+            raise ServerUnavailable(
+                f"the server at {self.address} has been silent for "
+                f"{self._terms.grace_seconds:g} s, after which it frees a trainer's pools; "
+                "check the network, then open a new pool"
+            )
 
-    def _refusal(self, call: Call) -> m.Failure | None:
-        if not isinstance(call.request, wire.Step):  # Its size was checked when the pool opened.
+    def _refusal(self, call: Request) -> m.Failure | None:
+        if not isinstance(call.message, wire.Step):  # Its size was checked when the pool opened.
             try:
-                sizes = len(wire.encode((2**62, 2**62, call.request))), *map(len, call.frames)
+                sizes = len(wire.encode((2**62, 2**62, call.message))), *map(len, call.frames)
                 self.require_frame(max(sizes), "the request")
             except OutOfCapacity as error:
                 return m.Failure.of(error)

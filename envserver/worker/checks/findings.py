@@ -142,12 +142,16 @@ def _overfilled(bench: Bench) -> Iterator[str]:
     if spec.render_shape:
         bench.doing("render")
         size = math.prod(spec.render_shape) * 3
-        if any(bench.runner.render(first, size + _SPARE_BYTES)[size:]):
+        bench.runner.render(first, row := memoryview(bytearray(size + _SPARE_BYTES)), len(row))
+        if any(row[size:]):
             yield "render writes past the end of its picture"
     bench.doing("get")
     for number, (name, value) in enumerate(spec.values.items()):
         size = value.space.nbytes
-        if value.readable and any(bench.runner.get(first, number, size + _SPARE_BYTES)[size:]):
+        row = memoryview(bytearray(size + _SPARE_BYTES))
+        if value.readable:
+            bench.runner.get(first, row, len(row), number)
+        if any(row[size:]):
             yield f"get writes past the end of the value {name!r}"
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from envserver._native.runner import EnvFailed, Runner
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.spec import EnvSpec, Plan, Source, Space
-from envserver.shm.columns import column_arrays
+from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
 from envserver.worker.forked import run_forked
 from envserver.worker.hosts.c.host import CHost, OwnLibrary
@@ -91,12 +91,12 @@ class Bench:
         """Reset, then step; yield after each. An env's seed and actions follow from its id."""
         self.rows["reset"][:], self.rows["seed"][:] = RESEED, self.ids + 1
         self.doing("reset")
-        self._timed(self.runner.execute, "reset", 0)
+        self._timed(self.runner.execute, "reset")
         yield 0
         self.doing("a step, or the reset after one")
         for step in range(1, steps + 1):
             self._act(step)
-            self._timed(self.runner.execute, "step", 0)
+            self._timed(self.runner.execute, "step")
             yield step
 
     def digests(self) -> list[bytes]:

@@ -54,10 +54,10 @@ def unnamed_log(host: CHost) -> Iterator[str]:
 
 def saved_pointer(bench: Bench) -> Iterator[str]:
     """A word of a snapshot that is an address in this process means nothing in another."""
-    if not (spec := bench.spec).can_snapshot:
+    if (spec := bench.spec).states == "none":
         return
     bench.doing("save")
-    (entry,) = bench.runner.save(bench.ids[:1].tobytes())
+    (entry,) = bench.runner.save(bench.ids[:1].tobytes(), True)
     own = entry[_RUNNER_BYTES + 16 * spec.seats + 4 * (spec.seats > 1) + spec.observation.nbytes :]
     words = np.frombuffer(own, np.uint64, len(own) // 8)
     if any(inside.any() for inside in _within_memory(words)):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from envserver._native.library import Library, is_pufferlib
 from envserver._native.runner import Runner
-from envserver.protocol import messages, text, values
+from envserver.protocol import calls, messages, text, values
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.messages import Answer, Order
+from envserver.protocol.messages import Answer
 from envserver.protocol.spec import Source
 from envserver.shm.layout import Layout
 from envserver.worker.hosts.c import probe
@@ -35,16 +35,20 @@ class CHost:
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
         return self.env.driver(layout)
 
-    def carry_out(self, order: Order, runner: Runner) -> Answer:
-        if order.verb == "log":
-            return Answer(payloads=(values.pack(self.env.take_log()),))
-        if order.verb != "table":
-            raise InvalidRequest(f"{order.verb!r} is for Python envs; use get and put on a C env")
-        if order.name not in self.spec.tables:
-            raise text.unknown("table", order.name, self.spec.tables)
-        assert isinstance(self.env, OwnLibrary)
-        arrays = self.env.library.table(self.spec.tables.index(order.name))
-        return Answer(payloads=(messages.encode(arrays),))
+    def carry_out(self, call: calls.Call, runner: Runner) -> Answer:
+        match call:
+            case calls.Log():
+                return Answer(payloads=(values.pack(self.env.take_log()),))
+            case calls.ReadTable(name):
+                if name not in self.spec.tables:
+                    raise text.unknown("table", name, self.spec.tables)
+                assert isinstance(self.env, OwnLibrary)
+                arrays = self.env.library.table(self.spec.tables.index(name))
+                return Answer(payloads=(messages.encode(arrays),))
+        raise InvalidRequest(f"{type(call).__name__} is not a call that {self.spec.name} takes")
+
+    def take_exception(self) -> None:
+        return None
 
 
 class OwnLibrary:

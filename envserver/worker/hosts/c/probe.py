@@ -64,13 +64,13 @@ def _run(host: LoadedEnv, num_envs: int, seconds: float) -> tuple[int, list[floa
     actions, flags = layout.columns["action"], layout.columns["reset"].offset
     tape, size = _action_tape(layout, num_envs + _TAPE_SLACK), num_envs * actions.row_bytes
     memory[flags : flags + num_envs] = b"\1" * num_envs
-    runner.execute("reset", 0)
+    runner.execute("reset")
     durations: list[float] = []
     start = now = time.perf_counter()
     while not durations or now < start + seconds:
         first = random.randrange(_TAPE_SLACK) * actions.row_bytes
         memory[actions.offset : actions.offset + size] = tape[first : first + size]
-        runner.execute("step", 0)
+        runner.execute("step")
         before, now = now, time.perf_counter()
         durations.append(now - before)
     runner.close()

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from envserver.protocol.spec import ITEM_BYTES, MAX_SEATS, EnvSpec, Space, Value
+from envserver._native.runner import entry_bytes
+from envserver.protocol.spec import ITEM_BYTES, MAX_SEATS, EnvSpec, InfoField, Space, Value
+from envserver.shm.layout import round_up
 
 _Declared = dict[str, Any]
 
@@ -24,9 +26,10 @@ def read_spec(name: str, declared: _Declared, options_digest: str) -> EnvSpec:
     stack = declared["frame_stack"]
     if stack and declared["obs"] and declared["obs"][0]["shape"][:1] != [stack]:
         raise ValueError(".frame_stack must be the length of the first axis of .obs[0]")
+    observation = _observation_space(declared["obs"])
     return EnvSpec(
         name=name,
-        observation=_observation_space(declared["obs"]),
+        observation=observation,
         action=action,
         seats=declared["seats"] or 1,
         max_episode_steps=declared["max_episode_steps"],
@@ -39,11 +42,26 @@ def read_spec(name: str, declared: _Declared, options_digest: str) -> EnvSpec:
         },
         tables=tuple(declared["tables"]),
         render_shape=declared["render_shape"] if declared["has_render"] else None,
-        can_snapshot=declared["has_save"],
+        states="bytes" if declared["has_save"] else "none",
+        state_row_bytes=_state_row_bytes(declared, observation) if declared["plain_state"] else 0,
+        seeding="consecutive" if declared["plain_seeds"] else "hashed",
+        exact_rewards=declared["exact_rewards"],
+        keeps_score=declared["keeps_score"],
+        info=tuple(
+            InfoField(each["name"], each["dtype"], tuple(each["shape"]), each["step_only"])
+            for each in _distinct(declared["info"])
+        ),
         options_digest=options_digest,
         state_bytes=declared["state_size"],
         frame_stack=stack,
     )
+
+
+def _state_row_bytes(declared: _Declared, observation: Space) -> int:
+    """A tag, then the runner's entry. That has the info, and with it a byte for `stepped`."""
+    info = sum(_box(field).nbytes for field in declared["info"]) + bool(declared["info"])
+    size = declared["state_size"] + observation.nbytes + info
+    return 8 + round_up(entry_bytes(size, declared["seats"] or 1), 8)
 
 
 def _distinct(fields: list[_Declared]) -> list[_Declared]:

@@ -38,6 +38,7 @@ class PythonEnvs:
         self.masks: dict[int, bytes] = {}
         self.saved: dict[int, bytes] = {}  # For the runner to copy into a snapshot.
         self.spilled: dict[int, bytes] = {}  # By the first id of the run.
+        self.exception: BaseException | None = None  # The last that stopped the runner.
         self.reset_options: dict[str, Any] | None = None
         self._as_sb3 = adapter == "sb3"
         self.leaves = list(spaces.leaves(plan.spec.observation, broadcast=self._as_sb3))
@@ -137,6 +138,7 @@ class PythonEnvs:
         )
 
     def explain(self, env_id: int, error: BaseException) -> str:
+        self.exception = error
         return faults.explain(f"env {env_id}", error)
 
     def save(self, env_ids: Sequence[int]) -> None:

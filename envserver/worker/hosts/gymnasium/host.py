@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import gymnasium
 
 from envserver._native.python_driver import PythonDriver
 from envserver._native.runner import Runner
-from envserver.protocol import values
+from envserver.protocol import calls, values
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.messages import Answer, Order
+from envserver.protocol.messages import Answer
 from envserver.protocol.spec import VECTOR_OPTION, Source
 from envserver.shm.layout import Layout
 from envserver.worker.hosts.gymnasium import faults, guards, process
@@ -22,6 +23,7 @@ from envserver.worker.hosts.gymnasium.spec import read_spec
 # Timing an env would take steps that nobody asked for. Any Python step is slow beside the trainer's
 # share of it, so a pool gets all the workers that its share of the cores allows.
 _ASSUMED_COST_NS = 1e7
+_ID = struct.Struct("q")
 _THE_POOL_CALLS = ("step", "reset", "close")
 # Any other method may change its env, so no row of a replay may span a call to it.
 _READERS = ("render", "action_masks", "get_wrapper_attr", "has_wrapper_attr", "__str__")
@@ -66,72 +68,78 @@ class PythonHost:
         self._envs = PythonEnvs(
             self._maker, layout.plan, self._source, self._adapter, self._in_trainer
         )
-        self._runs = [runs[slot] for runs in layout.runs]
-        self._driver = PythonDriver(self._envs, slot)
+        self._driver = PythonDriver(self._envs)
         return self._driver.capsule
 
-    def carry_out(self, order: Order, runner: Runner) -> Answer:
-        envs, ids = self._envs, memoryview(order.ids or b"").cast("q").tolist()
-        match order.verb:
-            case "call" | "get_attr" | "has_attr" | "set_attr":
-                return self._reach(order, ids, runner)
-            case "is_wrapped":
-                found = (order.name in _wrapper_classes(env) for env in self._own(ids))
-                return Answer(items=tuple(map(values.pack, found)))
-            case "notes":
-                return Answer(items=tuple(envs.spilled.get(env_id, b"") for env_id in ids))
-            case "reset_options":
-                options = self._unpack(order.payload)
-                self._check_options(options)
-                had, envs.reset_options = envs.reset_options is not None, options
-                return Answer(payloads=(bytes([had]),))
-            case "pickle" if envs.trusted:
+    def carry_out(self, call: calls.Call, runner: Runner) -> Answer:
+        envs, own = self._envs, runner.own(call.ids)
+        match call:
+            case calls.IsWrapped(name):
+                found = (name in _wrapper_classes(self._env(env_id)) for _, env_id in own)
+                return Answer(tuple(map(values.pack, found)))
+            case calls.GetAttr():
+                return self._reach(call, own, runner)
+            case calls.FetchInfos():
+                return Answer(tuple(envs.spilled.get(env_id, b"") for _, env_id in own))
+            case calls.ResetOptions(packed):
+                self._check_options(options := self._unpack(packed))
+                envs.reset_options = options
+                return Answer()
+            case calls.Save(statistics) if envs.trusted:
                 try:
                     with _blaming(self.spec.name):
-                        envs.save(ids)
-                    return Answer(items=tuple(runner.save(order.ids or b"")))
+                        envs.save([env_id for _, env_id in own])
+                    return Answer(tuple(runner.save(call.ids, statistics)))
                 finally:
                     envs.saved.clear()
-            case "log":
+            case calls.Log():
                 return Answer()
-        raise InvalidRequest(f"{order.verb!r} is not something that a Python env does here")
+        raise InvalidRequest(f"{type(call).__name__} is not a call that a Python env takes")
 
-    def _own(self, ids: list[int]) -> list[Env]:
-        for env_id in ids:
-            if not any(0 <= env_id - run.index < run.count for run in self._runs):
-                raise InvalidRequest("the env is another worker's")
-            with _blaming(f"env {env_id}"):  # After a restart, its buffer may not have run yet.
+    def take_exception(self) -> BaseException | None:
+        error, self._envs.exception = self._envs.exception, None
+        return error
+
+    def _env(self, env_id: int) -> Env:
+        if env_id not in self._envs.envs:  # After a restart, its buffer may not have run yet.
+            with _blaming(f"env {env_id}"):
                 self._envs.make(env_id, replacing=True)
-        return [self._envs.envs[env_id] for env_id in ids]
+        return self._envs.envs[env_id]
 
-    def _reach(self, order: Order, ids: list[int], runner: Runner) -> Answer:
+    def _reach(self, call: calls.GetAttr, own: list[tuple[int, int]], runner: Runner) -> Answer:
         """Each item of the answer is a packed result, or empty if the env has no such name."""
-        name, setting, trusted = order.name, order.verb == "set_attr", self._source.trusted
-        if name in _THE_POOL_CALLS and order.verb != "has_attr":
+        name, setting, trusted = call.name, isinstance(call, calls.SetAttr), self._source.trusted
+        if name in _THE_POOL_CALLS and not isinstance(call, calls.HasAttr):
             raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
-        envs = self._own(ids)
-        sent = [self._unpack(each) for each in order.items or [order.payload] * len(ids)]
+        envs = [self._env(env_id) for _, env_id in own]
+        sent = [self._sent(call, place) for place, _ in own]
         if not trusted and name not in guards.open_names(self.spec):
             for env, each in zip(envs, sent, strict=True):
                 guards.check_access(env, name, each, setting)
         results = []
-        for env_id, env, each in zip(ids, envs, sent, strict=True):
+        for (_, env_id), env, each in zip(own, envs, sent, strict=True):
             with _blaming(f"{name!r} of env {env_id}"):
                 if setting:
-                    runner.cut(env_id)
+                    runner.cut(_ID.pack(env_id))
                     env.set_wrapper_attr(name, each)
                     result = None
-                elif order.verb == "has_attr":
+                elif isinstance(call, calls.HasAttr):
                     result = _find(env, name) is not _MISSING
                 elif (result := _find(env, name)) is _MISSING:
                     results.append(b"")
                     continue
-                elif callable(result) and order.verb == "call":
+                elif callable(result) and isinstance(call, calls.CallMethod):
                     if name not in _READERS:
-                        runner.cut(env_id)
+                        runner.cut(_ID.pack(env_id))
                     result = result(*each[0], **each[1])
             results.append(values.pack(result, f"{name!r} of env {env_id}", trusted=trusted))
-        return Answer(items=tuple(results))
+        return Answer(tuple(results))
+
+    def _sent(self, call: calls.GetAttr, place: int) -> Any:
+        """Unpacked anew for each env, so that no two share an object."""
+        if isinstance(call, calls.SetAttr):
+            return self._unpack(call.items[place] if call.items else call.value)
+        return self._unpack(call.arguments) if isinstance(call, calls.CallMethod) else None
 
     def _unpack(self, data: bytes) -> Any:
         with _blaming("reading what was sent"):

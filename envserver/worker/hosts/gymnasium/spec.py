@@ -24,9 +24,11 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
         name=env.spec.id if env.spec else type(env.unwrapped).__name__,
         observation=observation,
         action=action,
-        can_snapshot=source.trusted,
+        states="pickled" if source.trusted else "none",
         options_digest=hashlib.sha256(values.pack(settings)).hexdigest(),
-        python=True,
+        seeding="consecutive",
+        exact_rewards=True,
+        has_attributes=True,
     )
     asked = source.masks not in (None, "off")
     offered = masks.can_be_masked(spec) and (asked or masks.names_the_key(env, observation))

@@ -56,6 +56,7 @@ class PufferLibrary:
             state_bytes=declared["env_bytes"] // agents + 16 * settings.action.size,
             row_multiple=agents,
             resets_itself=True,
+            seeding="strided",
         )
 
     def driver(self, layout: Layout) -> object:

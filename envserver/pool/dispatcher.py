@@ -1,0 +1,115 @@
+"""Commands and calls -> a transport. It remembers a failure until the pool is revived.
+
+A trainer's Pool has one, and so has the handler that holds a pool for a remote trainer.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from envserver.pool import actions as action_checks
+from envserver.pool.transport import Done, Reply, Rows, Transport, Which
+from envserver.protocol import calls
+from envserver.protocol.errors import (
+    CallOrderError,
+    EnvServerError,
+    InvalidRequest,
+    ServerUnavailable,
+    StepTimeout,
+    WorkerCrashed,
+)
+from envserver.shm.arrays import column_arrays
+
+_Result = TypeVar("_Result")
+
+
+class Dispatcher:
+    """`watch` may wrap each wait's test, in order to raise a failure of its own."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.queue, self.layout = transport.queue, transport.layout
+        self.columns = column_arrays(transport.memory, transport.layout)
+        self.failure: EnvServerError | None = None
+        self.watch: Callable[[Done], Done] = lambda done: done
+
+    def flush(self, together: bool) -> None:
+        try:
+            self.transport.flush(together)
+        except (WorkerCrashed, StepTimeout, ServerUnavailable) as error:
+            self._fail(error)
+            raise
+
+    def resend(self, which: Which, actions: object, refusal: tuple[str, int]) -> None:
+        """Convert actions that the queue would not take as they came, or say what is wrong."""
+        if refusal[0] == "order":
+            self.require_playing("stepping")
+            remedy = "drain() or reset() the pool" if which is None else "recv() it"
+            raise CallOrderError(f"buffer {refusal[1]} is still in flight; {remedy} first")
+        spans = [self.layout.buffer_slices[buffer] for buffer in self.queue.buffers_of(which)]
+        rows = action_checks.Rows(spans, self.layout, self.columns)
+        array = action_checks.conform(actions, rows)
+        if again := self.queue.send(which, array):
+            raise action_checks.explain(*again, array, rows)
+
+    def reset(self, flags: Any, seeds: Any, together: bool) -> None:
+        self.columns["reset"][:], self.columns["seed"][:] = flags, seeds
+        self.queue.reset()
+        self.flush(together)
+
+    def wait(self, which: Which) -> None:
+        """Until these buffers are finished."""
+        self.wait_for(lambda patience_ns: self.queue.wait(which, patience_ns), which)
+
+    def wait_for(self, done: Callable[[int], _Result], which: Which = None) -> _Result:
+        """Until `done`, given a patience, returns something true. `which` is all that it needs."""
+        return self.guarded(self.transport.wait, self.watch(done), which)  # type: ignore[no-any-return]
+
+    def call(self, call: calls.Call, rows: Rows | None = None) -> Reply:
+        self.require_alive()
+        size, given = call.row_bytes(self.layout.plan.spec), 0 if rows is None else rows.size
+        count, odd = (self.layout.num_envs, 0) if call.ids is None else divmod(len(call.ids), 8)
+        if odd or len(call.items) not in (0, count) or given != count * size * call.sends_rows:
+            raise InvalidRequest("a call needs int64 ids, and an equal share of its data for each")
+        if not count:
+            return Reply(np.empty((0, size), np.uint8), [], [])
+        table = rows.reshape(count, size) if rows is not None and call.sends_rows else None
+        return self.guarded(self.transport.call, call, table, (count, size))
+
+    def start_over(self) -> None:
+        """Drop what is in flight, and replace what has died."""
+        if self.failure:
+            self.guarded(self.transport.revive)
+            self.failure = None
+        self.wait(None)
+        self.queue.abandon()
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+
+    def require_playing(self, doing: str) -> None:
+        self.require_alive()
+        if not self.queue.playing:
+            raise CallOrderError(f"call reset() before {doing}")
+
+    def require_idle(self, doing: str, playing: bool = True) -> None:
+        if playing:
+            self.require_playing(doing)
+        if (buffer := self.queue.oldest()) >= 0:
+            raise CallOrderError(f"buffer {buffer} is in flight; drain() before {doing}")
+
+    def guarded(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        try:
+            return work(*arguments)
+        except (WorkerCrashed, StepTimeout, ServerUnavailable) as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: EnvServerError) -> None:
+        """Nothing half done is ever returned after a failure."""
+        self.queue.abandon()
+        if self.transport.closed:
+            raise CallOrderError("the pool is closed") from None
+        self.failure = type(error)(*error.args)

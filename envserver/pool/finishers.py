@@ -1,0 +1,73 @@
+"""What Python adds to a batch that the queue has built: nested observations, and infos."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envserver.pool import spaces
+from envserver.pool.batch import Batch
+from envserver.pool.dispatcher import Dispatcher
+from envserver.pool.infos import Info, InfoReader
+from envserver.protocol import calls
+from envserver.protocol.spec import InfoField
+
+Finisher = Callable[[Batch], None]
+
+
+def for_pool(dispatcher: Dispatcher, trusted: bool) -> list[Finisher]:
+    plan = dispatcher.layout.plan
+    spec = plan.spec
+
+    def assemble(batch: Batch) -> None:
+        batch.obs = spaces.assemble(spec.observation, batch.obs)
+        batch.ended.obs = spaces.assemble(spec.observation, batch.ended.obs)
+
+    def fetch(first: int) -> bytes:
+        return dispatcher.call(calls.FetchInfos(ids=np.int64(first).tobytes())).items[0]
+
+    finishers: list[Finisher] = [] if spec.observation.is_leaf else [assemble]
+    if spec.info:
+        finishers.append(_DeclaredInfos(spec.info))
+    if spec.traits:
+        same_step = plan.autoreset == "same_step"
+        finishers.append(InfoReader(same_step, spec.traits.as_gymnasium, trusted, fetch))
+    return finishers
+
+
+class _DeclaredInfos:
+    """A C env's info columns, then the one that says which rows stepped -> Gymnasium's form.
+
+    Keys that the same rows have share one read-only `_key` array.
+    """
+
+    def __init__(self, fields: tuple[InfoField, ...]) -> None:
+        self._names = [field.name for field in fields]
+        self._always = [f"_{field.name}" for field in fields if not field.step_only]
+        self._step_only = [field.name for field in fields if field.step_only]
+        self._marks = [f"_{name}" for name in self._step_only]
+        self._all_present: dict[int, Info] = {}  # By the number of rows.
+
+    def __call__(self, batch: Batch) -> None:
+        batch.info = self._info(batch.info)
+        batch.ended.info = self._info(batch.ended.info) if len(batch.ended.rows) else {}
+
+    def _info(self, columns: tuple[Any, ...]) -> Info:
+        stepped = columns[-1]
+        info = self._present(len(stepped)).copy()
+        info.update(zip(self._names, columns, strict=False))
+        if self._step_only and b"\0" in (flags := stepped.tobytes()):
+            if b"\1" in flags:
+                info.update(dict.fromkeys(self._marks, np.frombuffer(flags, bool)))
+            else:
+                for key in (*self._step_only, *self._marks):
+                    del info[key]
+        return info
+
+    def _present(self, count: int) -> Info:
+        if count not in self._all_present:
+            if len(self._all_present) > 64:
+                self._all_present.clear()
+            every_row = np.frombuffer(b"\1" * count, bool)
+            self._all_present[count] = dict.fromkeys((*self._always, *self._marks), every_row)
+        return self._all_present[count]

@@ -1,0 +1,127 @@
+"""What a trainer reads from its envs, or sets on them, between steps."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver.pool import arguments, spaces
+from envserver.pool.attributes import Attributes
+from envserver.pool.batch import LastEpisodes
+from envserver.pool.dispatcher import Dispatcher
+from envserver.protocol import calls, text, values
+from envserver.protocol.arrays import convert, read_table
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import NOT_HOSTED, EnvSpec, Space
+
+_FIRST_ENV = bytes(8)
+
+
+def last_episodes(dispatcher: Dispatcher) -> LastEpisodes:
+    rows = dispatcher.call(calls.LastEpisodes()).rows
+    lengths, returns = rows.view(np.int64)[:, 0].copy(), rows.view(np.float64)[:, 1:].copy()
+    returns[lengths == 0] = math.nan
+    return LastEpisodes(lengths > 0, returns[:, 0] if returns.shape[1] == 1 else returns, lengths)
+
+
+def log(dispatcher: Dispatcher) -> dict[str, float]:
+    totals: dict[str, list[float]] = {}
+    for payload in dispatcher.call(calls.Log()).payloads:
+        for name, (total, count) in values.unpack(payload).items():
+            sums = totals.setdefault(name, [0.0, 0.0])
+            sums[0] += total
+            sums[1] += count
+    return {name: total / count for name, (total, count) in totals.items() if count}
+
+
+def get(dispatcher: Dispatcher, name: str, env_ids: Any) -> Any:
+    layout = dispatcher.layout
+    if name in layout.plan.spec.tables:
+        if env_ids is not None:
+            raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
+        return read_table(dispatcher.call(calls.ReadTable(name, ids=_FIRST_ENV)).payloads[0])
+    space, ids = _space_of(layout.plan.spec, name), arguments.packed_ids(env_ids, layout.num_envs)
+    rows = dispatcher.call(calls.Get(name, ids=ids)).rows
+    return rows.view(space.dtype).reshape(len(rows), *space.shape)
+
+
+def put(dispatcher: Dispatcher, name: str, value: Any, env_ids: Any) -> None:
+    layout = dispatcher.layout
+    if name in layout.plan.spec.tables:
+        raise InvalidRequest(f"{name!r} is read-only; it is set by open()'s options")
+    space, ids = _space_of(layout.plan.spec, name), arguments.packed_ids(env_ids, layout.num_envs)
+    rows = _fit(name, value, space, layout.num_envs if ids is None else len(ids) // 8)
+    dispatcher.require_idle("put()", playing=False)
+    dispatcher.call(calls.Put(name, ids=ids), np.ascontiguousarray(rows).view(np.uint8))
+
+
+def render(dispatcher: Dispatcher, attributes: Attributes, env_id: int) -> NDArray[np.uint8]:
+    plan = dispatcher.layout.plan
+    env_id = arguments.whole("env_id", env_id, 0, plan.num_envs - 1)
+    if not (plan.spec.render_shape or plan.spec.has_attributes):
+        why = NOT_HOSTED if plan.spec.resets_itself else "it has no render hook"
+        raise InvalidRequest(f"{plan.env} cannot render: {why}")
+    dispatcher.require_playing("render()")
+    if shape := plan.spec.render_shape:
+        return dispatcher.call(calls.Render(ids=np.int64(env_id).tobytes())).rows.reshape(*shape, 3)
+    if (mode := attributes.ask(calls.GetAttr, "render_mode", [env_id])[0]) != "rgb_array":
+        raise InvalidRequest(
+            f"{plan.env} was made with render_mode={mode!r}; for pictures, open it with "
+            'options={"render_mode": "rgb_array"}'
+        )
+    picture = np.asarray(
+        attributes.ask(calls.CallMethod, "render", [env_id], arguments=[(), {}])[0]
+    )
+    if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3:
+        raise InvalidRequest(
+            f"{plan.env}'s render() gave {picture.dtype} of shape {picture.shape}, not uint8 of "
+            "height x width x 3"
+        )
+    return picture
+
+
+def masks(dispatcher: Dispatcher, form: str, out: NDArray[Any] | None) -> NDArray[Any]:
+    """`form` is "dense" or "packed"."""
+    plan = dispatcher.layout.plan
+    if not plan.spec.has_mask:
+        raise InvalidRequest(f"{plan.env} has no action masks; every action is legal")
+    if plan.masks not in (form, "both"):
+        raise InvalidRequest(f'{form} masks are off; open the pool with masks="{form}" or "both"')
+    dispatcher.require_idle("reading the masks")
+    column = dispatcher.columns["mask" if form == "dense" else "mask_bits"]
+    if out is None:
+        return column.copy()
+    fits = isinstance(out, np.ndarray) and (out.shape, out.dtype) == (column.shape, column.dtype)
+    if not fits or not out.flags.writeable:
+        raise InvalidRequest(
+            f"out must be a writable array such as np.empty({column.shape}, np.{column.dtype})"
+        )
+    out[...] = column
+    return out
+
+
+def _space_of(spec: EnvSpec, name: str) -> Space:
+    if name not in spec.values:
+        raise text.unknown("value", name, [*spec.values, *spec.tables])
+    return spec.values[name].space
+
+
+def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
+    """`count` rows of the value's own dtype, refusing whatever the conversion would change."""
+    given = arguments.numeric_array(name, value)
+    if given.shape not in (space.shape, (count, *space.shape)):
+        raise InvalidRequest(
+            f"{name!r} takes shape {space.shape} for all envs alike or {(count, *space.shape)} for "
+            f"each, not {given.shape}"
+        )
+    given = np.broadcast_to(given, (count, *space.shape))
+    rows, kept = convert(given, space.dtype)
+    low, high = spaces.bounds(space)
+    if not (fits := kept & (rows >= low) & (rows <= high)).all():
+        place = tuple(np.argwhere(~fits)[0])
+        raise InvalidRequest(
+            f"{name!r} takes {space.dtype} values from {low[place[1:]]} to {high[place[1:]]}, not "
+            f"{given[place]}"
+        )
+    return rows

@@ -1,0 +1,153 @@
+"""Worker calls: all that a worker does besides steps and resets.
+
+To add one, declare it here, and give it a case in worker/executor.py or in a host's `carry_out`.
+Every transport carries it as it is.
+"""
+
+import functools
+import math
+import operator
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from envserver.protocol import messages as m
+from envserver.protocol import text
+from envserver.protocol.spec import EnvSpec
+
+_Name = Annotated[str, Meta(max_length=200)]
+
+
+class Call(m.Message, kw_only=True, omit_defaults=True):
+    """It goes to the workers that have the envs in `ids`, and an `Answer` comes back.
+
+    Data of one size for each env travels beside it, as rows. Any other goes in `items`.
+    """
+
+    ids: bytes | None = None  # int64s; None for every env.
+    items: tuple[bytes, ...] = ()  # Empty, or one for each env.
+
+    sends_rows: ClassVar[bool] = False  # Otherwise its rows come back.
+    writes_results: ClassVar[bool] = False  # It may change the segment's result columns.
+    lasting: ClassVar[bool] = False  # A dead worker's replacement repeats it.
+
+    def row_bytes(self, spec: EnvSpec) -> int:
+        return 0
+
+
+class LastEpisodes(Call):
+    """A row is an int64 length, then a float64 return for each seat."""
+
+    def row_bytes(self, spec: EnvSpec) -> int:
+        return 8 + 8 * spec.seats
+
+
+class Log(Call):
+    """Each worker's payload maps a field's name to its sum and count."""
+
+
+class Record(Call):
+    """Whether steps feed the pool's replay."""
+
+    on: bool
+    lasting = True
+
+
+class Save(Call):
+    """Each item of the answer is an env's state; with `statistics`, its last episode's too."""
+
+    statistics: bool
+
+
+class Load(Call):
+    """The items are those that `Save` gave. Follow it with a reset of no env."""
+
+    statistics: bool
+    writes_results = True
+
+
+# ---- For C envs. ----
+
+
+class Get(Call):
+    name: _Name
+
+    def row_bytes(self, spec: EnvSpec) -> int:
+        if self.name not in spec.values:
+            raise text.unknown("value", self.name, spec.values)
+        return spec.values[self.name].space.nbytes
+
+
+class Put(Get):
+    sends_rows = writes_results = lasting = True
+
+
+class ReadTable(Call):
+    """The payload lists each array's dtype, shape and bytes."""
+
+    name: _Name
+
+
+class Render(Call):
+    def row_bytes(self, spec: EnvSpec) -> int:
+        return 3 * math.prod(spec.render_shape or (0,))
+
+
+class GetState(Call):
+    """`Save` for states of one size, as rows that start with `tag`."""
+
+    tag: Annotated[int, Meta(ge=0)] = 0
+
+    def row_bytes(self, spec: EnvSpec) -> int:
+        return spec.state_row_bytes
+
+
+class SetState(GetState):
+    sends_rows = writes_results = True
+
+
+# ---- For envs that have attributes. Values are as values.pack makes them. ----
+
+
+class GetAttr(Call):
+    """Each item of the answer is an env's value, or empty if it has none of that name."""
+
+    name: _Name
+
+
+class HasAttr(GetAttr):
+    pass
+
+
+class IsWrapped(GetAttr):
+    """`name` is a wrapper's module and class."""
+
+
+class CallMethod(GetAttr):
+    arguments: bytes  # [args, kwargs]
+
+
+class SetAttr(GetAttr):
+    value: bytes = b""  # For all of the envs, unless there are items.
+    lasting = True
+
+
+class ResetOptions(Call):
+    """What the envs' next resets get as `options`."""
+
+    options: bytes
+    lasting = True
+
+
+class FetchInfos(Call):
+    """Its one id is a spill's first, and the answer's item the infos that had no room."""
+
+
+def _kinds(kind: type[Call]) -> list[type[Call]]:
+    return [each for child in kind.__subclasses__() for each in (child, *_kinds(child))]
+
+
+AnyCall: Any = functools.reduce(operator.or_, _kinds(Call))
+decode_call = msgspec.msgpack.Decoder(AnyCall).decode
+decode_answer = msgspec.msgpack.Decoder(m.Answer | m.Failure).decode

@@ -1,0 +1,132 @@
+"""workers=0: the worker's own executor, run by the trainer's thread as it sends each command."""
+
+import bdb
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from envserver._native.queue import CommandQueue
+from envserver._native.runner import EnvFailed
+from envserver.pool.forks import disown_on_fork
+from envserver.pool.transport import Done, Reply, Rows, Which
+from envserver.protocol import calls, planning, text
+from envserver.protocol import messages as m
+from envserver.protocol.errors import OutOfCapacity, WorkerCrashed
+from envserver.protocol.spec import Source
+from envserver.replay.rows import pool_origin, pool_schema
+from envserver.shm import mailbox, segment
+from envserver.shm.layout import Layout
+from envserver.transports.caller import Caller
+from envserver.transports.connection import Connection
+from envserver.worker.executor import Executor
+from envserver.worker.host import load_host
+
+
+class InProcessTransport:
+    """See Transport. `connection` leads to the server that has the pool's replay, if it has one."""
+
+    name = "in_process"
+    direct = False
+
+    def __init__(
+        self,
+        request: m.Open,
+        source: Source,
+        functions: Sequence[Callable[..., object]],
+        connection: Connection | None,
+    ) -> None:
+        self.closed = False
+        self._envs = contextlib.ExitStack()  # Those of the current executor.
+        self._owned = contextlib.ExitStack()
+        if connection:
+            self._owned.callback(connection.close, m.Close())
+        self._owned.callback(self._envs.close)
+        self._finalizer = weakref.finalize(self, self._owned.close)
+        disown_on_fork(self)
+        try:
+            self._replay = None
+            self._host = load_host(source, request.options, functions)
+            self._reload = partial(
+                load_host, replace(source, spec=self._host.spec), request.options, functions
+            )
+            self.layout = Layout(planning.make_plan(request, self._host.spec, 1))
+            _require_memory(self.layout)
+            self.memory = mmap.mmap(-1, self.layout.size, mmap.MAP_PRIVATE)
+            self.queue = CommandQueue(self.memory, self.layout)
+            with mailbox.create(1) as file:
+                self._mailbox = mailbox.Mailbox(os.dup(file.fileno()))
+            self._caller = Caller(self.layout, self.queue, self._mailbox)
+            self._executor: Executor | None = self._start()
+            if connection and request.replay:
+                origin = pool_origin(self.layout, self._executor.tables())
+                feed = m.Feed(request.replay, pool_schema(self.layout), origin)
+                contents = m.expect(connection.ask(feed, request.step_timeout), m.Feeding).contents
+                self._replay = segment.adopt(os.dup(*connection.descriptors(1))), contents
+                self._executor.record_into(*self._replay)
+        except BaseException:
+            self.close()
+            raise
+
+    def flush(self, together: bool = True) -> None:
+        if not (executor := self._executor):
+            self.revive()
+            return self.flush()
+        try:
+            while executor.serve(0):
+                pass
+        except EnvFailed as error:
+            self._executor = None
+            self.queue.abandon()
+            cause = self._host.take_exception()
+            if cause and (isinstance(cause, bdb.BdbQuit) or not isinstance(cause, Exception)):
+                raise cause from None  # Ctrl-C or the debugger's quit, in the middle of a step.
+            raise WorkerCrashed(
+                f"{self.layout.plan.env} failed: {error}\nCall reset() to start the pool again."
+            ) from cause
+
+    def wait(self, done: Done, which: Which) -> Any:
+        while not (result := done(0)):
+            self.flush()
+        return result
+
+    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
+        return self._caller.call(call, rows, shape, self.flush)
+
+    def revive(self) -> None:
+        """As a new worker would, it makes the envs anew."""
+        self._executor = None
+        self._envs.close()
+        self._host = self._reload()
+        executor = self._start()
+        if self._replay:
+            executor.record_into(*self._replay)
+        self._executor = executor
+
+    def close(self) -> None:
+        self.closed = True
+        self._finalizer()
+
+    def disown(self) -> None:
+        self._finalizer.detach()
+
+    def _start(self) -> Executor:
+        executor = Executor(self._host, self.memory, self.layout, 0, self._mailbox)
+        self._envs.callback(executor.runner.close)
+        self._envs.callback(executor.stop_recording)
+        executor.start()
+        return executor
+
+
+def _require_memory(layout: Layout) -> None:
+    size = layout.size + layout.num_envs * layout.plan.spec.state_bytes
+    if size > (total := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
+        raise OutOfCapacity(
+            f"the pool needs {text.size(size)}, and this machine has {text.size(total)}; open "
+            "fewer envs"
+        )

@@ -1,0 +1,46 @@
+"""A call's ids -> the slots that have those envs; their answers -> one reply."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver.pool.transport import Reply, Rows
+from envserver.protocol import messages as m
+from envserver.protocol.errors import InvalidRequest
+from envserver.shm.layout import Layout
+
+
+class Routes:
+    def __init__(self, layout: Layout) -> None:
+        runs = [(run.index, run.count, run.slot) for runs in layout.runs for run in runs]
+        self._starts, self._counts, self._slots = np.array(runs, np.int64).T.copy()
+        self._every_slot = sorted(set(self._slots.tolist()))
+
+    def slots(self, ids: bytes | None) -> list[int]:
+        """Those that a call goes to."""
+        if ids is None:
+            return self._every_slot
+        slots: list[int] = np.bincount(self.owners(ids)).nonzero()[0].tolist()
+        return slots
+
+    def owners(self, ids: bytes | None) -> NDArray[Any]:
+        """The slot of each env that a call names."""
+        if ids is None:
+            return np.repeat(self._slots, self._counts)
+        listed = np.frombuffer(ids, np.int64)
+        runs = self._starts.searchsorted(listed, "right") - 1
+        strays = (listed - self._starts[runs]).view(np.uint64) >= self._counts[runs].view(np.uint64)
+        if np.count_nonzero(strays):
+            raise InvalidRequest(f"env {listed[strays][0]} is not in this pool")
+        owners: NDArray[Any] = self._slots[runs]
+        return owners
+
+    def join(self, ids: bytes | None, answers: Mapping[int, m.Answer], rows: Rows) -> Reply:
+        """Each slot's items are for its own envs, in the call's order."""
+        items = [item for answer in answers.values() for item in answer.items]
+        if items and len(answers) > 1:
+            own = {slot: iter(answer.items) for slot, answer in answers.items()}
+            items = [next(own[slot]) for slot in self.owners(ids).tolist()]
+        return Reply(rows, items, [each for answer in answers.values() for each in answer.payloads])

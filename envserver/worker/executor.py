@@ -1,0 +1,143 @@
+"""One slot's envs: the command ring -> the runner for steps and resets, `_carry_out` for calls."""
+
+import contextlib
+import functools
+import mmap
+import secrets
+from collections.abc import Iterator
+
+from envserver._native.runner import CALLED, IDLE, EnvFailed, Runner
+from envserver.protocol import calls
+from envserver.protocol import messages as m
+from envserver.protocol.errors import EnvServerError, InvalidRequest, WorkerCrashed
+from envserver.protocol.replay_spec import Contents
+from envserver.shm.layout import Layout
+from envserver.shm.mailbox import Entry, Mailbox
+from envserver.worker.host import Host
+from envserver.worker.recording import Recording
+
+
+class Executor:
+    """A worker runs one, and so does a trainer with workers=0."""
+
+    def __init__(
+        self, host: Host, memory: mmap.mmap, layout: Layout, slot: int, mailbox: Mailbox
+    ) -> None:
+        self._host, self._layout, self._slot = host, layout, slot
+        self._mailbox = mailbox
+        self._death: str | None = None
+        self._failed = False
+        self._recording: Recording | None = None
+        self._rows_to_put: list[Entry] | None = None
+        with self._setting_up():
+            driver = host.driver(memory, layout, slot)
+            self.runner = Runner(memory, layout, slot, driver, secrets.randbits(64))
+        self._replacing = set(self.runner.replacing())
+
+    def start(self, death: str | None = None) -> None:
+        """Make the envs, and skip any commands on the ring.
+
+        Given `death`, the story of the worker that this replaces, take those commands up instead.
+        """
+        self._death = death
+        if death is None:
+            with self._setting_up():
+                self.runner.initialise()
+            while self.runner.complete():
+                pass
+
+    def tables(self) -> tuple[bytes, ...]:
+        """Each of the env's shared tables."""
+        asked = (calls.ReadTable(name) for name in self._host.spec.tables)
+        return tuple(self._host.carry_out(each, self.runner).payloads[0] for each in asked)
+
+    def record_into(self, memory: mmap.mmap, contents: Contents) -> None:
+        """Feed the replay that has this segment."""
+        self._recording = Recording(self.runner, self._layout, self._slot, memory, contents)
+        self._recording.switch(True)
+
+    def serve(self, duration_ns: int) -> bool:
+        """Follow the ring for a while, and say whether more may be waiting. Raises EnvFailed."""
+        try:
+            why = self.runner.serve(duration_ns)
+        except EnvFailed:
+            self._failed = True
+            raise
+        if why == CALLED:
+            self._mailbox.answer(self._slot, self._answer())
+            self.runner.complete()
+        elif why != IDLE:
+            self._take_over({why})
+        return why != IDLE
+
+    def stop_recording(self) -> None:
+        """After a failure the rows are half written, so nothing more is stored from them."""
+        if self._recording and not self._failed:
+            self._recording.switch(False)
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        try:
+            yield
+        except (EnvFailed, EnvServerError) as error:
+            raise InvalidRequest(f"{self._layout.plan.env} could not be set up: {error}") from None
+
+    def _answer(self) -> m.Answer | m.Failure:
+        """A refusal by the env is an InvalidRequest, and the worker lives on."""
+        if not (begun := self._mailbox.begin(self._slot, self.runner.answered + 1)):
+            return m.Failure.of(WorkerCrashed(self._death))
+        if self._replacing:
+            self._take_over(set(self._replacing) if begun[0].writes_results else set())
+        try:
+            return self._carry_out(*begun)
+        except EnvServerError as error:
+            return m.Failure.of(error)
+
+    def _take_over(self, runs: set[int]) -> None:
+        """Set again what was set on the dead worker's envs.
+
+        What writes rows waits for each run's first command: the trainer may be reading them.
+        """
+        if self._rows_to_put is None:
+            journal = list(self._mailbox.journal())
+            self._rows_to_put = [entry for entry in journal if entry[0].writes_results]
+            self._repeat([entry for entry in journal if not entry[0].writes_results])
+        for run in runs:
+            self.runner.take_over(run, functools.partial(self._repeat, self._rows_to_put))
+        self._replacing -= runs
+
+    def _repeat(self, entries: list[Entry]) -> None:
+        for call, rows in entries:
+            with contextlib.suppress(InvalidRequest):  # The trainer heard of it the first time.
+                self._carry_out(call, memoryview(rows))
+
+    def _carry_out(self, call: calls.Call, rows: memoryview) -> m.Answer:
+        runner, spec, ids = self.runner, self._host.spec, call.ids
+        size = call.row_bytes(spec)
+        try:
+            match call:
+                case calls.Get(name):
+                    verb = "put" if call.sends_rows else "get"
+                    if not getattr(spec.values[name], "writable" if verb == "put" else "readable"):
+                        raise InvalidRequest(f"{spec.name} has no {verb} for {name!r}")
+                    getattr(runner, verb)(ids, rows, size, list(spec.values).index(name))
+                case calls.SetState() if size:
+                    runner.set_state(ids, rows, size)
+                case calls.GetState(tag) if size:
+                    runner.get_state(ids, rows, size, tag)
+                case calls.LastEpisodes():
+                    runner.last_episodes(ids, rows)
+                case calls.Render() if size:
+                    runner.render(ids, rows, size)
+                case calls.Save(statistics) if spec.states != "pickled":
+                    return m.Answer(tuple(runner.save(ids, statistics)))
+                case calls.Load(statistics):
+                    runner.load(ids, list(call.items), statistics)
+                case calls.Record(on):
+                    if self._recording:
+                        self._recording.switch(on)
+                case _:
+                    return self._host.carry_out(call, runner)
+        except (EnvFailed, IndexError) as error:
+            raise InvalidRequest(f"{type(call).__name__} failed on {spec.name}: {error}") from None
+        return m.Answer()
