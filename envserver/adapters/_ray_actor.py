@@ -62,7 +62,7 @@ class ServerActor:
         if isinstance(found := self._found, str):
             self._found = found = self._start()
         elif self._process.poll() is not None and not self._stopping:
-            self._watcher.join()  # It ends this process, and Ray asks the next.
+            self._watcher.join()  # It ends this process, and Ray retries on a new actor.
         return found
 
     def ping(self) -> None:

@@ -151,7 +151,7 @@ def _actor_options(bundle: Mapping[str, float]) -> dict[str, Any]:
 
 
 def _stop_gently(actors: Sequence[Any]) -> None:
-    """One that awaits a new node would never answer, so only those that answer a ping are asked."""
+    """Stop the actors that answer a ping. One that awaits a new node would never answer."""
     pings = {actor.ping.remote(): actor for actor in actors}
     answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=_PING_SECONDS)
     for stopped in [pings[ping].stop.options(max_task_retries=0).remote() for ping in answered]:

@@ -39,7 +39,7 @@ class Budget:
             self._measured[holder] = size
 
     def admit(self, holder: object, request: Open) -> None:
-        """Count a new pool, unless it is past a limit that needs no env to check."""
+        """Count a new pool, after checking the limits that do not depend on its env."""
         settings = self._settings
         for asked, limit, noun, flag in (
             (request.num_envs, settings.max_envs_per_pool, "envs in a pool", "max-envs-per-pool"),
@@ -58,7 +58,7 @@ class Budget:
         self._pools.add(holder)
 
     def core_share(self) -> int:
-        """The most workers to give a new pool unasked. It leaves room for those who come later."""
+        """The most workers for a pool that names no number. It leaves room for later pools."""
         cores, others = self._settings.cores, len(self._pools) - 1
         if self._settings.embedded:
             share = cores

@@ -31,7 +31,7 @@ _SAVE_DELAY_SECONDS = 10.0  # At a stop, pools may hold up the saving of replays
 
 
 class Coordinator:
-    """What all leases share."""
+    """The state that all connections share."""
 
     def __init__(self, settings: Settings, catalog: Catalog, router: Router) -> None:
         self.settings = settings
@@ -134,7 +134,7 @@ class Lease:
             reply = m.Failure.of(InvalidRequest(f"the request is malformed: {error}"))
         except OSError as error:
             reply = m.Failure.of(OutOfCapacity(f"the server's system refused: {error}"))
-        except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
+        except Exception as error:  # The trainer is waiting, so even a bug needs a reply.
             _log.exception("a request failed")
             reply = m.Failure.of(EnvServerError(f"the server failed: {error!r}; see its log"))
         self._coordinator.router.send(self._token, number, reply)
@@ -214,7 +214,7 @@ class Lease:
         return m.Feeding(replace(replay.contents, origin=None))
 
     def _alert(self) -> None:
-        with contextlib.suppress(OSError):  # It is gone, or has earlier alerts still to read.
+        with contextlib.suppress(OSError):  # The trainer is gone, or has unread alerts.
             self._lifeline.send(b"!")
 
     def _release(self) -> asyncio.Task[EnvServerError | None]:
@@ -234,7 +234,7 @@ class Lease:
 
 
 async def _to_the_end(task: asyncio.Task[object]) -> None:
-    """Await `task`, and only then give way to a cancellation."""
+    """Await `task`. A cancellation takes effect only after it has finished."""
     try:
         await asyncio.shield(task)
     finally:

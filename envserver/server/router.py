@@ -42,14 +42,14 @@ class Router:
         del self._handlers[token]
 
     def send(self, token: bytes, number: bytes, message: object) -> None:
-        """Never waits: a ROUTER drops what a peer is gone for, or has stopped reading."""
+        """Never waits: a ROUTER drops messages to a peer that is gone or has stopped reading."""
         self._router.send_multipart([token, number, m.encode(message)], zmq.DONTWAIT)
 
     async def route(self) -> None:
         """Runs until cancelled."""
         while True:
             token, *frames = await self._router.recv_multipart()
-            # Any earlier frames began a request that Ctrl-C cut short.
+            # Any frames before the last two are part of a request that Ctrl-C interrupted.
             if len(frames) >= 2 and token in self._handlers:
                 try:
                     self._handlers[token](*frames[-2:])

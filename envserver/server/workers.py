@@ -130,7 +130,7 @@ class Worker:
             del self._awaited[number]
 
     def tell(self, message: m.ToWorker, descriptors: Sequence[int], number: bytes = b"") -> None:
-        """Send to one that has answered before, and await nothing."""
+        """Send without awaiting a reply. The worker must have answered before."""
         if descriptors:
             with contextlib.suppress(ConnectionError):  # Its death is about to be noticed.
                 socket.send_fds(self._lifeline, [b"s"], descriptors)

@@ -70,7 +70,7 @@ class Connection:
             self._read_lifeline()
             while True:
                 if self._dealer in dict(self._poller.poll(SLICE_NS // 1_000_000)):
-                    *answered, body = self._dealer.recv_multipart()  # Ctrl-C may have halved it.
+                    *answered, body = self._dealer.recv_multipart()  # Ctrl-C may have cut it short.
                     if answered == [number]:
                         return m.decode_reply(body)
                 self._read_lifeline()
@@ -78,7 +78,7 @@ class Connection:
                     return None
 
     def take_alert(self) -> bool:
-        """Whether the server has had bad news since the last call. Raises if it is gone."""
+        """Whether the pool has failed since the last call. Raises if the server is gone."""
         with self._talking:
             self._read_lifeline()
             alerted, self._alerted = self._alerted, False

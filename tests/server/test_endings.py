@@ -1,6 +1,7 @@
 """However a pool or a server ends, every env closes and every replay is saved."""
 
 import contextlib
+import functools
 import gc
 import os
 import shutil
@@ -11,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
@@ -117,6 +119,17 @@ def test_a_close_that_hangs_or_crashes_is_reported_and_spares_other_pools(server
         [pid] = worker_pids(client, "stuck")
     assert is_gone(pid) and closed() == [1, 2] and all(pool.closed for pool in pools)
     eventually(lambda: f"(pid {pid}) was killed" in server.log())
+
+
+def test_envs_that_were_made_close_when_a_later_one_cannot_be_made(embedded, tmp_path):
+    def make(number):
+        env = gymnasium.make("CartPole-v1" if number < 2 else "Missing-v0")
+        env.close = (tmp_path / str(number)).touch
+        return env
+
+    with pytest.raises(envserver.InvalidRequest, match="Missing"):
+        embedded.open([functools.partial(make, each) for each in range(3)], workers=1, buffers=1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
 
 
 def test_a_collected_pool_closes_its_envs(server, closed):

@@ -144,7 +144,7 @@ class RemoteSession:
                 )
             if limit.is_spent():
                 raise self._no_answer()
-        list(self._socket.events())  # Nothing is unanswered, so none calls for sending again.
+        list(self._socket.events())  # Discarded: there is no request to send again yet.
         try:
             return m.expect(wire.decode_reply(message[0])[1], wire.Welcome)
         except wire.MALFORMED:
@@ -225,12 +225,12 @@ class RemoteSession:
         return None
 
     def _hear_other(self, number: int, reply: wire.Reply) -> None:
-        """Replies come in order, so news of a later one means that the awaited one was lost."""
+        """Replies come in order, so a pulse that is ahead of them means that one was lost."""
         if isinstance(reply, m.Failure) and not number:
             self._end(f"{self.address}: {reply.message}")
         elif isinstance(reply, wire.Pulse) and reply.answered > self._heard:
             self._pulses_ahead += 1
-            if self._pulses_ahead.bit_count() == 1:  # Ever less often: the last may be on its way.
+            if self._pulses_ahead.bit_count() == 1:  # Back off: a resend may be on its way.
                 self._sent = 0
 
     def _follow_handshakes(self) -> None:
@@ -241,7 +241,7 @@ class RemoteSession:
                 self._end(self._replaced())
 
     def _check_presence(self) -> None:
-        """Silence may be a cut, which can heal. A host that refuses the port has no gateway."""
+        """Raise if the server is certainly gone. A host that is only silent may come back."""
         try:
             probe(self._endpoint, _PROBE_SECONDS)
         except (ConnectionRefusedError, ConnectionResetError):

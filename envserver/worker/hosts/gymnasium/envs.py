@@ -6,7 +6,8 @@ import pickle
 import secrets
 import traceback
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class PythonEnvs:
         self._expects_no_mask = by_default and masks.can_be_masked(plan.spec)
         self._unseeded: set[int] = set()
         self._generators = None if in_trainer else GlobalGenerators()
+        # The runner closes whole runs only, so it leaves those of a run that failed part way.
+        weakref.finalize(self, _close, self.envs, self.envs.keys())
 
     def make(self, env_id: int, replacing: bool) -> None:
         """`replacing` says that this worker takes the place of a dead one."""
@@ -75,10 +78,7 @@ class PythonEnvs:
             self._unseeded.add(env_id)
 
     def close(self, env_id: int) -> None:
-        try:
-            self.envs.pop(env_id).close()
-        except Exception:
-            traceback.print_exc()
+        _close(self.envs, [env_id])
 
     def seed_globals(self, seed: int, env_id: int) -> None:
         """Before a run's part of a reset that seeds every env."""
@@ -160,6 +160,14 @@ class PythonEnvs:
         self._unseeded.discard(env_id)
         if self._generators:
             self._generators.watch()
+
+
+def _close(envs: dict[int, Env], env_ids: Iterable[int]) -> None:
+    for env_id in list(env_ids):
+        try:
+            envs.pop(env_id).close()
+        except (Exception, SystemExit):
+            traceback.print_exc()
 
 
 def _number(name: str, value: Any) -> float:
