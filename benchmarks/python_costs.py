@@ -14,7 +14,7 @@ from envserver._native.runner import Runner
 from envserver.pool.seeds import RESEED
 from envserver.protocol import values
 from envserver.protocol.spec import Plan, Source
-from envserver.shm.columns import column_arrays
+from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
 from envserver.worker.hosts.gymnasium.host import PythonHost
 
@@ -94,10 +94,10 @@ def _worker_loop() -> Measure:
     runner = Runner(memory, layout, 0, host.driver(memory, layout, 0), 0)
     columns = column_arrays(memory, layout)
     columns["reset"][:], columns["seed"][:] = RESEED, range(LAKE_ENVS)
-    runner.execute("reset", 0)
+    runner.execute("reset")
 
     def step_all(actions: np.ndarray, owner: object = host) -> None:  # The host owns the driver.
         columns["action"][:] = actions
-        runner.execute("step", 0)
+        runner.execute("step")
 
     return _cpu_per_step(step_all)

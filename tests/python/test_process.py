@@ -1,6 +1,5 @@
 """What envs share in their process: children, signals and the global random generators."""
 
-import mmap
 import multiprocessing
 import random
 import signal
@@ -14,14 +13,6 @@ import pytest
 from gymnasium import spaces
 
 from envserver import InvalidRequest
-from envserver._native.runner import Runner
-from envserver.client import sources
-from envserver.pool.seeds import RESEED
-from envserver.protocol import values
-from envserver.protocol.spec import Plan
-from envserver.shm.columns import column_arrays
-from envserver.shm.layout import Layout
-from envserver.worker.hosts.gymnasium.host import PythonHost
 from tests.python_envs import Scripted
 
 pytestmark = pytest.mark.native
@@ -153,23 +144,14 @@ def test_seeding_does_not_hide_global_draws_from_a_snapshot(embedded):
             pool.snapshot()
 
 
-def test_a_host_in_the_trainer_leaves_the_process_alone():
+def test_envs_in_the_trainer_leave_its_process_alone(embedded):
     def shared_state():
         hooks = sys.breakpointhook, dict(vars(sys.modules["__main__"]))
         specs = list(map(id, gymnasium.registry.values()))
         return list(sys.path), specs, hooks, random.getstate(), np.random.get_state()[1].tolist()
 
-    made = []
-    functions = [lambda: made.append(Scripted()) or made[-1]]
-    _, source = sources.resolve(functions, embedded=True)
-    before = shared_state()
-    host = PythonHost(source, values.pack({}), in_trainer=True, functions=functions)
-    layout = Layout(Plan(env="test", spec=host.spec, runs=((2,),), first_ids=(0,)))
-    memory = mmap.mmap(-1, layout.size)
-    runner = Runner(memory, layout, 0, host.driver(memory, layout, 0), 0)
-    columns = column_arrays(memory, layout)
-    columns["reset"][:], columns["seed"][:] = RESEED, [5, 6]
-    runner.execute("reset", 0)
-    runner.close()
+    made, before = [], shared_state()
+    with embedded.open(lambda: made.append(Scripted()) or made[-1], 2, workers=0) as pool:
+        pool.reset(seed=5)
     assert [env.np_random_seed for env in made] == [5, 6]
     assert shared_state() == before
