@@ -8,6 +8,8 @@
 #include <numeric>
 #include <stdexcept>
 
+#include <cstring>
+
 extern "C" {
 #include "replay/folder.h"
 }
