@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+_ROOT = Path(__file__).resolve().parent.parent
+
 
 class Child:
     """The parent's end of a process that runs `answer_requests`."""
@@ -34,7 +36,11 @@ class Child:
 
 @contextlib.contextmanager
 def running_child(
-    module: str, *arguments: str, python: Path = Path(sys.executable), cwd: Path | None = None
+    module: str,
+    *arguments: str,
+    python: Path = Path(sys.executable),
+    cwd: Path | None = None,
+    root: Path = _ROOT,
 ) -> Iterator[Child]:
     """Run `python -m module arguments`; it exits when its input is closed, on leaving."""
     with subprocess.Popen(
@@ -43,7 +49,7 @@ def running_child(
         stdout=subprocess.PIPE,
         text=True,
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parent.parent)},
+        env=os.environ | {"PYTHONPATH": str(root)},
     ) as process:
         try:
             yield Child(process)

@@ -58,3 +58,11 @@ def test_ppo_solves_cartpole():
 )
 def test_self_play_beats_a_random_player_from_both_seats(rounds, least):
     assert min(load("self_play").main(rounds, seed=0)) > least
+
+
+@pytest.mark.parametrize(
+    ("games", "simulations", "least"),
+    [(40, 40, 0.9), pytest.param(1000, 200, 0.99, marks=pytest.mark.slow)],
+)
+def test_tree_search_beats_a_random_player(games, simulations, least):
+    assert load("mcts").main(games, simulations, seed=0) >= least
