@@ -2,8 +2,8 @@
 
 The pool runs under its defaults, double-buffered. The echo moves the same bytes each way, with the
 same encryption and two requests in flight, and does nothing else: no envs, no checks, no copies.
-A pool sends a column that is the same for every env as one row, so there are two echoes: one of
-the arrays that the trainer gets, and one of the bytes that were left to cross the wire.
+A pool compresses pictures, and sends a column that is the same for every env as one row. So there
+are two echoes: of the arrays that the trainer gets, and of the bytes that cross the wire.
 Trainer, gateway, worker and both ends' network threads share this machine's cores.
 """
 
@@ -16,6 +16,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import ale_py
+import gymnasium
+
 import envserver
 from benchmarks import peers
 from benchmarks.echo import echo
@@ -26,6 +29,7 @@ from envserver.server import keys
 from envserver.shm.results import Packer, frame_bytes
 
 OURS, ECHO, WIRE_ECHO = "envserver", "echo of its arrays", "echo of its wire bytes"
+PONG = "ALE/Pong-v5"
 CASES = {"cartpole": (peers.CARTPOLE, 8192), "catch": ("Catch-v0", 256)}
 
 
@@ -49,7 +53,7 @@ def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
 def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int, int]:
     """One step of one buffer, on average: the actions, the results, and those as they travel."""
     link, buffers = pool._dispatcher.transport, len(pool.buffer_slices)
-    layout, packer = link.layout, Packer(link.memory, link.layout, 0)
+    layout, packer = link.layout, Packer(link.memory, link.layout, 0, network=True)
     actions = random_actions(int(pool.action_space.n), pool.num_envs)  # type: ignore[attr-defined]
     pool.reset(seed=0)
     whole, packed = [], []
@@ -85,11 +89,27 @@ def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
         report.at_least(f"{name} / best in-process EnvPool", rates[OURS] / best, 10)
 
 
+def pong(report: Report) -> None:
+    """Encrypted, against ale-py's vector env in the trainer's own process."""
+    gymnasium.register_envs(ale_py)
+    with remote_client(encrypted=True) as client, contextlib.ExitStack() as stack:
+        pool = client.open(PONG, 64)
+        sent, _, received = bytes_per_buffer(pool)
+        theirs = stack.enter_context(peers.vector_env(gymnasium.make_vec(PONG, 64)))
+        name = "Pong, 64 envs, encrypted"
+        rates = report.compare(name, {OURS: random_loop(pool).rate, "ale-py": theirs}, seconds=1)
+        size = report.record(name, "on the wire", 2 * (sent + received) / 64, unit="bytes/step")
+    report.under(f"{name}, on the wire", size, 1000, " bytes a step")
+    report.at_least(f"{name} / ale-py in process", rates[OURS] / rates["ale-py"], 2.5)
+
+
 def main() -> None:
-    cases = [*CASES, "plaintext"]
+    cases = [*CASES, "plaintext", "pong"]
     chosen = chosen_cases("remote", cases) or cases
     report = Report("remote")
-    for case in chosen:
+    if "pong" in chosen:
+        pong(report)
+    for case in (each for each in chosen if each != "pong"):
         for env, num_envs in CASES.values() if case == "plaintext" else [CASES[case]]:
             compare(report, env, num_envs, encrypted=case != "plaintext")
     report.finish()

@@ -23,8 +23,9 @@ MAX_FRAMES = 512  # After the header.
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Buffer = Annotated[int, Meta(ge=0, lt=MAX_SMALL_BUFFERS)]
 
-# Of a frame of results: ended episodes, bytes of notes, and a bit for each column that is one row.
-Contents = tuple[_Natural, _Natural, _Natural]
+# Of a frame of results: ended episodes, bytes of infos, a bit for each column that is one row, and
+# if it is compressed, its size before that.
+Contents = tuple[_Natural, _Natural, _Natural, _Natural]
 
 
 # ---- Number 0. ----

@@ -2,25 +2,37 @@
 
 A frame is each result column's rows, then the used rows of each column of the ended table, then
 the notes: end to end, in the layout's order. Rewards and flags are often the same for every env,
-and such a column travels as one row.
+and such a column travels as one row. Frame stacks travel as stacks.py says. A frame that has pixels
+is compressed, where that pays.
 """
 
 import mmap
 from typing import Any
 
+import lz4.block
 import numpy as np
+from numpy.typing import NDArray
 
 from envserver.protocol import wire
+from envserver.shm import stacks
 from envserver.shm.columns import Column
 from envserver.shm.layout import Layout, Run
 
 _NARROW_BYTES = 8  # Wider rows are seldom all alike, and cost more to compare.
 _LONG_COPY_BYTES = 1 << 22
+_LEAST_PIXELS = 1024  # Bytes in one env's uint8 array, for it to be taken as a picture.
+_MOST_COMPRESSED = 1 << 30  # LZ4's blocks are under 2 GiB.
+_RETRY_FRAMES = 32  # After one that did not shrink by a quarter, so many travel as they are.
 _LENGTH_BYTES = 4  # Before a run's notes.
 
 
 def _columns(layout: Layout) -> tuple[list[Column], list[Column]]:
     return layout.of_role("result"), layout.of_role("final")
+
+
+def _stacks(layout: Layout, first_column: memoryview, envs: int) -> NDArray[Any] | None:
+    frames = layout.plan.spec.frame_stack
+    return stacks.view(first_column, envs, frames) if frames > 1 else None
 
 
 def frame_bytes(layout: Layout, envs: int, ended: int) -> int:
@@ -30,17 +42,28 @@ def frame_bytes(layout: Layout, envs: int, ended: int) -> int:
 
 
 class Packer:
-    """Gathers one buffer from all of its workers."""
+    """Gathers one buffer from all of its workers.
 
-    def __init__(self, memory: mmap.mmap, layout: Layout, buffer: int) -> None:
+    If the frames cross a `network`, each is made short, and relies on the one before it arriving.
+    """
+
+    def __init__(self, memory: mmap.mmap, layout: Layout, buffer: int, network: bool) -> None:
         raw, rows = memoryview(memory), layout.buffer_slices[buffer]
         results, endings = _columns(layout)
         runs, notes = layout.runs[buffer], layout.columns.get("notes")
         self._whole = [raw[each.span(rows.start, rows.stop - rows.start)] for each in results]
+        self._stacks = _stacks(layout, self._whole[0], rows.stop - rows.start)
+        self._network = network
+        self._stacks_sent: NDArray[Any] | None = None
+        self._compresses = network and any(
+            each.dtype == "uint8" and each.row_bytes >= _LEAST_PIXELS for each in results
+        )
+        self._plain_frames = 0
         self._narrow = [
             (place, view, view[size:], view[:size])
             for place, (column, view) in enumerate(zip(results, self._whole, strict=True))
             if place < wire.MAX_UNIFORM and (size := column.row_bytes) <= _NARROW_BYTES and view
+            if place or self._stacks is None
         ]
         self._is_long = sum(map(len, self._whole)) > _LONG_COPY_BYTES
         self._endings = [
@@ -57,14 +80,35 @@ class Packer:
             if rows.tobytes().startswith(later_rows):
                 pieces[place] = first_row
                 uniform |= 1 << place
+        if self._stacks is not None:
+            pieces[:1] = stacks.encode(self._stacks, self._stacks_sent)
+            self._stacks_sent = self._stacks.copy() if self._network else None
         if total := sum(ended):
             pieces += [rows[: ended[slot] * size] for slot, rows, size in self._endings]
         for area in self._notes:
             pieces.append(area[_LENGTH_BYTES:][: int.from_bytes(area[:_LENGTH_BYTES], "little")])
             noted += len(pieces[-1])
-        if self._is_long:  # NumPy lets other threads run meanwhile.
-            return (total, noted, uniform), np.concatenate([np.asarray(each) for each in pieces])
-        return (total, noted, uniform), b"".join(pieces)
+        # NumPy lets other threads run meanwhile.
+        frame: Any = (
+            np.concatenate([*map(np.asarray, pieces)]) if self._is_long else b"".join(pieces)
+        )
+        if self._compresses and (shorter := self._compress(frame)):
+            return (total, noted, uniform, len(frame)), shorter
+        return (total, noted, uniform, 0), frame
+
+    def start_over(self) -> None:
+        """The frames so far may not have been read."""
+        self._stacks_sent = None
+
+    def _compress(self, frame: Any) -> bytes | None:
+        if self._plain_frames or len(frame) > _MOST_COMPRESSED:
+            self._plain_frames = max(self._plain_frames - 1, 0)
+            return None
+        shorter: bytes = lz4.block.compress(frame, store_size=False)
+        if 4 * len(shorter) > 3 * len(frame):
+            self._plain_frames = _RETRY_FRAMES
+            return None
+        return shorter
 
 
 class Unpacker:
@@ -75,6 +119,10 @@ class Unpacker:
         self._count = run.count
         self._whole = [(raw[each.span(run.row, run.count)], each.row_bytes) for each in results]
         self._endings = [(raw[each.span(run.row, run.count)], each.row_bytes) for each in endings]
+        self._stacks = _stacks(layout, self._whole[0][0], run.count)
+        self._decoded: tuple[object, tuple[NDArray[Any], int]] | None = None  # With its frame.
+        if self._stacks is not None:
+            del self._whole[0]
         self._ending_bytes = frame_bytes(layout, 0, 1)
         notes = layout.columns.get("notes")
         self._notes = raw[notes.span(run.row, run.count) if notes else slice(0)]
@@ -85,7 +133,12 @@ class Unpacker:
 
     def unpack(self, contents: wire.Contents, frame: Any) -> None:
         """Doing it again changes nothing. A frame that does not fit raises ValueError."""
-        (ended, noted, uniform), frame, at = contents, memoryview(frame), 0
+        (ended, noted, uniform, whole), given, at = contents, frame, 0
+        frame = memoryview(_decompress(frame, whole) if whole else frame)
+        if self._stacks is not None:
+            if not self._decoded or self._decoded[0] is not given:  # It reads the rows' old values.
+                self._decoded = given, stacks.decode(frame, self._stacks)
+            (self._stacks[...], at), uniform = self._decoded[1], uniform >> 1
         for rows, size in self._whole:
             if uniform & 1:
                 rows[:] = frame[at : at + size].tobytes() * self._count
@@ -105,3 +158,10 @@ class Unpacker:
         if self._notes:
             self._notes[_LENGTH_BYTES : _LENGTH_BYTES + noted] = frame[at:]
             self._notes[:_LENGTH_BYTES] = noted.to_bytes(_LENGTH_BYTES, "little")
+
+
+def _decompress(frame: Any, size: int) -> bytes:
+    try:
+        return lz4.block.decompress(frame, min(size, _MOST_COMPRESSED))  # type: ignore[no-any-return]
+    except lz4.block.LZ4BlockError as error:
+        raise ValueError(error) from None

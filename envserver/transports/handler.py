@@ -21,12 +21,12 @@ PoolRequest = Command | wire.Collect | wire.Look | calls.Call | m.Revive
 class PoolHandler:
     """Trusts no request. One thread may `ring` while another is in `finish` for an earlier step."""
 
-    def __init__(self, transport: LocalTransport) -> None:
+    def __init__(self, transport: LocalTransport, network: bool) -> None:
         self.transport = transport
         self._dispatcher = Dispatcher(transport)
         self._queue, self._layout = transport.queue, transport.layout
         self._packers = {
-            buffer: Packer(transport.memory, self._layout, buffer)
+            buffer: Packer(transport.memory, self._layout, buffer, network)
             for buffer in self._queue.buffers_of(None)
         }
         if len(self._packers) > 1:
@@ -58,6 +58,8 @@ class PoolHandler:
         """Await a command that was rung, or carry out any other request."""
         dispatcher = self._dispatcher
         if isinstance(request, m.Revive):
+            for packer in self._packers.values():
+                packer.start_over()
             dispatcher.start_over()
             return m.Done(), ()
         dispatcher.require_alive()

@@ -62,7 +62,7 @@ class LocalSession:
     def __init__(self, transport: LocalTransport, address: str) -> None:
         self.address = address
         self.pending: deque[Request] = deque()
-        self._handler = PoolHandler(transport)
+        self._handler = PoolHandler(transport, network=False)
         self._queue = transport.queue
 
     def transmit(self) -> None:

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
+from envserver.adapters.device_vector import _each_row
 
 from envserver import EnvServerError
-from envserver.adapters.device_vector import _each_row
 from envserver.gpu import cuda
 
 

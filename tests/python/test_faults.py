@@ -162,13 +162,17 @@ def test_reaching_a_restarted_env_leaves_waiting_results_alone(embedded):
         assert pool.step([0, 0]).restarted.tolist() == [True, False]
 
 
-def test_a_restart_never_drops_reset_options_silently(embedded, tmp_path):
+def test_a_worker_that_dies_in_a_reset_is_replaced_by_one_with_its_options(embedded, tmp_path):
+    class Fused(Flaky):
+        def reset(self, *, seed=None, options=None):
+            self.options = options
+            return super().reset(seed=seed, options=options)
+
     (fuse := tmp_path / "fuse").touch()
-    with embedded.open(Flaky, workers=1, on_crash="restart") as pool:
-        with pytest.raises(WorkerCrashed, match="did not get the options"):
-            pool.reset(options={"fuse": str(fuse)})
+    with embedded.open(Fused, workers=1, on_crash="restart") as pool:
         pool.reset(options={"fuse": str(fuse)})
-        assert pool.step([0]).reward == 1
+        assert not fuse.exists() and pool.get_attr("options") == ({"fuse": str(fuse)},)
+        assert pool.step([2]).restarted.all() and pool.get_attr("options") == (None,)
 
 
 @pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])

@@ -112,8 +112,8 @@ def test_a_port_with_no_gateway_is_named():
 
 def test_a_version_mismatch_says_what_to_upgrade(server):
     with RawClient(server) as raw:
-        assert "upgrade envserver on the client" in raw.manage("Hello", version=0)["message"]
-        assert "upgrade envserver on the server" in raw.manage("Hello", version=2, new=1)["message"]
+        assert "upgrade envserver on the client" in raw.manage("Hello", version=1)["message"]
+        assert "upgrade envserver on the server" in raw.manage("Hello", version=3, new=1)["message"]
 
 
 class Toucher:

@@ -170,7 +170,7 @@ def test_every_env_has_one_server_and_each_server_its_share(envs, buffers, unit,
     shares = list(multi.split(request, cores, unit))
     for share, count in zip(shares, cores, strict=True):
         assert abs((share.num_envs if share else 0) / unit - envs * count / sum(cores)) < 1
-    whole = planning.split_buffers(envs * unit, buffers, unit)
+    whole = planning.split_buffers(request, 1, unit)
     for buffer, (size, at) in enumerate(zip(whole.sizes, whole.first_ids, strict=True)):
         for share in filter(None, shares):
             assert share.shard.first_ids[buffer] == at and share.shard.sizes[buffer] % unit == 0

@@ -39,7 +39,7 @@ def test_a_client_written_from_the_specification_steps_a_pool(server):
     with RawClient(server) as raw:
         raw.start("countdown", 3, buffers=1)
         body, [frame] = raw.ask("Step", bytes([2, 1, 0]), buffers=[0])
-        assert body == {"type": "Results", "buffers": [0], "contents": [[1, 0, 0b1000]]}
+        assert body == {"type": "Results", "buffers": [0], "contents": [[1, 0, 0b1000, 0]]}
         expected = [
             np.int32([[0, 1, 0], [1, 0, 1], [2, 0, 1]]),  # obs.0
             np.float32([12, 11, 10]),

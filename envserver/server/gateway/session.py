@@ -194,7 +194,9 @@ class Session:
         if request.source:
             raise InvalidRequest("a remote trainer names an env in the catalog, never its source")
         name = f"{self._name} {request.trainer:.100}".rstrip()
-        self._handler = PoolHandler(self._backend.open(replace(request, trainer=name)))
+        self._handler = PoolHandler(
+            self._backend.open(replace(request, trainer=name)), network=True
+        )
         self._name = name
         return m.Opened(self._handler.transport.layout.plan)
 
