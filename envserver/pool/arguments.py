@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import sys
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +41,7 @@ def choice(name: str, value: _Choice, choices: tuple[_Choice, ...]) -> _Choice:
 
 def numeric_array(name: str, value: object) -> NDArray[Any]:
     """Booleans, integers or floats, from anything that NumPy can read them from."""
-    if np.ma.is_masked(value):
+    if hasattr(value, "mask") and np.ma.is_masked(value):  # Importing np.ma takes 0.1 s.
         raise InvalidRequest(f"{name} must have no masked entries")
     try:
         array = np.asarray(value)
@@ -57,6 +58,13 @@ def packed_ids(value: object, num_envs: int) -> bytes | None:
     """A sequence of env ids, as a call takes them. None means all."""
     if value is None:
         return None
+    if (
+        type(value) is list
+        and len(value) == 1
+        and type(value[0]) is int
+        and 0 <= value[0] < num_envs
+    ):
+        return value[0].to_bytes(8, sys.byteorder)
     ids = numeric_array("env_ids", value)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidRequest(f"env_ids must be a sequence of integers, not {value!r:.60}")

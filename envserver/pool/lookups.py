@@ -1,5 +1,6 @@
 """What a trainer reads from its envs, or sets on them, between steps."""
 
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import NOT_HOSTED, EnvSpec, Space
 
 _FIRST_ENV = bytes(8)
+_bounds = functools.lru_cache(64)(spaces.bounds)
 
 
 def last_episodes(dispatcher: Dispatcher) -> LastEpisodes:
@@ -53,7 +55,7 @@ def put(dispatcher: Dispatcher, name: str, value: Any, env_ids: Any) -> None:
     space, ids = _space_of(layout.plan.spec, name), arguments.packed_ids(env_ids, layout.num_envs)
     rows = _fit(name, value, space, layout.num_envs if ids is None else len(ids) // 8)
     dispatcher.require_idle("put()", playing=False)
-    dispatcher.call(calls.Put(name, ids=ids), np.ascontiguousarray(rows).view(np.uint8))
+    dispatcher.call(calls.Put(name, ids=ids), rows.view(np.uint8))
 
 
 def render(dispatcher: Dispatcher, attributes: Attributes, env_id: int) -> NDArray[np.uint8]:
@@ -115,13 +117,16 @@ def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
             f"{name!r} takes shape {space.shape} for all envs alike or {(count, *space.shape)} for "
             f"each, not {given.shape}"
         )
-    given = np.broadcast_to(given, (count, *space.shape))
     rows, kept = convert(given, space.dtype)
-    low, high = spaces.bounds(space)
-    if not (fits := kept & (rows >= low) & (rows <= high)).all():
+    low, high = _bounds(space)
+    fits = kept & (rows >= low) & (rows <= high)
+    if np.count_nonzero(fits) < fits.size:
+        given, fits = (np.broadcast_to(each, (count, *space.shape)) for each in (given, fits))
         place = tuple(np.argwhere(~fits)[0])
         raise InvalidRequest(
             f"{name!r} takes {space.dtype} values from {low[place[1:]]} to {high[place[1:]]}, not "
             f"{given[place]}"
         )
-    return rows
+    table = np.empty((count, *space.shape), space.dtype)
+    table[...] = rows
+    return table

@@ -1,5 +1,7 @@
 """A call's ids -> the slots that have those envs; their answers -> one reply."""
 
+import bisect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +16,9 @@ from envserver.shm.layout import Layout
 
 class Routes:
     def __init__(self, layout: Layout) -> None:
-        runs = [(run.index, run.count, run.slot) for runs in layout.runs for run in runs]
+        self._runs = runs = [
+            (run.index, run.count, run.slot) for runs in layout.runs for run in runs
+        ]
         self._starts, self._counts, self._slots = np.array(runs, np.int64).T.copy()
         self._every_slot = sorted(set(self._slots.tolist()))
 
@@ -22,6 +26,11 @@ class Routes:
         """Those that a call goes to."""
         if ids is None:
             return self._every_slot
+        if len(ids) == 8:  # For one env, NumPy would take longer than the call does.
+            env_id = int.from_bytes(ids, sys.byteorder)
+            index, count, slot = self._runs[bisect.bisect(self._runs, (env_id + 1,)) - 1]
+            if 0 <= env_id - index < count:
+                return [slot]
         slots: list[int] = np.bincount(self.owners(ids)).nonzero()[0].tolist()
         return slots
 

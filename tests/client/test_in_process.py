@@ -125,3 +125,14 @@ def test_a_python_envs_state_goes_into_any_env(client):
         np.testing.assert_array_equal(pool.step([1] * 3).obs[:2], [expected] * 2)
         with pytest.raises(InvalidRequest, match="cut short"):
             pool.set_state(states[:, :-64])
+
+
+def test_a_pool_that_is_left_open_closes_each_env_once_at_exit():
+    program = (
+        "import envserver, gymnasium\n"
+        "class Noisy(gymnasium.Wrapper):\n"
+        "    close = lambda self: print('closed')\n"
+        "envs = envserver.make_vec(lambda: Noisy(gymnasium.make('Taxi-v4')), 2, workers=0)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["closed"] * 2, "")

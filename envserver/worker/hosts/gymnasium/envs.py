@@ -163,7 +163,7 @@ class PythonEnvs:
 
 
 def _close(envs: dict[int, Env], env_ids: Iterable[int]) -> None:
-    for env_id in list(env_ids):
+    for env_id in [each for each in env_ids if each in envs]:  # At exit, two finalizers call it.
         try:
             envs.pop(env_id).close()
         except (Exception, SystemExit):
