@@ -58,5 +58,19 @@ foreach(source ${env_sources})
   install(TARGETS ${CMAKE_MATCH_1} LIBRARY DESTINATION envserver/_native/envs)
 endforeach()
 
+file(GLOB atari_sources CONFIGURE_DEPENDS native/envs/atari/*.c)
+add_library(atari MODULE ${atari_sources} native/runtime/width.c)
+set_target_properties(atari PROPERTIES PREFIX "")
+target_include_directories(atari PRIVATE native/runtime)
+target_link_libraries(atari PRIVATE flags)
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  # Keep the interpreter's handlers apart, each with a jump of its own, and its state in registers.
+  set(threaded -fno-gcse -fno-crossjumping -fno-tree-tail-merge -fno-tree-vectorize -fira-region=one)
+  set_source_files_properties(native/envs/atari/threaded.c PROPERTIES COMPILE_OPTIONS
+                              "${threaded};$<$<NOT:$<BOOL:${ENVSERVER_SANITIZE}>>:-O2>")
+  target_compile_options(atari PRIVATE -fno-var-tracking-assignments)
+endif()
+install(TARGETS atari LIBRARY DESTINATION envserver/_native/envs/atari)
+
 install(DIRECTORY native/include DESTINATION envserver/_native)
 install(DIRECTORY native/pufferlib DESTINATION envserver/_native OPTIONAL)

@@ -6,6 +6,8 @@ x-image: &image
   build:
     context: .
     dockerfile: docker/Dockerfile
+    args:
+      PACKAGES: ${ENVSERVER_PACKAGES:-} # ale-py, for the Atari games
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

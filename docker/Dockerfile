@@ -6,7 +6,7 @@ ENV PATH=/opt/envserver/bin:$PATH
 COPY pyproject.toml CMakeLists.txt README.md LICENSE /source/
 COPY native /source/native
 COPY envserver /source/envserver
-# Whatever else the envs need, such as "gymnasium[atari]".
+# Whatever else the envs need, such as "ale-py" for the Atari games.
 ARG PACKAGES=""
 RUN pip install --no-cache-dir /source $PACKAGES
 

@@ -17,10 +17,11 @@ from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
 from envserver.pool.pool import Pool
 from envserver.pool.seeds import Seed
-from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.errors import EnvServerError, InvalidRequest, WorkerCrashed
 
 _BAR_AFTER_SECONDS = 0.5
 _BAR_EVERY_SECONDS = 0.1
+_WHOLE_GAMES = "whole_games"
 
 
 class Evaluation(Struct, eq=False):
@@ -73,14 +74,32 @@ def evaluate(
     require_free(pool)
     quota = Quota(pool, episodes_per_env)
     loop = Loop(pool, combine(pool, policy), quota, None)
-    first = pool.reset(seed)
     shown = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     bar = _bar(loop, quota.owed, bool(progress)) if shown else contextlib.nullcontext()
-    with pool.unrecorded(), bar:
-        loop.run(first)
+    with _playing_whole_games(pool):
+        first = pool.reset(seed)
+        with pool.unrecorded(), bar:
+            loop.run(first)
     if loop.lost:
         log.warning("crashes cost %d episodes, so long ones may be under-counted", loop.lost)
     return Evaluation(quota.returns, quota.lengths, loop.lost)
+
+
+@contextlib.contextmanager
+def _playing_whole_games(pool: Pool) -> Iterator[None]:
+    """An env that would end its games early, as Atari's episodic_life does, offers this value."""
+    if not pool.plan.spec.keeps_score or _WHOLE_GAMES not in pool.plan.spec.values:
+        yield
+        return
+    pool.drain()
+    pool.put(_WHOLE_GAMES, True)
+    try:
+        yield
+        if not pool.get(_WHOLE_GAMES).all():
+            raise WorkerCrashed("a restarted worker cut its games short; evaluate again")
+    finally:
+        with contextlib.suppress(EnvServerError):
+            pool.put(_WHOLE_GAMES, False)
 
 
 @contextlib.contextmanager

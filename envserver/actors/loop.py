@@ -13,7 +13,7 @@ from envserver.actors import rows
 from envserver.actors.experience import Decision, Experience
 from envserver.actors.gate import Gate
 from envserver.actors.queues import unblocked_by_stop
-from envserver.actors.quota import Quota
+from envserver.actors.quota import Quota, whole_games
 from envserver.actors.seats import Policy
 from envserver.actors.sent import SentByBuffer, SentByEnv
 from envserver.pool.batch import Batch
@@ -94,7 +94,8 @@ class Loop:
         while not gate.attention or self._may_go_on():
             batch = recv()
             self.steps += len(batch.env_ids)
-            self.episodes += len(batch.ended.rows)
+            if len(batch.ended.rows):
+                self.episodes += len(whole_games(batch.ended))
             send(batch.buffer, policy(batch))
             self.loops += 1
 
@@ -124,8 +125,8 @@ class Loop:
             real = counted if live is None else _both(counted, live)
             self.steps += len(batch.env_ids) if real is None else int(np.count_nonzero(real))
             experience = decision and decision.outcome(batch, real)
-        if endings := len(batch.ended.rows):
-            self.episodes += quota.add(batch.ended) if quota else endings
+        if len(batch.ended.rows):
+            self.episodes += quota.add(batch.ended) if quota else len(whole_games(batch.ended))
             self._trace("buffer %s: finished episodes, %d so far", batch.buffer, self.episodes)
         if experience and self._on_experience and len(experience.env_ids):
             self._trace("buffer %s: handing over experience", batch.buffer)
@@ -134,7 +135,7 @@ class Loop:
             self.gate.enter()
 
     def _decide(self, batch: Batch) -> Any:
-        live = ~_finished(batch) if self._mode == "next_step" else None
+        live = ~_awaiting_reset(batch) if self._mode == "next_step" else None
         decision = Decision(batch) if self._on_experience else None
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
         actions = self._policy(batch)
@@ -175,3 +176,10 @@ def _finished(batch: Batch) -> _Flags:
     terminated: _Flags = rows.on_host("terminated", batch.terminated)
     truncated: _Flags = rows.on_host("truncated", batch.truncated)
     return terminated | truncated
+
+
+def _awaiting_reset(batch: Batch) -> _Flags:
+    finished = _finished(batch)
+    if batch.ended.game_over is not None:
+        finished[batch.ended.rows] = rows.on_host("game_over", batch.ended.game_over)
+    return finished

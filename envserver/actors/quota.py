@@ -1,13 +1,22 @@
 """Each env's first few episodes."""
 
 import numpy as np
+from numpy.typing import NDArray
 
+from envserver.actors import rows
 from envserver.pool import arguments
 from envserver.pool.batch import Ended
 from envserver.pool.pool import Pool
 from envserver.protocol.errors import InvalidRequest
 
 _MAX_EPISODES = 1 << 28
+
+
+def whole_games(ended: Ended) -> NDArray[np.intp]:
+    """The rows of `ended` whose returns are final: all, unless a game goes on past its episode."""
+    if ended.game_over is None:
+        return np.arange(len(ended.rows))
+    return np.flatnonzero(rows.on_host("game_over", ended.game_over))
 
 
 class Quota:
@@ -30,7 +39,8 @@ class Quota:
 
     def add(self, ended: Ended) -> int:
         """Record the episodes that are still owed, and return how many there were."""
-        kept = np.flatnonzero(self.counting[ended.env_ids])
+        kept = whole_games(ended)
+        kept = kept[self.counting[ended.env_ids[kept]]]
         if len(kept):
             ids = ended.env_ids[kept]
             numbers = self._counts[ids]

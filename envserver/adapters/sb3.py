@@ -244,7 +244,8 @@ class PoolVecEnv(VecEnv):
                 info["terminal_observation"] = rows.take(final_obs, row)
             # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
             unseen = "episode" not in info and length == self.pool.plan.max_episode_steps
-            if not self._own_monitor or (unseen and not ended.terminated[row]):
+            goes_on = ended.game_over is not None and not ended.game_over[row]
+            if not (self._own_monitor or goes_on) or (unseen and not ended.terminated[row]):
                 info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
             if "episode" in info:
                 self._log_episode(info, seconds)

@@ -18,11 +18,11 @@ def envs(
 ) -> None:
     """List the envs that can be opened by name."""
     from envserver._native.library import Library
-    from envserver.envs import basic
+    from envserver.envs import atari, basic
     from envserver.envs.family import LIBRARIES
 
     builtins = {name: Library(str(LIBRARIES / f"{name}.so")) for name in basic.names()}
-    names = list(builtins)
+    names = [*builtins, *atari.names()]
     if address:
         with envserver.connect(address, key) as client:
             names = client.envs()
@@ -30,6 +30,9 @@ def envs(
     for name in lines.keys() & builtins.keys():
         options = ", ".join(option["name"] for option in builtins[name].options())
         lines[name] = f"{builtins[name].summary}." + (f" Options: {options}." if options else "")
+    if atari.GAMES.keys() & lines.keys():
+        lines = {name: line for name, line in lines.items() if name not in atari.GAMES}
+        lines["ALE/Pong-v5"] = f"One of {len(atari.GAMES)} Atari games, under ale-py's ids."
     lines["gym:ID"] = "Any Gymnasium env, such as gym:Taxi-v4."
     for name, line in lines.items():
         typer.echo(f"{name:<{max(map(len, lines))}}  {line}")

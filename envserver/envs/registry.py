@@ -1,11 +1,11 @@
 """An id -> the built-in env behind it."""
 
-from envserver.envs import basic
+from envserver.envs import atari, basic
 from envserver.envs.family import Family
 from envserver.protocol import text
 from envserver.protocol.spec import Source
 
-FAMILIES: tuple[Family, ...] = (basic,)
+FAMILIES: tuple[Family, ...] = (basic, atari)
 
 
 def names() -> list[str]:

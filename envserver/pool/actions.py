@@ -28,7 +28,8 @@ class Rows:
     def fillers(self) -> NDArray[np.bool_]:
         """Those whose next step ignores its action."""
         over: NDArray[np.bool_] = self._columns["terminated"] | self._columns["truncated"]
-        return over[self.ids()] & (self.layout.plan.autoreset == "next_step")
+        plan = self.layout.plan
+        return over[self.ids()] & (plan.autoreset == "next_step" and not plan.spec.keeps_score)
 
     def __str__(self) -> str:
         first, stop = self._spans[0].start, self._spans[-1].stop

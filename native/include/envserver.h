@@ -175,7 +175,8 @@ typedef struct es_env {
     double *exact_reward;      /* With exact_rewards, written by step; zero on entry. */
     double score;              /* With keeps_score, written by step; zero on entry. */
     /* With keeps_score. Set it in a step that ends the episode but not the game, as a lost life
-     * does. The next reset then finds it set, and clears it if it starts a new game after all. */
+     * does. Autoreset then leaves the env alone, and its next step is a real one. With autoreset
+     * disabled, the trainer's unseeded reset finds it set, and should let the game go on. */
     bool game_goes_on;
 } es_env;
 

@@ -93,6 +93,8 @@ static double value_at(const void *array, es_dtype dtype, int64_t i) {
 
 /* Whether the row's next step is a filler, which ignores its action. */
 static bool is_filler(const es_rows *rows, int64_t row) {
+    if (rows->ended_game_over) /* Where games span episodes, the flags do not tell. */
+        return false;
     return rows->autoreset == ES_NEXT_STEP && (rows->terminated[row] || rows->truncated[row]);
 }
 

@@ -245,7 +245,6 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
         recorder->stepped(recorder->self, rows, group, live, turn);
 
     ES_EACH_LANE (lane, idle) {
-        group->started[lane]++; /* If its game goes on, the filler step adds no length. */
         if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
             return error;
     }
@@ -266,6 +265,8 @@ ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *gro
         report_ending(runner, run, group, (int)lane, seats);
         if (runner->driver.resets_itself) {
             clear_counts(group, (int)lane, seats);
+        } else if (group->going_on >> lane & 1 && rows->autoreset != ES_DISABLED) {
+            group->going_on &= ~(UINT64_C(1) << lane); /* Its next step is a real one. */
         } else if (rows->autoreset != ES_SAME_STEP) {
             group->over |= UINT64_C(1) << lane;
             make_playable(rows, row + (int)lane);

@@ -171,11 +171,10 @@ static const char *reset(void *self, es_group *group, int lane, const uint64_t *
         if (library->spec.info[field].step_only)
             memset(env->info[field], 0, rows->info_bytes[field]);
     env->seed = seed;
-    env->game_goes_on = !seed && group->going_on >> lane & 1;
+    if (seed)
+        group->going_on &= ~(UINT64_C(1) << lane);
+    env->game_goes_on = group->going_on >> lane & 1;
     library->definition->reset(env);
-    if (rows->ended_game_over)
-        group->going_on = (group->going_on & ~(UINT64_C(1) << lane)) | (uint64_t)env->game_goes_on
-                                                                           << lane;
     return settle(library, group, lane);
 }
 

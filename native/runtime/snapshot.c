@@ -78,7 +78,9 @@ const char *es_runner_load(es_runner *runner, es_group *group, int lane, bool st
     set_lane(&group->over, lane, counted.over);
     set_lane(&group->shown_terminated, lane, counted.terminated);
     set_lane(&group->shown_truncated, lane, counted.truncated);
-    set_lane(&group->going_on, lane, counted.going_on && counted.over && rows->ended_game_over);
+    set_lane(&group->going_on, lane,
+             counted.going_on && counted.over && rows->ended_game_over &&
+                 rows->autoreset == ES_DISABLED);
     const char *error = runner->driver.load(runner->driver.self, group, lane, in + own, size - own);
     return error ? error : es_runner_refresh_mask(runner, group, lane);
 }

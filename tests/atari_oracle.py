@@ -1,0 +1,103 @@
+"""One of our games and ale-py's, played frame by frame side by side."""
+
+import contextlib
+
+import ale_py
+import numpy as np
+
+from envserver.envs import atari
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+IDS = {rom: name for name, rom in atari.GAMES.items()}
+SINGLE_FRAMES = {
+    "frameskip": 1,
+    "obs_type": "ram",
+    "stack_num": 1,
+    "noop_max": 0,
+    "use_fire_reset": False,
+    "reward_clipping": False,
+    "full_action_space": True,
+}
+
+
+def rom_path(game):
+    return atari.rom_directory() / f"{game}.bin"
+
+
+def open_rom(client, game, path, num_envs=1, options=None, **settings):
+    """Any ROM, on the hardware and under the rules of `game`."""
+    options = {"game": game, "rom": str(path), "any_rom": True} | (options or {})
+    return client.open(str(atari.LIBRARY), num_envs, options=options, **settings)
+
+
+class Twins:
+    """Every call checks that RAM, screen, reward, lives, ending and frame numbers agree."""
+
+    def __init__(self, pool, ale, seed):
+        self.pool, self.ale = pool, ale
+        self.legal = ale.getLegalActionSet()
+        self.over, self.endings, self.rewards, self.lives = False, 0, set(), set()
+        ale.reset_game()
+        self._compare(pool.reset(seed=seed), 0)
+
+    def reset(self):
+        self.ale.reset_game()
+        self._compare(self.pool.reset(), 0)
+
+    def act(self, action):
+        self._compare(self.pool.step([action]), self.ale.act(self.legal[action]))
+
+    def write(self, changes):
+        for address, value in changes.items():
+            self.ale.setRAM(address, value)
+        self.pool.put("ram", self.ale.getRAM())
+
+    def play(self, frames, rng, game_frames=None):
+        """Random actions, each held a while. A game is reset when over, or after `game_frames`."""
+        actions = np.repeat(rng.integers(len(self.legal), size=frames), rng.integers(1, 16, frames))
+        for frame, action in enumerate(actions[:frames].tolist(), 1):
+            self.act(action)
+            if self.over or (game_frames and frame % game_frames == 0):
+                self.reset()
+
+    def _compare(self, batch, reward):
+        ale, info = self.ale, batch.info
+        self.over = ale.game_over()
+        numbers = ale.getFrameNumber(), ale.getEpisodeFrameNumber()
+        assert batch.obs.tobytes().hex(" ") == ale.getRAM().tobytes().hex(" "), numbers
+        assert (batch.reward[0], batch.terminated[0], info["lives"][0]) == (
+            np.float32(reward),
+            self.over,
+            ale.lives(),
+        ), numbers
+        assert (info["frame_number"][0], info["episode_frame_number"][0]) == numbers
+        ours, theirs = self.pool.get("screen")[0], ale.getScreen()
+        if ours.tobytes() != theirs.tobytes():
+            raise AssertionError(f"at {numbers}, pixels differ: {np.argwhere(ours != theirs)}")
+        self.endings += self.over
+        self.rewards.add(reward)
+        self.lives.add(ale.lives())
+
+
+def load_ale(path, seed=0, stickiness=0.0):
+    ale = ale_py.ALEInterface()
+    ale.setInt("random_seed", seed)
+    ale.setFloat("repeat_action_probability", stickiness)
+    ale.loadROM(str(path))
+    return ale
+
+
+@contextlib.contextmanager
+def twins(client, game, seed=0, stickiness=0.25, path=None, **switches):
+    """`switches` are the mode and the difficulty; `path` is a ROM in place of the game's own."""
+    ale = load_ale(path or rom_path(game), seed, stickiness)
+    for name, number in switches.items():
+        getattr(ale, f"set{name.title()}")(number)
+    options = SINGLE_FRAMES | switches | {"repeat_action_probability": stickiness}
+    settings = {"options": options, "workers": 0, "autoreset": "disabled"}
+    opened = (
+        open_rom(client, game, path, **settings) if path else client.open(IDS[game], 1, **settings)
+    )
+    with opened as pool:
+        yield Twins(pool, ale, seed)
