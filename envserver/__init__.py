@@ -30,7 +30,8 @@ _HOMES = {
     "NotEnoughRows": "replay.client.replay",
     "Pool": "pool.pool",
     "Replay": "replay.client.replay",
-    "Sample": "replay.client.replay",
+    "Sample": "replay.client.samples",
+    "Sequences": "replay.client.samples",
     "connect": "client.client",
     "evaluate": "actors.evaluation",
     "make_vec": "adapters.gymnasium",
@@ -47,7 +48,8 @@ if TYPE_CHECKING:
     from envserver.client.client import Client, connect
     from envserver.pool.batch import Batch, Ended, LastEpisodes
     from envserver.pool.pool import Pool
-    from envserver.replay.client.replay import NotEnoughRows, Replay, Sample
+    from envserver.replay.client.replay import NotEnoughRows, Replay
+    from envserver.replay.client.samples import Sample, Sequences
 else:
 
     def __getattr__(name: str) -> object:
@@ -79,6 +81,7 @@ __all__ = [
     "Pool",
     "Replay",
     "Sample",
+    "Sequences",
     "ServerUnavailable",
     "StepTimeout",
     "WorkerCrashed",

@@ -23,6 +23,19 @@ class Step(NamedTuple):
     view: View
     action: Any
     rewards: list
+    extras: Any = None
+
+
+class Chain(NamedTuple):
+    """One seat's decisions in a stretch of an episode. There is a view after each of them."""
+
+    player: Any
+    steps: list
+    paid: list
+    views: list
+    first: bool
+    terminated: bool
+    truncated: bool
 
 
 def pick(value, row):
@@ -34,8 +47,8 @@ def pick(value, row):
     return None if value is None else (value.dtype.name, value.shape[1:], value[row].tobytes())
 
 
-def fold(steps, last, terminated, n, gamma, seats):
-    """The rows of one episode, or of a stretch of one that ends at the view `last`."""
+def chains_of(steps, last, seats, first, terminated, truncated):
+    """Of one episode, or of a stretch of one that ends at the view `last`."""
     for seat in range(seats):
         turns = [t for t, step in enumerate(steps) if step.view.player == seat]
         views = [steps[t].view for t in turns]
@@ -43,27 +56,59 @@ def fold(steps, last, terminated, n, gamma, seats):
             sum(step.rewards[seat] for step in steps[start:stop])
             for start, stop in zip(turns, [*turns[1:], len(steps)], strict=False)
         ]
-        if terminated or last.player == seat:
+        if ends := terminated or last.player == seat:
             views.append(last)
-        for i in range(len(views) - 1):
-            k = min(n, len(views) - 1 - i)
-            after = views[i + k]
-            reward = sum(gamma**j * paid[i + j] for j in range(k))
-            discount = 0.0 if terminated and i + k == len(turns) else gamma**k
-            mask = after.mask
-            if mask is not None and (discount == 0 or not any(mask)):
-                mask = (True,) * len(mask)
-            numbers = float(np.float32(reward)), float(np.float32(discount))
-            player = seat if seats > 1 else None
-            yield views[i].obs, steps[turns[i]].action, *numbers, after.obs, mask, player
+        own = [steps[t] for t in turns][: max(0, len(views) - 1)]
+        player = seat if seats > 1 else None
+        yield Chain(player, own, paid, views, first, bool(terminated), bool(truncated and ends))
+
+
+def mask_after(view, terminal):
+    mask = view.mask
+    return (True,) * len(mask) if mask is not None and (terminal or not any(mask)) else mask
+
+
+def fold(chain, n, gamma):
+    """Its rows."""
+    for i, step in enumerate(chain.steps):
+        k = min(n, len(chain.steps) - i)
+        after = chain.views[i + k]
+        reward = sum(gamma**j * chain.paid[i + j] for j in range(k))
+        discount = 0.0 if chain.terminated and i + k == len(chain.steps) else gamma**k
+        numbers = float(np.float32(reward)), float(np.float32(discount))
+        mask = mask_after(after, discount == 0)
+        yield step.view.obs, step.action, *numbers, after.obs, mask, step.extras, chain.player
+
+
+def runs(chain, length):
+    """Its sequences, without their padding."""
+    count = len(chain.steps)
+    steps = [
+        (
+            *(step.view.obs, step.action, float(np.float32(chain.paid[i]))),
+            *(chain.terminated and i == count - 1, chain.truncated and i == count - 1),
+            *(step.view.mask, step.extras),
+        )
+        for i, step in enumerate(chain.steps)
+    ]
+    for start in range(count):
+        stop = min(start + length, count)
+        after = chain.views[stop]
+        mask = mask_after(after, chain.terminated and stop == count)
+        yield tuple(steps[start:stop]), chain.first and not start, after.obs, mask, chain.player
+
+
+def random_extras(rng, count):
+    return {"log_prob": rng.random(count), "hidden": rng.random((count, 3, 2), np.float32).mT}
 
 
 class Journal:
-    """Plays a pool at random, and keeps every episode whole."""
+    """Plays a pool at random, with random `extras` if asked, and keeps every episode whole."""
 
-    def __init__(self, pool, n, gamma, seed=0):
-        self.pool, self.n, self.gamma = pool, n, gamma
-        self.rows = Counter()
+    def __init__(self, pool, n, gamma, seed=0, extras=False):
+        self.pool, self.n, self.gamma, self._extras = pool, n, gamma, extras
+        self.rows, self.chains = Counter(), []
+        self._first = np.ones(pool.num_envs, bool)  # Whether the open steps start an episode.
         self._rng = np.random.default_rng(seed)
         self._space = batch_space(pool.action_space, pool.num_envs)
         self._space.seed(seed)
@@ -82,18 +127,28 @@ class Journal:
             self._step(self._choose() if actions is None else np.asarray(actions))
         return self
 
-    def cut(self, envs=None):
+    def cut(self, envs=None, resets=False):
         """Call it before whatever breaks these envs' episodes off."""
         for env in range(self.pool.num_envs) if envs is None else envs:
-            self._end(env, self._view(self.batch, env), False)
+            first = resets or (self._first[env] and not self._open[env])
+            self._end(env, self._view(self.batch, env), False, False)
+            self._first[env] = first
         return self
 
     def lose(self, envs):
         """Keep only the rows of these envs that had all their steps."""
         for env in envs:
             steps, self._open[env] = self._open[env], []
-            rows = list(fold(steps, self._view(self.batch, env), False, self.n, self.gamma, 1))
-            self.rows.update(rows[: max(0, len(steps) - self.n + 1)])
+            last, first = self._view(self.batch, env), self._first[env]
+            (chain,) = chains_of(steps, last, 1, first, False, False)
+            kept = max(0, len(steps) - self.n + 1)
+            self.rows.update(list(fold(chain, self.n, self.gamma))[:kept])
+            # Only a one-step row knows the view right after it.
+            self.chains.append(chain._replace(steps=chain.steps[: max(0, kept - (self.n > 1))]))
+            self._first[env] = True
+
+    def sequences(self, length):
+        return {run for chain in self.chains for run in runs(chain, length)}
 
     def close(self):
         self.cut().pool.close()
@@ -105,16 +160,21 @@ class Journal:
         return np.argmax(mask * self._rng.uniform(1, 2, mask.shape), axis=1)
 
     def _step(self, actions):
-        before, after = self.batch, self.pool.step(actions)
+        extras = random_extras(self._rng, len(actions)) if self._extras else None
+        before, after = self.batch, self.pool.step(actions, extras=extras)
         actions = actions if actions.dtype.kind == "f" else actions.astype(np.int64)
         reward = after.reward if after.exact_reward is None else after.exact_reward
         lost = np.zeros_like(self._over) if after.restarted is None else after.restarted
         self.lose(np.flatnonzero(lost))
         for env in np.flatnonzero(~self._over & ~lost):
             rewards = np.atleast_1d(reward[env]).tolist()
-            self._open[env].append(Step(self._view(before, env), pick(actions, env), rewards))
+            step = Step(self._view(before, env), pick(actions, env), rewards, pick(extras, env))
+            self._open[env].append(step)
         for row, env in enumerate(after.ended.env_ids):
-            self._end(env, self._view(after.ended, row), after.terminated[env])
+            self._end(
+                env, self._view(after.ended, row), after.terminated[env], after.truncated[env]
+            )
+            self._first[env] = True
         self.see(after)
 
     def _view(self, batch, row):
@@ -122,9 +182,12 @@ class Journal:
         player = batch.player[row] if self.pool.seats > 1 else 0
         return View(pick(batch.obs, row), mask, int(player))
 
-    def _end(self, env, last, terminated):
+    def _end(self, env, last, terminated, truncated):
         steps, self._open[env] = self._open[env], []
-        self.rows.update(fold(steps, last, terminated, self.n, self.gamma, self.pool.seats))
+        first = bool(self._first[env])
+        for chain in chains_of(steps, last, self.pool.seats, first, terminated, truncated):
+            self.chains.append(chain)
+            self.rows.update(fold(chain, self.n, self.gamma))
 
 
 def rows_of(sample):
@@ -136,10 +199,51 @@ def rows_of(sample):
             float(sample.discount[i]),
             pick(sample.next_obs, i),
             None if sample.next_mask is None else tuple(sample.next_mask[i].tolist()),
+            pick(sample.extras, i),
             None if sample.player is None else int(sample.player[i]),
         )
         for i in range(len(sample.ids))
     ]
+
+
+def sequences_of(drawn):
+    """As `runs` gives them. The padding must come last, and be blank."""
+
+    def at(value, i):
+        if isinstance(value, dict | tuple):
+            names = sorted(value) if isinstance(value, dict) else range(len(value))
+            parts = [at(value[name], i) for name in names]
+            return dict(zip(names, parts, strict=True)) if isinstance(value, dict) else tuple(parts)
+        if value is not None:
+            assert not value[i][~drawn.valid[i]].any()
+            return value[i]
+        return None
+
+    def bools(mask):
+        return None if mask is None else tuple(mask.tolist())
+
+    assert drawn.mask is None or drawn.mask[~drawn.valid].all()
+    for i, count in enumerate(drawn.valid.sum(axis=1)):
+        assert count and drawn.valid[i, :count].all()
+        obs, action, extras = (at(each, i) for each in (drawn.obs, drawn.action, drawn.extras))
+        numbers = [
+            at(each, i).tolist() for each in (drawn.reward, drawn.terminated, drawn.truncated)
+        ]
+        steps = tuple(
+            (
+                *(pick(obs, t), pick(action, t), *(each[t] for each in numbers)),
+                *(None if drawn.mask is None else bools(drawn.mask[i, t]), pick(extras, t)),
+            )
+            for t in range(count)
+        )
+        mask = None if drawn.next_mask is None else bools(drawn.next_mask[i])
+        player = None if drawn.player is None else int(drawn.player[i])
+        yield steps, bool(drawn.first[i]), pick(drawn.next_obs, i), mask, player
+
+
+def stored_sequences(replay, length):
+    """Every sequence, while priorities are equal."""
+    return set(sequences_of(replay.sample_sequences(len(replay), length)))
 
 
 def by_id(replay):
@@ -181,7 +285,7 @@ def kill(pid):
     eventually(lambda: is_gone(pid))
 
 
-def keeper_pid(client, name):
+def process_pid(client, name):
     return eventually(lambda: status_of(client, name)["pid"])
 
 

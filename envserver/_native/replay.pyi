@@ -1,48 +1,86 @@
-import mmap
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
 
 from envserver.protocol.replay_spec import Parameters
+from envserver.replay.layout import Column, SampleLayout, StoreLayout
 
-_Bytes: TypeAlias = bytes | bytearray | memoryview
+_Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
+_Receipt: TypeAlias = tuple[int, int, int, int]
 
-def overhead(capacity: int, /) -> int: ...
+PLAYED: int
+FIRST: int
+TERMINATED: int
+TRUNCATED: int
+STATE_BYTES: int
+
+class Outdated(Exception):
+    """The rows have another format by now, or the frames asked for were overwritten."""
+
+def overhead(layout: StoreLayout, /) -> int:
+    """All of a segment but its rows and frames."""
 
 class Store:
-    """Bad input is a ValueError, and a lock that is not let go in time a TimeoutError."""
+    """The headers in native/runtime/replay say what each call does.
 
+    Bad input is a ValueError, a lock that is not let go in time a TimeoutError, and a change after
+    `seal` a BrokenPipeError. A store that is not `writable` can only `expand`.
+    """
+
+    bounded: bool
     def __init__(
         self,
-        memory: mmap.mmap,
+        descriptor: int,
+        layout: StoreLayout,
         parameters: Parameters,
-        widths: Sequence[int],
         seed: int,
         patience_ns: int,
         /,
     ) -> None: ...
     @property
+    def writable(self) -> bool: ...
+    @property
     def ready(self) -> bool: ...
-    def begin(self, counts: Sequence[int], /) -> None: ...
-    def restore(self, serial: int, records: _Bytes, /) -> None: ...
-    def finish(self) -> None: ...
-    def export(self, serial: int, records: _Bytes, /) -> None: ...
-    def add(self, rows: _Bytes, errors: _Bytes, /) -> None: ...
+    def add(
+        self,
+        count: int,
+        columns: list[Column],
+        arrays: list[Any],
+        stride: int,
+        errors: _Bytes,
+        sender: int,
+        token: int,
+        /,
+    ) -> None: ...
     def update(self, ids: _Bytes, errors: _Bytes, /) -> int: ...
-    def sample(self, count: int, min_size: int, out: _Bytes, starts: Sequence[int], /) -> bool: ...
+    def draw(self, layout: SampleLayout, min_size: int, again: bool, out: _Bytes, /) -> bool: ...
+    def expand(self, column: Column, positions: _Bytes, out: _Bytes, /) -> None: ...
     def counts(self) -> list[int]: ...
     def total(self) -> float: ...
+    def reformat(self) -> None: ...
+    def seal(self) -> None: ...
+    def export_rows(self, first: int, stop: int, states: _Bytes, rows: _Bytes, /) -> list[int]: ...
+    def export_frames(self, position: int, out: _Bytes, /) -> None: ...
+    def export_receipts(self) -> list[list[int]]: ...
+    def mark_saved(self, ns: int, /) -> None: ...
+    def begin(self, counts: Sequence[int], receipts: Sequence[_Receipt], /) -> None: ...
+    def restore_log(self, floor: int, head: int, /) -> None: ...
+    def restore_frames(self, position: int, frames: _Bytes, /) -> None: ...
+    def restore_rows(self, first: int, states: _Bytes, rows: _Bytes, /) -> None: ...
+    def finish(self) -> None: ...
 
 class Recorder:
     def __init__(
         self,
         store: Store,
+        layout: StoreLayout,
+        leaves: list[Column],
         n_step: int,
         gamma: float,
         seats: int,
-        leaf_at: Sequence[int],
-        obs_bytes: int,
-        action_bytes: int,
         mask_size: int,
+        wanted_reach: int,
         counts: Sequence[int],
         /,
     ) -> None: ...

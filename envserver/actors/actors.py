@@ -33,6 +33,7 @@ def require_free(pool: Pool) -> None:
 class Actors:
     """Plays a pool in the background, calling `policy(batch) -> actions` on each buffer in turn.
 
+    A policy may return `(actions, extras)` instead, to send a dict of arrays to the pool's replay.
     With a list of policies, each seat's gets only its own rows. With `episodes_per_env`, an env
     stops counting at that many, and the loop ends once all have. `on_experience` is called with
     each `Experience`. Any thread may call any method; an exception in the loop is raised by the

@@ -14,7 +14,7 @@ from envserver.actors.experience import Decision, Experience
 from envserver.actors.gate import Gate
 from envserver.actors.queues import unblocked_by_stop
 from envserver.actors.quota import Quota, whole_games
-from envserver.actors.seats import Policy
+from envserver.actors.seats import Policy, split
 from envserver.actors.sent import SentByBuffer, SentByEnv
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
@@ -72,7 +72,8 @@ class Loop:
         while self._observe(batch):
             if self._mode == "disabled":
                 batch = self._reset_finished(batch)
-            batch = self._pool.step(self._decide(batch))
+            actions, extras = self._decide(batch)
+            batch = self._pool.step(actions, extras=extras)
 
     def _run_buffers(self) -> None:
         pool, buffers = self._pool, len(self._pool.buffer_slices)
@@ -81,7 +82,8 @@ class Loop:
         watched = self._quota or self._on_experience or self._tracing
         plain = not watched and self._mode == "same_step" and pool.plan.on_crash == "raise"
         while self._observe(batch := pool.recv()):
-            pool.send(batch.buffer, self._decide(batch))
+            actions, extras = self._decide(batch)
+            pool.send(batch.buffer, actions, extras=extras)
             if plain and self.loops == buffers and not pool.batch_size:
                 self._run_plainly()
                 break
@@ -96,7 +98,11 @@ class Loop:
             self.steps += len(batch.env_ids)
             if len(batch.ended.rows):
                 self.episodes += len(whole_games(batch.ended))
-            send(batch.buffer, policy(batch))
+            if type(actions := policy(batch)) is tuple:
+                actions, extras = self._split(actions)
+                send(batch.buffer, actions, extras=extras)
+            else:
+                send(batch.buffer, actions)
             self.loops += 1
 
     def _observe(self, batch: Batch) -> bool:
@@ -134,17 +140,22 @@ class Loop:
             self._on_experience(experience)
             self.gate.enter()
 
-    def _decide(self, batch: Batch) -> Any:
+    def _decide(self, batch: Batch) -> tuple[Any, Any]:
         live = ~_awaiting_reset(batch) if self._mode == "next_step" else None
         decision = Decision(batch) if self._on_experience else None
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
-        actions = self._policy(batch)
+        actions, extras = self._split(self._policy(batch))
         if decision:
             actions = decision.action = rows.on_host("actions", actions).copy()
         self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)
-        return actions
+        return actions, extras
+
+    def _split(self, decided: Any) -> tuple[Any, Any]:
+        """A pool with no replay drops the extras, so that one policy can train and be evaluated."""
+        actions, extras = split(decided)
+        return actions, extras if self._pool.feeds_replay else None
 
     def _reset_finished(self, batch: Batch) -> Batch:
         """The batch as same-step autoreset would have given it."""

@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from envserver.gpu.cuda import Device, is_on_device
+from envserver.gpu.cuda import is_on_device
+from envserver.gpu.transfer import device_of, download
 from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
@@ -16,14 +17,7 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, fetched from the device if that is where it lies."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
-    if is_on_device(value):
-        device = _device_of(value)
-        with device.active(f"reading {name}"):
-            stream = device.new_stream()
-            array = device.borrow(name, value, stream)
-            device.wait(None)  # Any stream may be computing it.
-            value = device.download(array, stream.ptr)
-    return numeric_array(name, value)
+    return numeric_array(name, download(name, value) if is_on_device(value) else value)
 
 
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
@@ -36,7 +30,7 @@ def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
         return tuple(take(part, rows) for part in value)
     if isinstance(value, np.ndarray):
         return value.copy() if rows is None else value.take(rows, axis=0)
-    with _device_of(value).active("copying rows"):  # The thread's own device may be another.
+    with device_of(value).active("copying rows"):  # The thread's own device may be another.
         return value.copy() if rows is None else value.take(rows, axis=0)
 
 
@@ -48,7 +42,7 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
     elif isinstance(target, np.ndarray):
         target[rows] = 0 if source is None else source
     elif target is not None:
-        with _device_of(target).active("writing rows"):
+        with device_of(target).active("writing rows"):
             target[rows] = 0 if source is None else source
 
 
@@ -86,10 +80,6 @@ def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:
             for row in np.flatnonzero(present).tolist():
                 merged[key][row] = one_env(old if kept[row] else new, row)[key]
     return merged
-
-
-def _device_of(array: Any) -> Device:
-    return Device(f"cuda:{array.__dlpack_device__()[1]}")
 
 
 def _are_alike(*columns: Any) -> bool:

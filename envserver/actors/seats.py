@@ -1,9 +1,10 @@
 """One policy, or one for each seat -> one function from a batch to its actions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from envserver.actors import rows
 from envserver.pool.batch import Batch
@@ -12,6 +13,13 @@ from envserver.protocol.errors import InvalidRequest
 
 Policy = Callable[[Batch], Any]
 Policies = Policy | Sequence[Policy]
+
+
+def split(decided: Any) -> tuple[Any, Mapping[str, Any] | None]:
+    """A policy returns its actions, or its actions and a dict of extras."""
+    if type(decided) is tuple and len(decided) == 2 and isinstance(decided[1], Mapping):
+        return decided
+    return decided, None
 
 
 def combine(pool: Pool, policies: Policies) -> Policy:
@@ -33,11 +41,12 @@ def combine(pool: Pool, policies: Policies) -> Policy:
 def _by_seat(policies: list[Policy], shape: tuple[int, ...]) -> Policy:
     def act(batch: Batch) -> Any:
         player = rows.on_host("player", batch.player)
-        places, chosen = [], []
+        places, chosen, extras = [], [], []
         for seat, policy in enumerate(policies):
             if not len(own := np.flatnonzero(player == seat)):
                 continue
-            actions = rows.on_host(f"seat {seat}'s actions", policy(rows.cut_batch(batch, own)))
+            actions, given = split(policy(rows.cut_batch(batch, own)))
+            actions = rows.on_host(f"seat {seat}'s actions", actions)
             if actions.shape != (len(own), *shape):
                 raise InvalidRequest(
                     f"seat {seat}'s actions must have shape {(len(own), *shape)}, a row for each "
@@ -45,9 +54,26 @@ def _by_seat(policies: list[Policy], shape: tuple[int, ...]) -> Policy:
                 )
             places.append(own)
             chosen.append(actions.copy())  # Two seats may share a policy that reuses its array.
-        merged = np.empty((len(player), *shape), np.result_type(*chosen))
-        for own, actions in zip(places, chosen, strict=True):
-            merged[own] = actions
-        return merged
+            extras.append(
+                {key: rows.on_host(key, each).copy() for key, each in (given or {}).items()}
+            )
+        wanted = {key: each.shape[1:] for key, each in extras[0].items()}
+        for own, given in zip(places, extras, strict=True):
+            if {key: (len(own), *rest) for key, rest in wanted.items()} != {
+                key: each.shape for key, each in given.items()
+            }:
+                raise InvalidRequest(
+                    "every seat's policy must return the same extras, with a row for each env in "
+                    "its batch"
+                )
+        merged = {key: _merge(places, [each[key] for each in extras]) for key in wanted}
+        return (_merge(places, chosen), merged) if merged else _merge(places, chosen)
 
     return act
+
+
+def _merge(places: list[NDArray[np.intp]], parts: list[NDArray[Any]]) -> NDArray[Any]:
+    merged = np.empty((sum(map(len, places)), *parts[0].shape[1:]), np.result_type(*parts))
+    for own, part in zip(places, parts, strict=True):
+        merged[own] = part
+    return merged

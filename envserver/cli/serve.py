@@ -31,6 +31,16 @@ def serve(
         _flag("socket", "Where local trainers connect.", show_default="STATE_DIR/socket"),
     ] = None,
     state_dir: StateDir = settings.DEFAULT_STATE_DIR,
+    save_interval: Annotated[
+        float,
+        _flag(
+            "save-interval",
+            "How often replays save what is new.",
+            min=0.01,
+            max=10**7,
+            metavar="SECONDS",
+        ),
+    ] = settings.DEFAULT_SAVE_SECONDS,
     env: Annotated[
         list[str] | None,
         typer.Option(
@@ -130,8 +140,9 @@ def serve(
         raise InvalidRequest("--max-frame must be a size from 64K up, such as 256M")
     if memory is not None and memory < _LEAST_MEMORY:
         raise InvalidRequest(f"--memory of {memory:,} bytes holds nothing; add a unit, as in 8G")
-    if math.isnan(grace):
-        raise InvalidRequest("--grace must be a number of seconds")
+    for flag, seconds in (("--grace", grace), ("--save-interval", save_interval)):
+        if math.isnan(seconds):
+            raise InvalidRequest(f"{flag} must be a number of seconds")
     if (level := log_level.strip().lower()) not in get_args(settings.LogLevel):
         raise text.unknown("--log-level", log_level, get_args(settings.LogLevel))
     # The usual separator of a list in a variable is a space, which a path may hold.
@@ -141,6 +152,7 @@ def serve(
         settings.Settings(
             socket=str((socket or state_dir / settings.SOCKET_NAME).expanduser().absolute()),
             state_dir=str(state_dir),
+            save_interval=save_interval,
             envs=tuple(env or filter(None, listed)),
             cores=cores or machine.core_budget(),
             memory=memory or machine.memory_budget(),

@@ -18,10 +18,11 @@ from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import values
 from envserver.protocol.errors import CallOrderError, InvalidRequest
-from envserver.protocol.replay_spec import check_name
+from envserver.protocol.replay_spec import MAX_ROW_BYTES, check_name
 from envserver.protocol.spec import MAX_BUFFERS, Autoreset, Masks, OnCrash
 from envserver.protocol.status import Status
 from envserver.replay.client.calls import Caller
+from envserver.replay.client.extras import ExtrasWriter, room_for_extras
 from envserver.replay.client.replay import Replay, check_parameters
 
 _MAX_LABEL = 200
@@ -76,6 +77,7 @@ class Client:
         staging: str | None = None,
         copy: bool = True,
         replay: Replay | str | None = None,
+        extras_bytes: int | None = None,
         on_crash: OnCrash = "raise",
         step_timeout: float | None = 300,
         label: str | None = None,
@@ -90,6 +92,8 @@ class Client:
             raise InvalidRequest('staging is for a pool on a device; give device="cuda:0" too')
         name, source = sources.resolve(env, backend.embedded, workers == 0)
         count, workers = _count_envs(env, num_envs), _optional("workers", workers, 0)
+        fed = None if replay is None else self._own(replay)
+        room = _optional("extras_bytes", extras_bytes, 0, MAX_ROW_BYTES)
         request = m.Open(
             env=name,
             source=source,
@@ -101,14 +105,16 @@ class Client:
             max_episode_steps=_optional("max_episode_steps", max_episode_steps, 0),
             options=values.pack(dict(options or {}), "options"),
             masks=None if masks is None else arguments.choice("masks", masks, get_args(Masks)),
-            replay=None if replay is None else self._name_of(replay),
+            replay=fed.name if fed else None,
+            extras_bytes=room_for_extras(fed, count, room) if fed else 0,
             on_crash=arguments.choice("on_crash", on_crash, get_args(OnCrash)),
             step_timeout=arguments.seconds("step_timeout", step_timeout),
             label=label and label.encode(errors="replace").decode(),
             trainer=f"pid {os.getpid()}",
         )
         functions = sources.functions(env) if workers == 0 else None
-        pool = open_pool(backend, request, functions, bool(copy), device, staging)
+        extras = ExtrasWriter(fed) if fed else None
+        pool = open_pool(backend, request, functions, bool(copy), device, staging, extras)
         self._pools.add(pool)
         return pool
 
@@ -126,6 +132,7 @@ class Client:
         exist_ok: bool = False,
         *,
         seed: int | None = None,
+        frame_stack: int | None = None,
     ) -> Replay:
         """Make a replay on the server, where it stays until it is deleted. See docs/replay.md."""
         parameters = check_parameters(
@@ -138,6 +145,7 @@ class Client:
             epsilon=epsilon,
             max_error=max_error,
             seed=seed,
+            frame_stack=frame_stack,
         )
         return Replay(self._caller, r.Create(check_name(name), parameters, bool(exist_ok)))
 
@@ -173,10 +181,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _name_of(self, replay: Replay | str) -> str:
-        """Of a replay that is on this server, and not merely a namesake."""
+    def _own(self, replay: Replay | str) -> Replay:
+        """The replay, if it is on this server and not merely a namesake."""
         name, uid = (replay.name, replay.uid) if isinstance(replay, Replay) else (replay, None)
-        return Replay(self._caller, r.Describe(check_name(name), uid)).name
+        return Replay(self._caller, r.Describe(check_name(name), uid))
 
     @property
     def _backend(self) -> Backend:

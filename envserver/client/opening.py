@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from envserver.client.sources import Factory
 from envserver.pool import arguments
-from envserver.pool.pool import Pool
+from envserver.pool.pool import Extras, Pool
 from envserver.pool.transport import Backend, Transport
 from envserver.protocol import messages as m
 from envserver.protocol.errors import InvalidRequest
@@ -21,6 +21,7 @@ def open_pool(
     copy: bool,
     device: Any,
     staging: str | None,
+    extras: Extras | None,
 ) -> Pool:
     """`device` is a name, or a torch.device. It is checked before anything is leased.
 
@@ -44,7 +45,9 @@ def open_pool(
             stager = Stager(
                 cuda, *parts, copy, _for_copier(transport, staging), request.step_timeout
             )
-        return Pool(transport, backend, copy=copy, trusted=backend.embedded, stager=stager)
+        return Pool(
+            transport, backend, copy=copy, trusted=backend.embedded, stager=stager, extras=extras
+        )
     except BaseException:
         transport.close()
         raise

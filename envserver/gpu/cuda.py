@@ -101,6 +101,10 @@ class Device:
         """An array at a pointer object, which it keeps alive."""
         return self._cupy.ndarray(shape, dtype, pointer)
 
+    def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory from CuPy's pool, to which it returns once no array refers to it."""
+        return np.frombuffer(memoryview(self._cupy.cuda.alloc_pinned_memory(size)), np.uint8, size)
+
     def pin(self, host: NDArray[np.uint8]) -> None:
         self._runtime.hostRegister(host.ctypes.data, host.nbytes, 0)
 
@@ -157,11 +161,9 @@ class Device:
         reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         before = -sum(reach for reach in reaches if reach < 0)
         size = sum(map(abs, reaches)) + array.dtype.itemsize
-        pinned = self._cupy.cuda.alloc_pinned_memory(size)
-        kind = self._runtime.memcpyDeviceToHost
-        self._runtime.memcpyAsync(pinned.ptr, array.data.ptr - before, size, kind, stream)
+        raw, kind = self.allocate_pinned(size), self._runtime.memcpyDeviceToHost
+        self._runtime.memcpyAsync(raw.ctypes.data, array.data.ptr - before, size, kind, stream)
         self.wait(stream)
-        raw = np.frombuffer(pinned, np.uint8, size)
         return np.ndarray(array.shape, array.dtype, raw, before, array.strides)
 
 

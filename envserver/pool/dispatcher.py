@@ -44,9 +44,7 @@ class Dispatcher:
     def resend(self, which: Which, actions: object, refusal: tuple[str, int]) -> None:
         """Convert actions that the queue would not take as they came, or say what is wrong."""
         if refusal[0] == "order":
-            self.require_playing("stepping")
-            remedy = "drain() or reset() the pool" if which is None else "recv() it"
-            raise CallOrderError(f"buffer {refusal[1]} is still in flight; {remedy} first")
+            self.require_sendable(which, refusal[1])
         spans = [self.layout.buffer_slices[buffer] for buffer in self.queue.buffers_of(which)]
         rows = action_checks.Rows(spans, self.layout, self.columns)
         array = action_checks.conform(actions, rows)
@@ -93,6 +91,16 @@ class Dispatcher:
         self.require_alive()
         if not self.queue.playing:
             raise CallOrderError(f"call reset() before {doing}")
+
+    def require_sendable(self, which: Which, busy: int | None = None) -> None:
+        """Raise unless these buffers await their actions. `busy` is one that is known not to."""
+        self.require_playing("stepping")
+        if busy is None:
+            in_flight = set(self.queue.in_flight()).intersection(self.queue.buffers_of(which))
+            busy = min(in_flight, default=None)
+        if busy is not None:
+            remedy = "drain() or reset() the pool" if which is None else "recv() it"
+            raise CallOrderError(f"buffer {busy} is still in flight; {remedy} first")
 
     def require_idle(self, doing: str, playing: bool = True) -> None:
         if playing:

@@ -1,8 +1,8 @@
 """Actions -> the command queue -> a transport -> batches, on the host or through a stager."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,13 @@ class _Gone:
         raise CallOrderError(self._why)
 
 
+class Extras(Protocol):
+    """What a pool that feeds a replay does with the `extras` of a recorded step."""
+
+    def write(self, dispatcher: Dispatcher, buffers: Sequence[int], extras: object) -> bool:
+        """Check them, and put them where the workers look. False if no step need have any."""
+
+
 class Pool:
     """Envs leased from a server. `Client.open` makes one.
 
@@ -47,6 +54,7 @@ class Pool:
         copy: bool,
         trusted: bool,
         stager: "Stager | None" = None,
+        extras: Extras | None = None,
     ) -> None:
         self.plan = plan = transport.layout.plan
         self.num_envs = plan.num_envs
@@ -54,6 +62,7 @@ class Pool:
         self.buffer_slices = tuple(transport.layout.buffer_slices)
         self.batch_size = plan.batch_size or None
         self.transport = transport.name
+        self.feeds_replay = extras is not None
         self.device = stager.device.name if stager else None  # Such as "cuda:0".
         self.staging = stager.staging if stager else None
         self.observation_space, self.action_space = spaces.of_env(plan.spec)
@@ -67,6 +76,7 @@ class Pool:
         self._copy = copy or stager is not None
         self._flush = None if transport.direct else dispatcher.flush
         self._patience_ns = SLICE_NS if transport.direct else 0
+        self._extras, self._expects_extras = extras, extras is not None
         self._unrecorded_blocks = 0
         self._recording: bool | None = True  # As the workers were last told, if that is known.
         if stager:
@@ -96,9 +106,11 @@ class Pool:
         """As `reset`, but the batches then come from `recv`."""
         self._reset(seed, where, self._attributes.pack_options(None), together=False)
 
-    def step(self, actions: Any, *, stream: Any = None) -> Batch:
-        """Step every env, and wait for the results. `stream` matters only with a device."""
+    def step(self, actions: Any, *, extras: Any = None, stream: Any = None) -> Batch:
+        """Step every env, and wait for the results. The keywords are as in `send`."""
         queue, stager = self._queue, self._stager
+        if extras is not None or self._expects_extras:
+            self._write_extras(None, extras, stream)
         if stager:
             actions = self._take_back(stager, None, actions, stream)
         if refusal := queue.send(None, actions):
@@ -116,13 +128,18 @@ class Pool:
             raise
         return batch
 
-    def send(self, buffer: int | None, actions: Any, *, stream: Any = None) -> None:
+    def send(
+        self, buffer: int | None, actions: Any, *, extras: Any = None, stream: Any = None
+    ) -> None:
         """Start stepping a batch's envs, and return at once. `actions` may then be reused.
 
+        `extras` is a dict of arrays with a row for each env, which the replay keeps with the step.
         With a device, `stream` is the one that computes `actions` and reads the batch's views.
         """
         if type(buffer) is not int and buffer is not None:
             buffer = self._checked(buffer)
+        if extras is not None or self._expects_extras:
+            self._write_extras(self._checked(buffer), extras, stream)
         if self._stager:
             actions = self._take_back(self._stager, self._checked(buffer), actions, stream)
         if refusal := self._queue.send(buffer, actions):
@@ -311,7 +328,7 @@ class Pool:
     def _forget(self, why: str) -> None:
         gone: Any = _Gone(why)
         self._queue = self._dispatcher = self._attributes = gone
-        self._flush = self._server = self._stager = None
+        self._flush = self._server = self._stager = self._extras = None
         self._finishers = []
 
     def _checked(self, buffer: int | None) -> int | None:
@@ -362,6 +379,15 @@ class Pool:
             queue.put_back(mark)
             raise
         return batch
+
+    def _write_extras(self, buffer: int | None, extras: Any, stream: Any) -> None:
+        self._dispatcher.require_sendable(buffer)
+        if not self._extras:
+            raise InvalidRequest("extras are kept by a replay; open the pool with replay=")
+        if not self._unrecorded_blocks:
+            extras = self.to_host(extras, stream=stream, name="extras")
+            buffers = self._queue.buffers_of(buffer)
+            self._expects_extras = self._extras.write(self._dispatcher, buffers, extras)
 
     def _take_back(self, stager: "Stager", buffer: int | None, actions: Any, stream: Any) -> Any:
         """The actions on the host, once no kernel reads the views of their buffers."""

@@ -1,6 +1,7 @@
 """How a Client reaches its server, and a Pool its workers, whatever lies between."""
 
 import mmap
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from envserver._native.queue import CommandQueue
 from envserver.protocol import calls
 from envserver.protocol import messages as m
+from envserver.protocol.replay_messages import Map
 from envserver.shm.layout import Layout
 
 Frame: TypeAlias = bytes | bytearray | memoryview  # Contiguous bytes.
@@ -68,6 +70,9 @@ class Channel(Protocol):
         A refusal is a reply like any other. It raises an EnvServerError if there is no reply.
         The frames that it returns are the caller's to keep.
         """
+
+    def map(self, request: Map) -> tuple[socket.socket, int] | None:
+        """A stream that ends with the replay's process, and its segment's descriptor; or None."""
 
     def close(self) -> None:
         """Any thread may call it, at any time."""

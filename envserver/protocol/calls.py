@@ -54,6 +54,13 @@ class Record(Call):
     lasting = True
 
 
+class RecordExtras(Call):
+    """Each step from now on comes with the replay's extras, of so many bytes for each env."""
+
+    width: Annotated[int, Meta(ge=1)]
+    lasting = True
+
+
 class Save(Call):
     """Each item of the answer is an env's state; with `statistics`, its last episode's too."""
 

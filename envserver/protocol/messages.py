@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from envserver.protocol.errors import BY_NAME, EnvServerError, InvalidRequest
-from envserver.protocol.replay_spec import Contents, Origin, Schema
+from envserver.protocol.replay_spec import MAX_ROW_BYTES, Contents, Origin, Schema
 from envserver.protocol.spec import (
     MAX_BUFFERS,
     MAX_SMALL_BUFFERS,
@@ -104,6 +104,7 @@ class Open(Message, kw_only=True):
     options: bytes = b"\x80"  # A dict, as values.pack makes it.
     masks: Masks | None = None
     replay: _Name | None = None
+    extras_bytes: Annotated[int, Meta(ge=0, le=MAX_ROW_BYTES)] = 0
     on_crash: OnCrash = "raise"
     step_timeout: Annotated[float, Meta(gt=0)] = 300.0
     label: _Name | None = None
@@ -234,6 +235,8 @@ class Hold(Message):
     path: str | None
     restore: bool  # Fill a new segment from the file.
     renumber: bool  # Give out no id that was given out before.
+    save_interval: float
+    shares_lock: bool  # Local clients may write to the segment.
 
 
 class Serve(Message):

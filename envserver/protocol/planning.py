@@ -60,6 +60,7 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
         masks=_choose_masks(request, spec),
         on_crash=request.on_crash,
         batch_size=request.batch_size or 0,
+        extras_bytes=request.extras_bytes,
     )
 
 

@@ -5,7 +5,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from envserver.protocol.errors import InvalidRequest
+from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest, OutOfCapacity
 from envserver.protocol.messages import Done, Failure, Later, Message
 from envserver.protocol.replay_spec import Parameters, Schema
 
@@ -17,6 +18,7 @@ SLICE_SECONDS = 0.25  # The longest that a request is held before `Later`.
 
 _Name = Annotated[str, Meta(max_length=200)]
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
+_Token = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 # ---- For the coordinator. ----
@@ -38,7 +40,10 @@ class Describe(Message):
 
 
 class Bind(Message):
-    """Give the replay this schema, unless it has one. Answered by `Description`."""
+    """Give the replay this schema if it has none, or else its extras if it has no extras or rows.
+
+    Answered by `Description`.
+    """
 
     name: _Name
     uid: _Name
@@ -56,6 +61,7 @@ class Description(Message):
     schema: Schema | None
     action_low: tuple[int, ...]
     action_high: tuple[int, ...]
+    entropy: int
 
 
 # ---- For the replay's own process. ----
@@ -75,6 +81,15 @@ class Draw(Direct):
 
     count: Annotated[int, Meta(ge=1, le=MAX_SAMPLE_ROWS)]
     min_size: _Natural
+    length: Annotated[int, Meta(ge=0, le=MAX_SAMPLE_ROWS)] = 0  # Above 0: sequences.
+    future: bool = False
+    extras_bytes: _Natural = 0  # Of one row, as the client knows the schema.
+    positions: bool = False  # The client maps the segment, and copies the frames itself.
+    again: bool = False  # It takes the place of a sample whose frames were overwritten.
+
+
+class Map(Direct):
+    """Answered, on this machine only, by one byte with the segment's descriptor."""
 
 
 class Update(Direct):
@@ -82,14 +97,17 @@ class Update(Direct):
 
 
 class Add(Direct):
-    """Its frames are whole rows, then a float64 error for each of `errors`: all, or none."""
+    """Its frames are an array for each field, then a float64 error for each row or for none."""
 
-    errors: _Natural
+    count: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
+    extras_bytes: _Natural = 0  # As in a `Draw`.
     bounded: bool = True  # Its actions were checked against the replay's bounds.
+    sender: _Token = 0  # Unless it is 0, a repeat of the sender's last token stores nothing twice.
+    token: _Token = 0
 
 
 class Outdated(Message):
-    """Answers an `Add` that was not `bounded`, once a pool has set bounds. Nothing was stored."""
+    """The replay has gained extras, or bounds for an `Add` that had none. Nothing was done."""
 
 
 class Save(Direct):
@@ -109,7 +127,7 @@ class Counted(Message):
     count: int
 
 
-Request = Create | Describe | Bind | Delete | Count | Draw | Update | Add | Save | ReadTable
+Request = Create | Describe | Bind | Delete | Count | Draw | Map | Update | Add | Save | ReadTable
 Reply = Done | Failure | Later | Description | Counted | Outdated
 
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
@@ -125,3 +143,12 @@ def decode_request(header: bytes | bytearray) -> Request:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidRequest(f"the replay request is malformed: {error}") from None
     return request
+
+
+def check_sample_size(count: int, length: int, size: int) -> None:
+    if size > MAX_PAYLOAD_BYTES:
+        what = f"sequences of {length:,} steps" if length else "rows"
+        raise OutOfCapacity(
+            f"{count:,} {what} take {text.size(size)}, and a sample may take "
+            f"{text.size(MAX_PAYLOAD_BYTES)}; ask for fewer"
+        )

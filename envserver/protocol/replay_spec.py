@@ -13,6 +13,8 @@ MAX_CAPACITY = 2**50
 MAX_N_STEP = 1000
 MAX_ALPHA = 10.0
 MAX_ROW_BYTES = 1 << 28
+MAX_FRAME_STACK = 256
+NO_EXTRAS = Space("dict")
 
 _MAX_AXES = 30
 _MAX_DEPTH = 32
@@ -34,6 +36,7 @@ class Parameters(Struct, frozen=True, kw_only=True):
     epsilon: _Positive = 1e-7
     max_error: _Positive | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
+    frame_stack: Annotated[int, Meta(ge=1, le=MAX_FRAME_STACK)] | None = None
 
     def beta_after(self, batches: int) -> float:
         return min(self.beta + self.beta_increment * batches, 1.0)
@@ -46,6 +49,10 @@ class Schema(Struct, frozen=True):
     action: Space
     mask_size: Annotated[int, Meta(ge=0, le=MAX_MASK_SIZE)]
     has_player: bool
+    extras: Space = NO_EXTRAS  # A dict of boxes.
+    # These two save memory, and change no row.
+    frame_stack: Annotated[int, Meta(ge=0, le=MAX_FRAME_STACK)] = 0
+    byte_actions: bool = False  # Every part of an action is a whole number from 0 to 255.
 
 
 class Origin(Struct, frozen=True):
@@ -82,9 +89,15 @@ def check_schema(schema: Schema) -> None:
     """Refuse one that is malformed or past the limits."""
     if not (_is_sound(schema.observation, 0) and _is_sound(schema.action, _MAX_DEPTH)):
         raise InvalidRequest("a replay cannot store observations or actions of this form")
-    if len(list(schema.observation.leaves())) > MAX_LEAVES:
-        raise InvalidRequest(f"an observation may have at most {MAX_LEAVES} arrays")
-    if 2 * schema.observation.nbytes + schema.action.nbytes > MAX_ROW_BYTES:
+    if schema.byte_actions and schema.action.dtype != "int64":
+        raise InvalidRequest("only int64 actions can be stored as bytes")
+    if schema.extras.kind != "dict" or not _is_sound(schema.extras, _MAX_DEPTH - 1):
+        raise InvalidRequest("extras must be a dict of arrays")
+    if not all(part.size for part in schema.extras.parts):
+        raise InvalidRequest("each of the extras must have some values for each row")
+    if max(len(list(each.leaves())) for each in (schema.observation, schema.extras)) > MAX_LEAVES:
+        raise InvalidRequest(f"an observation, or the extras, may have at most {MAX_LEAVES} arrays")
+    if 2 * schema.observation.nbytes + schema.action.nbytes + schema.extras.nbytes > MAX_ROW_BYTES:
         raise InvalidRequest(f"a replay's row may have at most {MAX_ROW_BYTES:,} bytes")
 
 

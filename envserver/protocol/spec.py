@@ -158,6 +158,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     masks: Masks = "off"
     on_crash: OnCrash = "raise"
     batch_size: int = 0  # Of first-ready batches, each of which is several equal buffers.
+    extras_bytes: int = 0  # Room for each env's extras, if it feeds a replay.
 
     @property
     def num_envs(self) -> int:

@@ -57,7 +57,10 @@ class Bye(m.Message):
 
 
 class Step(m.Message):
-    """One frame of actions, for these buffers, which ascend. Answered as `Collect` is."""
+    """A frame of actions for these buffers, which ascend, and after `RecordExtras` one of extras.
+
+    Answered as `Collect` is.
+    """
 
     buffers: Annotated[tuple[_Buffer, ...], Meta(max_length=MAX_SMALL_BUFFERS)]
 

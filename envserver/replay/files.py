@@ -1,150 +1,123 @@
-"""A replay's file in the state directory. docs/replay.md has the format."""
+"""A replay's file: a preamble, two roots, and extents. docs/replay-files.md has the format.
+
+A root names the index, and the index names every other extent. A save writes only to space that the
+index does not name, and takes effect when a root names the new index.
+"""
 
 import contextlib
-import fcntl
 import hashlib
-import io
 import os
 import struct
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
 
-from envserver._native.replay import Store
-from envserver.protocol.errors import EnvServerError, InvalidRequest, ServerUnavailable
+from envserver._native.replay import STATE_BYTES
+from envserver.protocol.errors import EnvServerError
 from envserver.protocol.replay_spec import Contents, check_schema
-from envserver.replay.rows import RowLayout
-from envserver.replay.service.tally import Tally
+from envserver.replay.stats import ReplayStats
 
 MAGIC = b"envserver replay\n"
-VERSION = 1
-SUFFIX = ".replay"
+VERSION = 2
+PAGE_BYTES = 4096  # Each root and extent starts a page, so a torn write harms no other.
+ROOTS = (PAGE_BYTES, 2 * PAGE_BYTES)
+FIRST_EXTENT = 3 * PAGE_BYTES
+SHA_BYTES = 32
+
+checksum = xxh3_64_intdigest
 
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQ")  # The magic, the version and the header's length.
-_DIGEST_BYTES = 32
-_BLOCK_BYTES = 1 << 20  # Writers wait while one block is copied out, and never for the disk.
+_ROOT = struct.Struct("<4Q")  # The generation, and the index's extent. A checksum follows.
+
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+_Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class Header(msgspec.Struct, frozen=True):
+class Extent(Struct, frozen=True, array_like=True):
+    offset: _Natural
+    size: _Natural
+    checksum: int
+
+
+class RowBlock(Struct, frozen=True, array_like=True):
+    """Consecutive rows. Only the last of them count, as many as have a state."""
+
+    first: _Natural
+    stop: _Natural
+    low: _Natural  # The part of the frame log that they use.
+    high: _Natural
+    rows: Extent
+    states: Extent
+
+    @property
+    def start(self) -> int:
+        return self.stop - self.states.size // STATE_BYTES
+
+
+class FrameBlock(Struct, frozen=True, array_like=True):
+    position: _Natural
+    frames: Extent
+
+    @property
+    def stop(self) -> int:
+        return self.position + self.frames.size
+
+
+class Index(Struct, frozen=True):
+    contents: Extent
+    stats: ReplayStats
+    rows: list[RowBlock] = []  # Oldest first, with no gaps.
+    frames: list[FrameBlock] = []
+    floor: _Natural = 0  # No row that counts uses a frame below this position.
+    receipts: list[tuple[_Integer, _Integer, _Natural, _Natural]] = []
+
+    def extents(self) -> Iterator[Extent]:
+        yield self.contents
+        yield from (extent for block in self.rows for extent in (block.rows, block.states))
+        yield from (block.frames for block in self.frames)
+
+
+class Root(NamedTuple):
+    generation: int
+    offset: int  # One of ROOTS.
+    extent: Extent
+
+    def pack(self) -> bytes:
+        data = _ROOT.pack(self.generation, *msgspec.structs.astuple(self.extent))
+        return data + checksum(data).to_bytes(8, "little")
+
+
+class Header(Struct, frozen=True):
+    """What a file of any version says of itself. Version 1 stores just this."""
+
     contents: Contents
-    counts: Tally
-
-    @property
-    def serials(self) -> range:
-        """Those of the file's records."""
-        written = self.counts.written
-        return range(max(0, written - self.contents.parameters.capacity), written)
-
-    @property
-    def record_bytes(self) -> int:
-        return 8 + (RowLayout(self.contents.schema).row_bytes if self.contents.schema else 0)
+    counts: ReplayStats
 
 
-def lock_directory(state_dir: Path) -> BinaryIO:
-    """Keep other servers out of `state_dir` until the returned file is closed."""
-    with contextlib.ExitStack() as stack:
-        try:
-            state_dir.mkdir(0o700, parents=True, exist_ok=True)
-            (state_dir / "replays").mkdir(0o700, exist_ok=True)
-            lock = stack.enter_context((state_dir / "replays" / ".lock").open("ab"))
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ServerUnavailable(
-                f"another server is using the state directory {state_dir}; stop it, or choose "
-                "another directory"
-            ) from None
-        except OSError as error:
-            raise InvalidRequest(
-                f"cannot use {state_dir} as the state directory: {error}; choose another"
-            ) from None
-        stack.pop_all()
-    return lock
+class Saved(NamedTuple):
+    header: Header
+    root: Root | None = None  # Version 1 has no root and no index; its records come next.
+    table: Index | None = None
 
 
-def running_mark(path: Path) -> Path:
-    """It exists while ids may have been given out that the file does not know of."""
-    return path.with_name(f".{path.name}.running")
-
-
-def draft(path: Path) -> Path:
-    return path.with_name(f".{path.name}.draft")
-
-
-def save(path: Path, contents: Contents, store: Store | None) -> None:
-    """Write a draft, and only once that is on the disk put it in the last file's place."""
-    header = Header(contents, Tally(*store.counts()) if store else Tally())
-    body = msgspec.msgpack.encode(header)
-    head = _PREFIX.pack(MAGIC, VERSION, len(body)) + body
-    try:
-        with open(draft(path), "wb", opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
-            file.write(head + hashlib.sha256(head).digest())
-            digest = hashlib.sha256()
-            for serial, block in _blocks(header):
-                assert store
-                store.export(serial, block)
-                digest.update(block)
-                file.write(block)
-            file.write(digest.digest())
-            file.flush()
-            os.fsync(file.fileno())
-        draft(path).replace(path)
-    finally:
-        draft(path).unlink(missing_ok=True)
-    sync_directory(path)
-
-
-def sync_directory(path: Path) -> None:
-    """Make the creation, renaming or removal of `path` outlast a power cut."""
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+def preamble() -> bytes:
+    """Version 1's, with an empty header, so that every release can read the version."""
+    prefix = _PREFIX.pack(MAGIC, VERSION, 0)
+    return prefix + hashlib.sha256(prefix).digest()
 
 
 def read_header(path: Path) -> Header:
     """Raises an EnvServerError that says what is wrong with the file."""
-    with _reading(path) as file:
-        return _read_header(file)
-
-
-def restore(path: Path, store: Store, renumber: bool) -> None:
-    """Fill a store that is not ready, and make it ready only if the whole file is sound.
-
-    To `renumber` is to move all ids past any that could have been given out since the save: they
-    start from the clock's nanoseconds, which rows cannot outrun.
-    """
-    with _reading(path) as file:
-        header = _read_header(file)
-        counts = header.counts
-        if renumber:
-            counts = replace(counts, first_id=max(counts.first_id + counts.written, time.time_ns()))
-        store.begin(astuple(counts))
-        digest = hashlib.sha256()
-        for serial, block in _blocks(header):
-            file.readinto(block)
-            digest.update(block)
-            store.restore(serial, block)
-        if file.read() != digest.digest():
-            raise ValueError("its rows do not match their checksum")
-    store.finish()
-
-
-def _blocks(header: Header) -> Iterator[tuple[int, memoryview]]:
-    """Each block's first serial number, and room for its records."""
-    serials, size = header.serials, header.record_bytes
-    rows = _BLOCK_BYTES // size + 1
-    room = memoryview(bytearray(rows * size))
-    for serial in serials[::rows]:
-        yield serial, room[: (serials.stop - serial) * size]
+    with reading(path) as file:
+        return read_saved(file).header
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[io.BufferedReader]:
+def reading(path: Path) -> Iterator[BinaryIO]:
     try:
         if not path.is_file():
             raise OSError("it is not a file")
@@ -156,22 +129,49 @@ def _reading(path: Path) -> Iterator[io.BufferedReader]:
         raise EnvServerError(f"it is damaged: {error}") from None
 
 
-def _read_header(file: BinaryIO) -> Header:
+def read_saved(file: BinaryIO) -> Saved:
     size, prefix = os.fstat(file.fileno()).st_size, file.read(_PREFIX.size)
     if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
         raise ValueError("it does not begin as a saved replay does")
     _, version, length = _PREFIX.unpack(prefix)
     body = file.read(min(length, size))
-    if file.read(_DIGEST_BYTES) != hashlib.sha256(prefix + body).digest():
+    if file.read(SHA_BYTES) != hashlib.sha256(prefix + body).digest():
         raise ValueError("its header is cut short, or does not match its checksum")
-    if version != VERSION:
+    if version == 1:
+        saved = Saved(msgspec.msgpack.decode(body, type=Header))
+    elif version == VERSION:
+        root = _newest_root(file)
+        index = msgspec.msgpack.decode(read_extent(file, root.extent, "index"), type=Index)
+        contents = read_extent(file, index.contents, "description")
+        header = Header(msgspec.msgpack.decode(contents, type=Contents), index.stats)
+        saved = Saved(header, root, index)
+    else:
         raise EnvServerError(
-            f"it has format {version} and this envserver reads {VERSION}; upgrade envserver"
+            f"it has format {version} and this envserver reads up to {VERSION}; upgrade envserver"
         )
-    header = msgspec.msgpack.decode(body, type=Header)
-    if header.contents.schema:
-        check_schema(header.contents.schema)
-    expected = file.tell() + len(header.serials) * header.record_bytes + _DIGEST_BYTES
-    if size != expected:
-        raise ValueError(f"it has {size:,} bytes, and should have {expected:,}")
-    return header
+    if saved.header.contents.schema:
+        check_schema(saved.header.contents.schema)
+    return saved
+
+
+def read_extent(file: BinaryIO, extent: Extent, what: str) -> bytes:
+    size, end = os.fstat(file.fileno()).st_size, extent.offset + extent.size
+    if size < end:
+        raise ValueError(f"it has {size:,} bytes, and should have at least {end:,}")
+    data = os.pread(file.fileno(), extent.size, extent.offset)
+    if checksum(data) != extent.checksum:
+        raise ValueError(f"the checksum of its {what} is wrong")
+    return data
+
+
+def _newest_root(file: BinaryIO) -> Root:
+    """Both are the same, unless a save was cut short while it wrote them."""
+    sound = []
+    for offset in ROOTS:
+        data = os.pread(file.fileno(), _ROOT.size + 8, offset)
+        generation, *extent = _ROOT.unpack_from(data.ljust(_ROOT.size))
+        if (root := Root(generation, offset, Extent(*extent))).pack() == data:
+            sound.append(root)
+    if not sound:
+        raise ValueError("neither of its roots matches its checksum")
+    return max(sound, key=lambda root: root.generation)

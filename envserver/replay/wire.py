@@ -11,6 +11,7 @@ from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES
 
 _LENGTHS = struct.Struct("=II")
 _SHORT_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
+_MOST_PIECES = 512  # That one system call takes.
 
 
 def send(
@@ -19,8 +20,13 @@ def send(
     """The frames arrive as one payload."""
     size = payload_bytes(frames)
     pieces = [_LENGTHS.pack(len(header), size) + header, *frames]
-    for piece in [b"".join(pieces)] if size <= _SHORT_BYTES else filter(len, pieces):
-        stream.sendall(piece, socket.MSG_NOSIGNAL)
+    if size <= _SHORT_BYTES:
+        return stream.sendall(b"".join(pieces), socket.MSG_NOSIGNAL)
+    sent = stream.sendmsg(pieces[:_MOST_PIECES], (), socket.MSG_NOSIGNAL)
+    for piece in [memoryview(each) for each in pieces]:
+        if sent < piece.nbytes:
+            stream.sendall(piece.cast("B")[sent:], socket.MSG_NOSIGNAL)
+        sent = max(0, sent - piece.nbytes)
 
 
 def receive(stream: socket.socket) -> tuple[bytearray, bytearray]:

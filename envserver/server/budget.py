@@ -38,6 +38,14 @@ class Budget:
         if holder in self._pools:
             self._measured[holder] = size
 
+    @property
+    def memory_free(self) -> int:
+        return max(self._settings.memory - self.memory_used, 0)
+
+    def charge(self, holder: object, size: int) -> None:
+        """Count memory that `holder` has taken already, in place of what it had."""
+        self._memory[holder] = size
+
     def admit(self, holder: object, request: Open) -> None:
         """Count a new pool, after checking the limits that do not depend on its env."""
         settings = self._settings

@@ -39,7 +39,7 @@ class Coordinator:
         self.router = router
         self.budget = Budget(settings)
         self.memory = MemoryMonitor(settings, self.budget)
-        self.replays = Replays(settings.state_dir, self.budget, router)
+        self.replays = Replays(settings, self.budget, router)
         self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
         self._leases: set[asyncio.Task[None]] = set()

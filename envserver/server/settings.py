@@ -14,6 +14,7 @@ DEFAULT_MAX_ENVS_PER_POOL = 1 << 24
 DEFAULT_MAX_POOLS = 256
 DEFAULT_MAX_FRAME = 256 << 20
 DEFAULT_GRACE_SECONDS = 60.0
+DEFAULT_SAVE_SECONDS = 30.0
 DEFAULT_METRICS_HOST = "127.0.0.1"
 
 LogLevel = Literal["info", "warning", "error"]
@@ -22,6 +23,7 @@ LogLevel = Literal["info", "warning", "error"]
 class Settings(Struct, frozen=True, kw_only=True):
     socket: str
     state_dir: str | None = None  # None: nothing is saved.
+    save_interval: float = DEFAULT_SAVE_SECONDS
     envs: tuple[str, ...] = ()
     cores: int = field(default_factory=machine.core_budget)
     memory: int = field(default_factory=machine.memory_budget)

@@ -17,6 +17,7 @@ from envserver.protocol.spec import ITEM_BYTES, Plan
 Role = Literal[
     "action",  # The pool's owner writes it for a step, while the buffer is idle.
     "reset",  # The same, for a reset.
+    "extras",  # The same, for a step that is recorded; see extras.py.
     "result",  # The row's worker writes it in each step and reset.
     "final",  # The ended table. A run's episodes are packed from its first row on.
     "statistic",  # The worker keeps it from step to step, and only a call reads it.
@@ -51,6 +52,8 @@ def declare(plan: Plan) -> Iterator[Column]:
     yield Column("action", "action", _action_dtype(plan), spec.action.shape)
     yield Column("reset", "reset", "uint8")
     yield Column("seed", "reset", "uint64")
+    if plan.extras_bytes:
+        yield Column("extras", "extras", "uint8", (plan.extras_bytes,))
 
     seen = [  # What is shown of a state, and so of a final one too.
         _result(f"obs.{number}", leaf.dtype, leaf.shape)

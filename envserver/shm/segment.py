@@ -15,21 +15,30 @@ DIRECTORY = "/dev/shm"
 
 def create(size: int, purpose: str = "the pool") -> BinaryIO:
     """Reserve every page now, so that a full /dev/shm is an error here and never a SIGBUS."""
+    file = tempfile.TemporaryFile(dir=DIRECTORY, prefix="envserver-", buffering=0)  # noqa: SIM115
+    try:
+        extend(file, size, purpose)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def extend(file: BinaryIO, size: int, purpose: str) -> None:
+    """Reserve pages up to `size`."""
     free = shutil.disk_usage(DIRECTORY)
     refusal = OutOfCapacity(
         f"{purpose} needs {text.size(size)} of shared memory, and {DIRECTORY} has "
         f"{text.size(free.free)} free; ask for less, or enlarge it (in Docker: shm_size or "
         "--shm-size)"
     )
-    if free.total and size > free.free:  # A tmpfs with no limit reports a total of 0.
+    # A tmpfs with no limit reports a total of 0.
+    if free.total and size - os.fstat(file.fileno()).st_size > free.free:
         raise refusal
-    file = tempfile.TemporaryFile(dir=DIRECTORY, prefix="envserver-", buffering=0)  # noqa: SIM115
     try:
         os.posix_fallocate(file.fileno(), 0, size)
     except OSError as error:
-        file.close()
         raise (refusal if error.errno in (errno.ENOSPC, errno.ENOMEM) else error) from None
-    return file
 
 
 def adopt(descriptor: int) -> mmap.mmap:

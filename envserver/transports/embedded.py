@@ -8,7 +8,7 @@ from pathlib import Path
 from envserver.pool.forks import disown_on_fork
 from envserver.protocol.errors import EnvServerError, ServerUnavailable
 from envserver.protocol.processes import describe_exit, python_command
-from envserver.replay.files import lock_directory
+from envserver.replay.directory import lock_directory
 from envserver.transports.local import LocalBackend
 
 _LONGEST_TEMP_PATH = 70  # A socket's whole path has 107 bytes.

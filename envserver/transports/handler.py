@@ -10,6 +10,7 @@ from envserver.pool.dispatcher import Dispatcher
 from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
 from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.shm.extras import extras_rows
 from envserver.shm.results import Packer
 from envserver.transports.local import LocalTransport
 
@@ -25,6 +26,7 @@ class PoolHandler:
         self.transport = transport
         self._dispatcher = Dispatcher(transport)
         self._queue, self._layout = transport.queue, transport.layout
+        self._extras_width = 0
         self._packers = {
             buffer: Packer(transport.memory, self._layout, buffer, network)
             for buffer in self._queue.buffers_of(None)
@@ -37,9 +39,15 @@ class PoolHandler:
         self._dispatcher.require_alive()
         if isinstance(request, wire.Reset):
             return self._reset(frames)
-        if not self._queue.buffers_of(request.buffers) or len(frames) != 1:
-            raise InvalidRequest("a step names the pool's buffers in order, and has one frame")
+        if not self._queue.buffers_of(request.buffers) or len(frames) != 1 + bool(
+            self._extras_width
+        ):
+            raise InvalidRequest(
+                "a step names the pool's buffers in order, and has one frame, or two with extras"
+            )
         array = self._read("action", self._layout.size_of(request.buffers), frames[0])
+        if self._extras_width:
+            self._write_extras(request.buffers, memoryview(frames[1]))
         if refusal := self._queue.send(request.buffers, array):
             self._dispatcher.resend(request.buffers, array, refusal)
 
@@ -66,6 +74,8 @@ class PoolHandler:
         if isinstance(request, calls.Call):
             rows = np.frombuffer(frames[0], np.uint8) if frames else None
             reply = dispatcher.call(request, rows)
+            if isinstance(request, calls.RecordExtras):
+                self._extras_width = request.width
             answer = m.Answer(tuple(reply.items), tuple(reply.payloads))
             return answer, (reply.rows.reshape(-1).data,)
         if isinstance(request, wire.Look):
@@ -99,6 +109,15 @@ class PoolHandler:
             raise InvalidRequest("a reset's flags are 0, 1 or 2")
         self._dispatcher.require_idle("a reset", playing=False)
         self._dispatcher.reset(flags, values, together=True)
+
+    def _write_extras(self, buffers: tuple[int, ...], frame: memoryview) -> None:
+        size = self._layout.size_of(buffers) * self._extras_width
+        if len(frame) != size:
+            raise InvalidRequest(f"the extras frame must have {size} bytes, not {len(frame)}")
+        self._dispatcher.require_sendable(buffers)
+        for buffer in buffers:
+            rows = extras_rows(self.transport.memory, self._layout, buffer, self._extras_width)
+            rows[:], frame = frame[: len(rows)], frame[len(rows) :]
 
     def _read(self, name: str, count: int, frame: Any) -> Any:
         target = self._dispatcher.columns[name][:count]

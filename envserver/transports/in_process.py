@@ -19,8 +19,8 @@ from envserver.protocol import calls, planning, text
 from envserver.protocol import messages as m
 from envserver.protocol.errors import OutOfCapacity, WorkerCrashed
 from envserver.protocol.spec import Source
-from envserver.replay.rows import pool_origin, pool_schema
-from envserver.shm import mailbox, segment
+from envserver.replay.schemas import pool_origin, pool_schema
+from envserver.shm import mailbox
 from envserver.shm.layout import Layout
 from envserver.transports.caller import Caller
 from envserver.transports.connection import Connection
@@ -67,7 +67,7 @@ class InProcessTransport:
                 origin = pool_origin(self.layout, self._executor.tables())
                 feed = m.Feed(request.replay, pool_schema(self.layout), origin)
                 contents = m.expect(connection.ask(feed, request.step_timeout), m.Feeding).contents
-                self._replay = segment.adopt(os.dup(*connection.descriptors(1))), contents
+                self._replay = connection.descriptors(1)[0], contents
                 self._executor.record_into(*self._replay)
         except BaseException:
             self.close()

@@ -5,6 +5,7 @@ its batches and its errors are the same code on every transport.
 """
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from envserver.protocol.errors import (
     WorkerCrashed,
 )
 from envserver.protocol.spec import Plan
+from envserver.shm.extras import extras_rows
 from envserver.shm.layout import Layout
 from envserver.shm.results import Unpacker, frame_bytes
 from envserver.transports.routing import Routes
@@ -129,7 +131,8 @@ class _Shard:
         self.session = session
         self._queue, self._slot, self._named = mirror.queue, slot, layout.plan.slots > 1
         self._buffers = list(runs)
-        self._sent = 0
+        self._sent = self._extras_width = 0
+        self._extras = functools.partial(extras_rows, mirror.memory, layout)
         self._actions, self._flags, self._seeds = (
             {b: raw[layout.columns[name].span(run.row, run.count)] for b, run in runs.items()}
             for name in ("action", "reset", "seed")
@@ -184,6 +187,8 @@ class _Shard:
         return True
 
     def ask(self, call: calls.Call, rows: Rows | None) -> Request:
+        if isinstance(call, calls.RecordExtras):
+            self._extras_width = call.width
         request = Request(call, () if rows is None else (rows.tobytes(),))
         self.session.pending.extend([request, *[Request(wire.Look())] * call.writes_results])
         return request
@@ -201,8 +206,10 @@ class _Shard:
         self._queue.complete(self._slot, self._buffers, (), tuple)
 
     def _step(self, buffers: list[int]) -> Request:
-        frame = b"".join([self._actions[buffer] for buffer in buffers])
-        return Request(wire.Step(tuple(buffers)), (frame,))
+        frames = [b"".join([self._actions[buffer] for buffer in buffers])]
+        if width := self._extras_width:  # A pool that feeds a replay is all on one server.
+            frames.append(b"".join([self._extras(buffer, width) for buffer in buffers]))
+        return Request(wire.Step(tuple(buffers)), tuple(frames))
 
     def _error(self, reply: wire.Reply, fatal: bool = False) -> EnvServerError:
         """A `fatal` one is of a kind after which Pool drops what is in flight."""

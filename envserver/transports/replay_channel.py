@@ -11,7 +11,7 @@ from envserver.pool.transport import Frame
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import text
-from envserver.protocol.errors import InvalidRequest, ServerUnavailable, WorkerCrashed
+from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 from envserver.replay import wire
 from envserver.transports.connection import Connection
 
@@ -34,6 +34,8 @@ class LocalChannel:
             raise ServerUnavailable("the connection to the server's replays is closed")
         try:
             request = r.decode_request(header)
+            if isinstance(request, r.Map):
+                raise InvalidRequest("only a client on the server's machine can map a replay")
             if wire.payload_bytes(frames) > r.MAX_PAYLOAD_BYTES:
                 raise InvalidRequest(f"one call may carry {text.size(r.MAX_PAYLOAD_BYTES)}")
         except InvalidRequest as error:
@@ -48,6 +50,16 @@ class LocalChannel:
         if not isinstance(stream, socket.socket):
             return m.encode(stream), []
         return self._exchange(stream, request, header, frames)
+
+    def map(self, request: r.Map) -> tuple[socket.socket, int] | None:
+        if not isinstance(stream := self._connect(request), socket.socket):
+            return None
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            wire.send(stack.enter_context(stream), m.encode(request), [])
+            for descriptor in socket.recv_fds(stream, 1, 1)[1]:
+                stack.pop_all()
+                return stream, descriptor
+        return None  # The next call finds out what is wrong.
 
     def close(self) -> None:
         with self._lock:
@@ -74,10 +86,9 @@ class LocalChannel:
         self, stream: socket.socket, request: r.Direct, header: bytes, frames: Sequence[Frame]
     ) -> tuple[bytes, list[Frame]]:
         """A stream is kept only after a whole exchange, so no reply can go to the wrong request."""
-        sent = answered = False
+        answered = False
         try:
             wire.send(stream, header, frames)
-            sent = True
             reply, payload = wire.receive(stream)
             answered = True
         except TimeoutError:
@@ -86,14 +97,8 @@ class LocalChannel:
                 "process suspended?"
             )
             return m.encode(m.Failure.of(silence)), []
-        except ConnectionError as error:
-            # Only an add is unsafe to repeat. A reset means that the request was left unread.
-            if not (sent and isinstance(request, r.Add)) or isinstance(error, ConnectionResetError):
-                return m.encode(m.Later(lost=True)), []
-            doubt = WorkerCrashed(
-                f"the process of replay {request.name!r} ended during add(); its rows are kept"
-            )
-            return m.encode(m.Failure.of(doubt)), []
+        except ConnectionError:
+            return m.encode(m.Later(lost=True)), []
         finally:
             with self._lock:
                 if answered and not self._closed:

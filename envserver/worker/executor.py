@@ -51,9 +51,9 @@ class Executor:
         asked = (calls.ReadTable(name) for name in self._host.spec.tables)
         return tuple(self._host.carry_out(each, self.runner).payloads[0] for each in asked)
 
-    def record_into(self, memory: mmap.mmap, contents: Contents) -> None:
+    def record_into(self, descriptor: int, contents: Contents) -> None:
         """Feed the replay that has this segment."""
-        self._recording = Recording(self.runner, self._layout, self._slot, memory, contents)
+        self._recording = Recording(self.runner, self._layout, self._slot, descriptor, contents)
         self._recording.switch(True)
 
     def serve(self, duration_ns: int) -> bool:
@@ -136,6 +136,10 @@ class Executor:
                 case calls.Record(on):
                     if self._recording:
                         self._recording.switch(on)
+                case calls.RecordExtras(width):
+                    if not self._recording:
+                        raise InvalidRequest("this pool feeds no replay, so it takes no extras")
+                    self._recording.take_extras(width)
                 case _:
                     return self._host.carry_out(call, runner)
         except (EnvFailed, IndexError) as error:

@@ -118,7 +118,8 @@ class Worker:
             number, request = self._receive()
         assert isinstance(request, m.Record)
         _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
-        executor.record_into(segment.adopt(descriptors[0]), request.contents)
+        executor.record_into(descriptors[0], request.contents)
+        os.close(descriptors[0])
         self._send(number, m.Done())
 
     def _follow(self, executor: Executor) -> None:

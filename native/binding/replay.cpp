@@ -1,24 +1,47 @@
 // A replay's segment, and the recorder that a worker feeds it through.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <deque>
+#include <fcntl.h>
 #include <stdexcept>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstring>
 
 extern "C" {
-#include "replay/folder.h"
+#include "replay/adding.h"
+#include "replay/recording.h"
+#include "replay/sampling.h"
+#include "replay/saving.h"
 }
 
 namespace nb = nanobind;
 
 namespace {
 
-using Counts = std::array<int64_t, sizeof(es_tally) / sizeof(int64_t)>;
+using Counts = std::array<int64_t, sizeof(es_stats) / sizeof(int64_t)>;
+using Receipt = std::array<int64_t, sizeof(es_receipt) / sizeof(int64_t)>;
+
+// The store has changed since the caller last looked.
+struct Outdated : std::runtime_error {
+    Outdated() : std::runtime_error("the replay has changed") {}
+};
+
+void require(bool sound, const char *fault) {
+    if (!sound)
+        throw std::invalid_argument(fault);
+}
+
+[[noreturn]] void raise(PyObject *kind, const char *message) {
+    PyErr_SetString(kind, message);
+    throw nb::python_error();
+}
 
 // Contiguous bytes, borrowed for as long as this lives.
 class Bytes {
@@ -34,19 +57,20 @@ public:
     size_t size() const { return size_t(view.len); }
 
     int64_t count(size_t item_bytes) const {
-        if (size() % item_bytes)
-            throw std::invalid_argument("the bytes are not a whole number of rows");
+        require(size() % item_bytes == 0, "the bytes are not a whole number of rows");
         return int64_t(size() / item_bytes);
+    }
+
+    // The start of `count` items.
+    uint8_t *array(size_t start, int64_t count, size_t item_bytes) const {
+        require(start <= size() && (!count || item_bytes <= (size() - start) / size_t(count)),
+                "the rows do not fit");
+        return data() + start;
     }
 
 private:
     Py_buffer view;
 };
-
-void require(bool sound, const char *fault) {
-    if (!sound)
-        throw std::invalid_argument(fault);
-}
 
 // Runs without the GIL. False if there were too few rows.
 template <typename Call> bool attempt(Call call) {
@@ -57,24 +81,48 @@ template <typename Call> bool attempt(Call call) {
     }
     require(outcome != ES_NOT_FINITE, "errors must be finite");
     require(outcome != ES_UNKNOWN_ID, "ids must come from this replay's samples, and stay int64");
-    if (outcome == ES_LOCKED) {
-        PyErr_SetString(PyExc_TimeoutError, "the replay is locked");
-        throw nb::python_error();
-    }
+    require(outcome != ES_UNSOUND, "a row or its priority is impossible");
+    if (outcome == ES_LOCKED)
+        raise(PyExc_TimeoutError, "the replay is locked");
+    if (outcome == ES_CLOSED)
+        raise(PyExc_BrokenPipeError, "the replay takes no more changes");
+    if (outcome == ES_NO_MEMORY)
+        throw std::bad_alloc();
+    if (outcome == ES_OUTDATED)
+        throw Outdated();
     return outcome == ES_DONE;
+}
+
+template <typename Value> Value get(nb::handle object, const char *name) {
+    return nb::cast<Value>(object.attr(name));
+}
+
+// From a Column of layout.py.
+es_column column_of(nb::handle column) {
+    auto [at, bytes, frames, pixels, narrow] =
+        nb::cast<std::tuple<size_t, size_t, int32_t, size_t, bool>>(column);
+    return es_column{at, bytes, frames, pixels, narrow};
+}
+
+// From a StoreLayout of layout.py.
+es_store store_of(nb::handle layout) {
+    es_store store{};
+    store.capacity = get<int64_t>(layout, "capacity");
+    store.format.bytes = get<size_t>(layout, "row_bytes");
+    store.frames.shift = get<int64_t>(layout, "chunk_shift");
+    store.frames.least_chunks = get<int64_t>(layout, "least_chunks");
+    store.frames.most_chunks = get<int64_t>(layout, "most_chunks");
+    return store;
 }
 
 class Store {
 public:
-    Store(nb::object segment, nb::object parameters, std::vector<size_t> widths, uint64_t seed,
+    Store(int descriptor, nb::handle layout, nb::handle parameters, uint64_t seed,
           int64_t patience_ns)
-        : memory(segment, PyBUF_WRITABLE), widths(widths) {
+        : store(store_of(layout)), frame_bytes(get<std::vector<size_t>>(layout, "frame_bytes")) {
         auto number = [&](const char *name) {
-            nb::object value = parameters.attr(name);
-            return value.is_none() ? HUGE_VAL : nb::cast<double>(value);
+            return parameters.attr(name).is_none() ? HUGE_VAL : get<double>(parameters, name);
         };
-        store.capacity = nb::cast<int64_t>(parameters.attr("capacity"));
-        store.row_bytes = std::accumulate(widths.begin(), widths.end(), size_t(0));
         store.alpha = number("alpha");
         store.beta = number("beta");
         store.beta_increment = number("beta_increment");
@@ -82,39 +130,50 @@ public:
         store.max_error = number("max_error");
         store.seed = seed;
         store.patience_ns = patience_ns;
-        size_t overhead = es_store_overhead(store.capacity);
-        require(store.row_bytes && memory.size() >= overhead &&
-                    (memory.size() - overhead) / store.row_bytes >= size_t(store.capacity),
+        store.format.next_at = get<size_t>(layout, "next_at");
+        store.format.flags_at = store.format.next_at - 1;
+        store.format.frames = int32_t(frame_bytes.size());
+        store.format.frame_bytes = frame_bytes.data();
+        struct stat status;
+        require(!fstat(descriptor, &status) && size_t(status.st_size) >= es_store_bytes(&store),
                 "the segment is too small for the replay");
-        es_store_place(&store, memory.data());
+        writable = (fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDWR;
+        if (int error = open(descriptor)) {
+            errno = error;
+            PyErr_SetFromErrno(PyExc_OSError);
+            throw nb::python_error();
+        }
+    }
+    Store(const Store &) = delete;
+    ~Store() {
+        nb::gil_scoped_release unlocked;
+        es_store_close(&store);
     }
 
-    void begin(Counts counts) {
-        es_tally tally;
-        std::memcpy(&tally, counts.data(), sizeof tally);
-        es_store_begin(&store, &tally);
-    }
+    // ---- Rows in and out. ----
 
-    void restore(int64_t serial, nb::handle records) {
-        Bytes in(records);
-        require(es_store_restore(&store, serial, in.data(), in.count(8 + store.row_bytes)) ==
-                    ES_DONE,
-                "a priority is impossible");
-    }
-
-    void export_records(int64_t serial, nb::handle records) {
-        Bytes out(records, PyBUF_WRITABLE);
-        int64_t count = out.count(8 + store.row_bytes);
-        attempt([&] { return es_store_export(&store, serial, out.data(), count); });
-    }
-
-    void add(nb::handle rows, nb::handle errors) {
-        Bytes in(rows), given(errors);
-        int64_t count = in.count(store.row_bytes);
+    // Each column has an array, whose rows lie `stride` apart, or with none end to end.
+    void add(int64_t count, nb::list columns, nb::list arrays, size_t stride, nb::handle errors,
+             int64_t sender, int64_t token) {
+        Bytes given(errors);
+        require(count > 0 && columns.size() == arrays.size(), "there must be rows to add");
         require(!given.size() || given.count(8) == count, "there must be an error for each row");
-        attempt([&] {
-            return es_store_add(&store, in.data(), count, given.size() ? given.data() : nullptr);
-        });
+        std::deque<Bytes> held;
+        std::vector<es_input> inputs;
+        for (size_t i = 0; i < columns.size(); i++) {
+            const es_column column = column_of(columns[i]);
+            const Bytes &array = held.emplace_back(arrays[i]);
+            const size_t apart = stride ? stride : column.bytes;
+            array.array(column.bytes, count - 1, apart);
+            inputs.push_back({column, array.data(), apart});
+        }
+        const es_addition addition{count,
+                                   inputs.data(),
+                                   int32_t(inputs.size()), //
+                                   given.size() ? given.data() : nullptr,
+                                   sender,
+                                   token};
+        attempt([&] { return es_store_add(&store, &addition); });
     }
 
     int64_t update(nb::handle ids, nb::handle errors) {
@@ -126,88 +185,200 @@ public:
         return dropped;
     }
 
-    // `starts` places the ids, the weights and then each column in `target`.
-    bool sample(int64_t count, int64_t min_size, nb::handle target, std::vector<size_t> starts) {
+    // From a SampleLayout of layout.py.
+    bool draw(nb::handle layout, int64_t min_size, bool again, nb::handle target) {
         Bytes out(target, PyBUF_WRITABLE);
-        require(count > 0 && starts.size() == widths.size() + 2, "there must be a start for each");
-        std::vector<uint8_t *> arrays;
-        for (size_t i = 0; i < starts.size(); i++) {
-            size_t width = i == 0 ? sizeof(int64_t) : i == 1 ? sizeof(float) : widths[i - 2];
-            require(starts[i] <= out.size() && width <= (out.size() - starts[i]) / size_t(count),
-                    "the sample does not fit");
-            arrays.push_back(out.data() + starts[i]);
+        es_draw draw{};
+        draw.count = get<int64_t>(layout, "count");
+        draw.length = get<int64_t>(layout, "length");
+        draw.future = get<bool>(layout, "future");
+        draw.positions = get<bool>(layout, "positions");
+        draw.min_size = min_size;
+        draw.again = again;
+        draw.ids = reinterpret_cast<int64_t *>(out.array(0, draw.count, sizeof(int64_t)));
+        draw.weights = reinterpret_cast<float *>(
+            out.array(get<size_t>(layout, "weights_at"), draw.count, sizeof(float)));
+        std::vector<es_output> outputs;
+        for (nb::handle each : layout.attr("outputs")) {
+            const es_column column = column_of(each[0]);
+            const bool later = nb::cast<bool>(each[1]);
+            const size_t bytes = draw.positions && column.frames ? 8 * column.frames : column.bytes;
+            const int64_t items = draw.count * (later ? 1 : std::max<int64_t>(draw.length, 1));
+            outputs.push_back({column, later, out.array(nb::cast<size_t>(each[2]), items, bytes)});
         }
-        es_sample sample{count,
-                         reinterpret_cast<int64_t *>(arrays[0]),
-                         reinterpret_cast<float *>(arrays[1]),
-                         int32_t(widths.size()),
-                         widths.data(),
-                         arrays.data() + 2};
-        return attempt([&] { return es_store_sample(&store, min_size, &sample); });
+        draw.outputs = outputs.data();
+        draw.output_count = int32_t(outputs.size());
+        return attempt([&] { return es_store_draw(&store, &draw); });
+    }
+
+    void expand(nb::handle which, nb::handle positions, nb::handle target) {
+        const es_column column = column_of(which);
+        Bytes in(positions), out(target, PyBUF_WRITABLE);
+        const int64_t count = in.count(8 * size_t(column.frames));
+        uint8_t *arrays = out.array(0, count, column.bytes);
+        attempt([&] { return es_store_expand(&store, &column, in.data(), count, arrays); });
     }
 
     std::pair<Counts, double> measure() {
-        es_tally tally;
+        es_stats stats;
         std::pair<Counts, double> result;
-        attempt([&] { return es_store_tally(&store, &tally, &result.second); });
-        std::memcpy(result.first.data(), &tally, sizeof tally);
+        attempt([&] { return es_store_stats(&store, &stats, &result.second); });
+        std::memcpy(result.first.data(), &stats, sizeof stats);
         return result;
     }
 
-    es_store store{};
+    // ---- Saving. ----
+
+    std::array<int64_t, 5> export_rows(int64_t first, int64_t stop, nb::handle states,
+                                       nb::handle rows) {
+        Bytes state_room(states, PyBUF_WRITABLE), row_room(rows, PyBUF_WRITABLE);
+        const int64_t count = state_room.count(ES_STATE_BYTES);
+        uint8_t *out = row_room.size() ? row_room.array(0, count, store.format.bytes) : nullptr;
+        es_row_block block{first, stop, 0, 0, 0};
+        attempt([&] { return es_store_export(&store, &block, count, state_room.data(), out); });
+        return {block.first, block.stop, block.low, block.high, block.floor};
+    }
+
+    void export_frames(int64_t position, nb::handle target) {
+        Bytes out(target, PyBUF_WRITABLE);
+        attempt([&] {
+            es_frames_read(&store.frames, position, out.data(), out.size());
+            return position >= es_frames_floor(&store.frames) ? ES_DONE : ES_OUTDATED;
+        });
+    }
+
+    std::vector<Receipt> export_receipts() {
+        es_receipt receipts[ES_RECEIPTS];
+        attempt([&] { return es_store_export_receipts(&store, receipts); });
+        std::vector<Receipt> used;
+        for (const es_receipt &each : receipts)
+            if (each.sender)
+                used.push_back({each.sender, each.token, each.stored, each.stop});
+        return used;
+    }
+
+    // ---- Restoring. ----
+
+    void begin(Counts counts, std::vector<Receipt> receipts) {
+        es_stats stats;
+        std::memcpy(&stats, counts.data(), sizeof stats);
+        require(receipts.size() <= ES_RECEIPTS && stats.oldest <= stats.written &&
+                    stats.written - stats.oldest <= store.capacity,
+                "its counts are impossible");
+        es_store_begin(&store, &stats);
+        for (size_t i = 0; i < receipts.size(); i++)
+            std::memcpy(&store.header->receipts[i], receipts[i].data(), sizeof(es_receipt));
+    }
+
+    void restore_frames(int64_t position, nb::handle frames) {
+        Bytes in(frames);
+        require(position >= es_frames_floor(&store.frames) &&
+                    position <= store.header->frames.head - int64_t(in.size()),
+                "its frames are out of place");
+        es_frames_write(&store.frames, position, in.data(), in.size());
+    }
+
+    void restore_rows(int64_t first, nb::handle states, nb::handle rows) {
+        Bytes state_bytes(states), row_bytes(rows);
+        const int64_t count = state_bytes.count(ES_STATE_BYTES);
+        const uint8_t *in = row_bytes.size() ? row_bytes.array(0, count, store.format.bytes) : 0;
+        attempt([&] { return es_store_restore(&store, first, count, state_bytes.data(), in); });
+    }
+
+    es_store store;
+    bool writable;
 
 private:
-    Bytes memory;
-    std::vector<size_t> widths;
+    // Returns an errno. Mapping gigabytes takes a while.
+    int open(int descriptor) {
+        nb::gil_scoped_release unlocked;
+        const int own = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+        const int error = own >= 0 && es_store_open(&store, own, writable) ? 0 : errno;
+        if (error && own >= 0)
+            close(own);
+        return error;
+    }
+
+    std::vector<size_t> frame_bytes;
 };
 
 class Recorder {
 public:
-    Recorder(Store &store, int32_t n_step, double gamma, int32_t seats, std::vector<size_t> leaf_at,
-             size_t obs_bytes, size_t action_bytes, int32_t mask_size,
-             std::vector<int64_t> counts) {
-        require(leaf_at.size() <= ES_MAX_LEAVES, "the observation has too many leaves");
-        require(store.store.row_bytes == 2 * obs_bytes + action_bytes + (seats > 1 ? 12 : 8) +
-                                             (size_t(mask_size) + 7) / 8,
-                "the replay's rows are not the pool's");
-        folder.store = &store.store;
-        folder.n_step = n_step;
-        folder.gamma = gamma;
-        folder.seats = seats;
-        folder.obs_bytes = obs_bytes;
-        folder.action_bytes = action_bytes;
-        std::copy(leaf_at.begin(), leaf_at.end(), folder.leaf_at);
-        if (!es_folder_allocate(&folder, counts.data(), int32_t(counts.size()), mask_size)) {
-            es_folder_free(&folder);
+    Recorder(Store &store, nb::handle layout, nb::list leaves, int32_t n_step, double gamma,
+             int32_t seats, int32_t mask_size, int64_t wanted_reach, std::vector<int64_t> counts) {
+        require(leaves.size() <= ES_MAX_LEAVES, "the observation has too many leaves");
+        recording.store = &store.store;
+        recording.n_step = n_step;
+        recording.gamma = gamma;
+        recording.seats = seats;
+        recording.wanted_reach = wanted_reach;
+        recording.mask = column_of(layout.attr("mask"));
+        recording.action = column_of(layout.attr("action"));
+        recording.extras = column_of(layout.attr("extras"));
+        recording.reward = column_of(layout.attr("reward"));
+        recording.discount = column_of(layout.attr("discount"));
+        recording.step_reward = column_of(layout.attr("step_reward"));
+        recording.player = column_of(layout.attr("player"));
+        for (nb::handle leaf : leaves)
+            recording.leaves[recording.leaf_count++] = column_of(leaf);
+        if (!es_recording_allocate(&recording, counts.data(), int32_t(counts.size()), mask_size)) {
+            es_recording_free(&recording);
             throw std::bad_alloc();
         }
     }
     Recorder(const Recorder &) = delete;
-    ~Recorder() { es_folder_free(&folder); }
+    ~Recorder() { es_recording_free(&recording); }
 
-    es_folder folder{};
+    es_recording recording{};
 };
 
 } // namespace
 
 NB_MODULE(replay, module) {
     nb::set_leak_warnings(false);
-    module.def("overhead", es_store_overhead);
+    nb::exception<Outdated>(module, "Outdated");
+    for (auto [name, value] : {std::pair<const char *, int>{"PLAYED", ES_PLAYED},
+                               {"FIRST", ES_FIRST},
+                               {"TERMINATED", ES_TERMINATED},
+                               {"TRUNCATED", ES_TRUNCATED},
+                               {"STATE_BYTES", ES_STATE_BYTES}})
+        module.attr(name) = value;
+    module.def("overhead", [](nb::handle layout) {
+        es_store store = store_of(layout);
+        store.format.bytes = 0; // Python adds the rows and frames, which may overflow here.
+        store.frames.least_chunks = 0;
+        return es_store_bytes(&store);
+    });
     nb::class_<Store>(module, "Store")
-        .def(nb::init<nb::object, nb::object, std::vector<size_t>, uint64_t, int64_t>())
-        .def_prop_ro("ready", [](Store &s) { return es_store_is_ready(&s.store); })
-        .def("begin", &Store::begin)
-        .def("restore", &Store::restore)
-        .def("finish", [](Store &s) { es_store_finish(&s.store); })
-        .def("export", &Store::export_records)
+        .def(nb::init<int, nb::handle, nb::handle, uint64_t, int64_t>())
+        .def_ro("writable", &Store::writable)
+        .def_prop_ro("ready", [](Store &s) { return s.store.header->row_bytes != 0; })
+        .def_prop_rw(
+            "bounded", [](Store &s) { return s.store.header->bounded != 0; },
+            [](Store &s, bool bounded) { s.store.header->bounded = bounded; })
         .def("add", &Store::add)
         .def("update", &Store::update)
-        .def("sample", &Store::sample)
+        .def("draw", &Store::draw)
+        .def("expand", &Store::expand)
         .def("counts", [](Store &s) { return s.measure().first; })
-        .def("total", [](Store &s) { return s.measure().second; });
+        .def("total", [](Store &s) { return s.measure().second; })
+        .def("reformat", [](Store &s) { attempt([&] { return es_store_reformat(&s.store); }); })
+        .def("seal", [](Store &s) { attempt([&] { return es_store_seal(&s.store); }); })
+        .def("export_rows", &Store::export_rows)
+        .def("export_frames", &Store::export_frames)
+        .def("export_receipts", &Store::export_receipts)
+        .def("mark_saved", [](Store &s, int64_t ns) { s.store.header->stats.saved_ns = ns; })
+        .def("begin", &Store::begin)
+        .def("restore_log",
+             [](Store &s, int64_t floor, int64_t head) {
+                 attempt([&] { return es_store_restore_log(&s.store, floor, head); });
+             })
+        .def("restore_frames", &Store::restore_frames)
+        .def("restore_rows", &Store::restore_rows)
+        .def("finish", [](Store &s) { es_store_finish(&s.store); });
     nb::class_<Recorder>(module, "Recorder")
-        .def(nb::init<Store &, int32_t, double, int32_t, std::vector<size_t>, size_t, size_t,
-                      int32_t, std::vector<int64_t>>(),
+        .def(nb::init<Store &, nb::handle, nb::list, int32_t, double, int32_t, int32_t, int64_t,
+                      std::vector<int64_t>>(),
              nb::keep_alive<1, 2>())
-        .def_prop_ro("capsule", [](Recorder &r) { return nb::capsule(&r.folder.recorder); });
+        .def_prop_ro("capsule", [](Recorder &r) { return nb::capsule(&r.recording.recorder); });
 }

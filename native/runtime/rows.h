@@ -15,6 +15,7 @@ typedef enum es_reset_flag { ES_KEEP, ES_CARRY_ON, ES_RESEED } es_reset_flag;
     X(void, action, "action")                                                                      \
     X(uint8_t, reset, "reset")                                                                     \
     X(uint64_t, seed, "seed")                                                                      \
+    X(uint8_t, extras, "extras")                                                                   \
     X(float, reward, "reward")                                                                     \
     X(double, exact_reward, "exact_reward")                                                        \
     X(uint8_t, terminated, "terminated")                                                           \

@@ -17,6 +17,7 @@ from tests.replay_oracle import (
     rows_of,
     status_of,
     stored,
+    stored_sequences,
 )
 from tests.support import needs_a_shared_server, needs_one_server
 
@@ -48,6 +49,43 @@ def test_two_clients_write_at_once_and_a_third_reads(make_replay, where):
     copy.add(*fields, sample.next_mask, player=sample.player)
     assert rows_of(copy.sample(len(copy))) == rows_of(sample)
     sample.obs["view"][:] = sample.weights[:] = 0  # The arrays are the caller's.
+
+
+def test_frames_sequences_extras_and_futures(client, make_replay):
+    replay, options = make_replay(1000, n_step=2), {"side": 9, "glitches": 0.2}
+    journal = Journal(client.open("film", 5, options=options, replay=replay), 2, 0.99, extras=True)
+    assert journal.play(20).close() == stored(replay)
+    assert journal.sequences(4) == stored_sequences(replay, 4)
+    sample = replay.sample(20_000, future=True)  # Enough for its memory to be used again.
+    later = {
+        (step.view.obs[2], view.obs[2])
+        for chain in journal.chains
+        for i, step in enumerate(chain.steps)
+        for view in chain.views[i + 1 :]
+    }
+    kept = sample.future_obs[5:]
+    expected, pairs = kept.copy(), zip(sample.obs, sample.future_obs, strict=True)
+    assert {(obs.tobytes(), future.tobytes()) for obs, future in pairs} == later
+    del sample, pairs
+    for _ in range(3):
+        replay.sample(20_000, future=True).future_obs[:] = 0
+    assert np.array_equal(kept, expected)
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_actors_pass_on_the_extras_of_buffers_in_flight(client, make_replay, batch_size):
+    def policy(batch):
+        return batch.obs[:, 2] % 3, {"seen": batch.obs * 2, "env": batch.env_ids}
+
+    replay = make_replay(n_step=2)
+    with client.open("countdown", 12, batch_size=batch_size, replay=replay) as pool:
+        with envserver.Actors(pool, policy):
+            replay.sample(1, min_size=300)
+        envserver.evaluate(pool, policy, 1)
+    sample = replay.sample(len(replay))
+    assert np.array_equal(sample.extras["seen"], sample.obs * 2)
+    assert np.array_equal(sample.extras["env"], sample.obs[:, 0])
+    assert np.array_equal(sample.action, sample.obs[:, 2] % 3)
 
 
 def test_priorities_weights_and_stale_updates(client, make_replay):
@@ -133,7 +171,7 @@ def test_names_parameters_and_deletion(client, make_replay):
         client.create_replay(name, 10, 3, exist_ok=True)
     with pytest.raises(InvalidRequest, match=f"did you mean '{name}'"):
         client.open("CartPole-v1", replay=name[1:])
-    with pytest.raises(OutOfCapacity, match=r"needs .* \(22,428,5[\d,]+ bytes\)"):
+    with pytest.raises(OutOfCapacity, match=r"needs .* \(26,285,7[\d,]+ bytes\)"):
         make_replay(10**12)
 
     with client.open("CartPole-v1", replay=replay), pytest.raises(CallOrderError, match="close"):

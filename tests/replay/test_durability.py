@@ -3,11 +3,12 @@
 import contextlib
 import hashlib
 import io
-import os
 import re
+import resource
 import shutil
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,16 +24,19 @@ from envserver import (
     ServerUnavailable,
 )
 from envserver.cli._status_view import view
-from envserver.replay import files
+from envserver.replay import directory, files
+from envserver.transports.remote.backend import RemoteChannel
 from tests.remote_support import listening_server
 from tests.replay_oracle import (
     Journal,
     add_numbered,
-    keeper_pid,
     kill,
     numbers_of,
+    process_pid,
+    rows_of,
     status_of,
     stored,
+    stored_sequences,
 )
 from tests.support import eventually, fixture_env, is_gone, plain, running_server
 
@@ -70,7 +74,8 @@ def test_a_clean_stop_saves_rows_priorities_beta_and_the_random_stream(tmp_path)
     with envserver.connect(state_dir=state_dir) as client:
         assert [each["name"] for each in client.status()["replays"]] == ["fed", "stopped", "unused"]
         replay = client.create_replay("stopped", 37, beta_increment=0.01, seed=5, exist_ok=True)
-        assert status_of(client, "stopped") | {"pid": 0} == before | {"pid": 0}
+        new = {"pid": 0, "saved_at": 0}
+        assert status_of(client, "stopped") | new == before | new
         assert re.search(r"stopped +- +37 +37 +100 +10 ", shown(client))
         assert plain(replay.sample(20)) == expected
         assert stored(client.replay("fed")) == journal.rows
@@ -89,7 +94,32 @@ def test_a_remote_learner_carries_on_after_a_restart(tmp_path):
         with listening_server(*flags, listen=address) as server:
             assert replay.update(ids, np.ones(5)) == 0
             assert len(replay) == 10
-            assert "replay 'r' restored" in server.log()
+            assert "replay 'r' restored with 10 rows" in server.log()
+
+
+def test_a_remote_add_is_stored_once_across_a_restart(tmp_path, monkeypatch):
+    """The first add finds its connection stale. The second is stored, and its answer is lost."""
+    flags, call = ("--plaintext", f"--state-dir={tmp_path}"), RemoteChannel.call
+    with contextlib.ExitStack() as running, contextlib.ExitStack() as stack:
+        address = running.enter_context(listening_server(*flags)).tcp
+        client = stack.enter_context(envserver.connect(address, key=""))
+
+        def restart():
+            running.close()
+            running.enter_context(listening_server(*flags, listen=address))
+
+        def lose_the_answer(*arguments):
+            monkeypatch.undo()
+            call(*arguments)
+            restart()
+            raise ServerUnavailable("it has stopped")
+
+        add_numbered(replay := client.create_replay("r", 100), 0, 10)
+        restart()
+        add_numbered(replay, 10, 10)
+        monkeypatch.setattr(RemoteChannel, "call", lose_the_answer)
+        add_numbered(replay, 20, 10)
+        assert numbers_of(replay.sample(len(replay))).tolist() == list(range(30))
 
 
 def test_the_first_format_still_opens_and_is_as_documented(tmp_path):
@@ -123,11 +153,59 @@ def test_the_first_format_still_opens_and_is_as_documented(tmp_path):
     assert np.array_equal(sample.next_mask @ (1 << np.arange(5)), saved["mask"])
     assert sample.weights == pytest.approx((saved["p"] / rows["p"].min()) ** -0.5)
 
+    assert (tmp_path / "replays" / "old.replay").read_bytes()[17] == 2
+    with envserver.connect(state_dir=tmp_path) as client:
+        again = client.replay("old").sample(500)
+    assert dict(zip(again.ids, rows_of(again), strict=True)) == dict(
+        zip(sample.ids, rows_of(sample), strict=True)
+    )
+
+
+def test_a_first_format_file_of_large_observations_and_voided_rows_opens_whole(short_path):
+    """No two of its observations are alike, so the frame log must grow to hold them."""
+    count, rng, path = 900, np.random.default_rng(0), short_path / "replays" / "old.replay"
+    fields = [("obs", "u1", 7056), ("action", "<i8"), ("next_obs", "u1", 7056), ("reward", "<f4")]
+    rows = np.zeros(count, [("p", "<f8"), *fields, ("discount", "<f4")])
+    for name in ("obs", "action", "next_obs", "reward"):
+        rows[name] = rng.integers(256, size=rows[name].shape)
+    rows["p"] = np.arange(count) % 100 > 0
+    box = {"kind": "box", "dtype": "uint8", "shape": [7056]}
+    schema = {"observation": box, "action": {"kind": "box", "dtype": "int64"}}
+    schema |= {"mask_size": 0, "has_player": False}
+    contents = {"uid": "u", "parameters": {"capacity": count}, "entropy": 1, "schema": schema}
+    body = msgpack.packb({"contents": contents, "counts": {"written": 2000, "first_id": 5}})
+    head = struct.pack("<17sIQ", b"envserver replay\n", 1, len(body)) + body
+    data = b"".join(part + hashlib.sha256(part).digest() for part in (head, rows.tobytes()))
+    path.parent.mkdir()
+    path.write_bytes(data)
+    with (
+        running_server(f"--state-dir={short_path}", "--memory=34M"),
+        envserver.connect(f"ipc://{short_path}/socket") as client,
+        pytest.raises(InvalidRequest, match="more memory than is free"),
+    ):
+        client.replay("old")
+    assert path.read_bytes() == data
+    for _ in range(2):  # As version 1, and as what it was then saved as.
+        with envserver.connect(state_dir=short_path) as client:
+            sample = client.replay("old").sample(len(client.replay("old")))
+        order = sample.ids.argsort()
+        assert np.array_equal(sample.ids[order], 1105 + np.flatnonzero(rows["p"]))
+        for name in rows.dtype.names[1:]:
+            assert np.array_equal(getattr(sample, name)[order], rows[name][rows["p"] > 0])
+
 
 def test_damaged_files_are_reported_and_kept(tmp_path):
-    good, directory = VERSION_1.read_bytes(), tmp_path / "replays"
+    good, folder = VERSION_1.read_bytes(), tmp_path / "replays"
+    with envserver.connect(state_dir=tmp_path / "second") as client:
+        frames = np.full((3, 50), 0xAB, np.uint8), np.full((3, 50), 0xCD, np.uint8)
+        client.create_replay("r", 10).add(frames[0], [0x1234567] * 3, [0] * 3, frames[1], 1)
+    second = (tmp_path / "second" / "replays" / "r.replay").read_bytes()
+
+    def flipped(data, *places):
+        return bytes(byte ^ (at in places) for at, byte in enumerate(data))
+
     end = 29 + struct.unpack_from("<Q", good, 21)[0]
-    newer = good[:17] + struct.pack("<I", 2) + good[21:end]
+    newer = good[:17] + struct.pack("<I", 3) + good[21:end]
     bad = {
         "empty": (b"", "does not begin"),
         "short": (good[:-1], "should have"),
@@ -136,10 +214,17 @@ def test_damaged_files_are_reported_and_kept(tmp_path):
         "length": (good[:21] + b"\xff" * 8 + good[29:], "header"),
         "row": (good[:-40] + bytes([good[-40] ^ 1]) + good[-39:], "rows do not match"),
         "newer": (newer + hashlib.sha256(newer).digest() + good[end + 32 :], "upgrade"),
+        "cut": (second[:-1], "should have"),
+        "roots": (flipped(second, 4096, 8200), "neither of its roots"),
+        "index": (flipped(second, len(second) - 1), "its index is wrong"),
+        "frames": (flipped(second, second.index(b"\xcd" * 50)), "its frames is wrong"),
+        "rows": (flipped(second, second.index(b"\x67\x45\x23\x01")), "its rows is wrong"),
     }
-    directory.mkdir()
+    folder.mkdir()
+    for root in (4096, 8192):
+        (folder / f"root-{root}.replay").write_bytes(flipped(second, root))
     for name, (data, _) in bad.items():
-        (directory / f"{name}.replay").write_bytes(data)
+        (folder / f"{name}.replay").write_bytes(data)
     with envserver.connect(state_dir=tmp_path) as client:
         for name, (_, reason) in bad.items():
             with pytest.raises(InvalidRequest, match=f"{name}.replay: .*{reason}"):
@@ -147,45 +232,84 @@ def test_damaged_files_are_reported_and_kept(tmp_path):
             with pytest.raises(InvalidRequest, match=reason):
                 client.create_replay(name, 10, exist_ok=True)
             assert reason in status_of(client, name)["failure"]
+        for root in (4096, 8192):  # The other is its copy.
+            replay = client.replay(f"root-{root}")
+            assert len(replay) == 3
+            replay.delete()
         eventually(lambda: client.status()["memory_used"] == 0)
         assert "rows do not match" in shown(client)
-        (directory / "long.replay").rename(tmp_path / "aside")
+        (folder / "long.replay").rename(tmp_path / "aside")
         del bad["long"]
         assert len(client.create_replay("long", 10)) == 0
     for name, (data, _) in bad.items():
-        assert (directory / f"{name}.replay").read_bytes() == data
+        assert (folder / f"{name}.replay").read_bytes() == data
 
 
-def test_a_kill_during_a_save_leaves_the_last_one_whole(tmp_path):
-    path, count = tmp_path / "replays" / "big.replay", 1_000_000
-    with envserver.connect(state_dir=tmp_path) as client, ThreadPoolExecutor(1) as threads:
-        replay = client.create_replay("big", count)
-        add_numbered(replay, 0, 10)
-        replay.save()
-        server, keeper = client.status()["pid"], keeper_pid(client, "big")
-        add_numbered(replay, 10, count)
-        given_out = replay.sample(1000).ids
-        os.mkfifo(files.draft(path))  # It holds the save still, part of the way through.
-        saving = threads.submit(replay.save)
-        with files.draft(path).open("rb") as draft:
-            part = draft.read(1 << 20)
-            kill(server)
-            eventually(lambda: is_gone(keeper))
+def test_a_killed_server_restores_its_background_save_and_says_so(short_path):
+    flags = f"--state-dir={short_path}", "--save-interval=0.1"
+    address = f"ipc://{short_path}/socket"
+    with running_server(*flags) as server, envserver.connect(address) as client:
+        replay = client.create_replay("r", 10_000, n_step=3)
+        pool = client.open("film", 5, options={"side": 9}, replay=replay)
+        (journal := Journal(pool, 3, 0.99)).play(30).close()
+        played, given_out = time.time(), replay.sample(100).ids
+        eventually(lambda: (status_of(client, "r")["saved_at"] or 0) > played)
+        process = process_pid(client, "r")
+        server.process.kill()
+        eventually(lambda: is_gone(process))
         with pytest.raises(ServerUnavailable):
-            saving.result(60)
-        shutil.rmtree(Path(client.address.removeprefix("ipc://")).parent)
-        with pytest.raises(envserver.EnvServerError, match="may not have been saved"):
-            client.close()
-    files.draft(path).unlink()
-    files.draft(path).write_bytes(part)
+            replay.sample(1)
+        with running_server(*flags) as server:
+            assert stored(replay) == journal.rows
+            assert stored_sequences(replay, 5) == journal.sequences(5)
+            assert re.search("'r' restored with 150 rows, as saved on .* not stop", server.log())
+            assert replay.sample(150).ids.min() > given_out.max()
+            assert replay.update(given_out, np.ones(100)) == 100
 
-    with envserver.connect(state_dir=tmp_path) as client:
-        replay = client.replay("big")
-        assert numbers_of(replay.sample(10)).tolist() == list(range(10))
-        assert not files.draft(path).exists()
-        add_numbered(replay, 10, 5000)
-        assert replay.sample(5010).ids.min() > given_out.max()
-        assert replay.update(given_out, np.ones(1000)) == 1000
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_hundred_servers_killed_amid_saves_each_leave_a_replay_that_loads(short_path):
+    flags, rng = (f"--state-dir={short_path}", "--save-interval=0.01"), np.random.default_rng(0)
+    address, added = f"ipc://{short_path}/socket", 0
+    for _ in range(101):
+        with running_server(*flags) as server, envserver.connect(address) as client:
+            replay = client.create_replay("r", 1500, exist_ok=True)
+            assert len(replay) >= min(added, 1000)
+            assert status_of(client, "r")["added"] >= added
+            if added:
+                runs = replay.sample_sequences(300, 3)
+                labels = runs.obs.reshape(300, 3, 4, -1)[..., :12].copy().view(np.int32)
+                steps = labels[:, :1, 3:, 2] + np.arange(3)[:, None] + np.arange(-3, 1)
+                assert np.array_equal(labels[..., 2][runs.valid], steps.clip(0)[runs.valid])
+                assert (labels[..., :2] == labels[:, :1, :1, :2])[runs.valid].all()
+            pool = client.open("film", 16, workers=1, replay=replay)
+            process = process_pid(client, "r")
+            pool.reset()
+            pool.step([0] * 16)
+            added, now = status_of(client, "r")["added"], time.time()
+            while (status_of(client, "r")["saved_at"] or 0) < now or rng.random() < 0.8:
+                pool.step([0] * 16)
+            server.process.kill()
+            eventually(lambda process=process: is_gone(process))
+
+
+def test_no_episode_goes_on_into_rows_that_came_after_a_restart(tmp_path):
+    """Each save is taken while the episodes are open, and each start numbers rows on from it."""
+    expected = set()
+    for life in range(3):
+        with envserver.connect(state_dir=tmp_path / str(life)) as client:
+            replay = client.create_replay("r", 1000, exist_ok=True)
+            options = {"side": 9, "period": 50}
+            pool = client.open(fixture_env("film"), 7, options=options, replay=replay)
+            journal = Journal(pool, 1, 0.99, seed=life).play(3)
+            replay.save()
+            journal.play(2)
+            replay.save()
+            shutil.copytree(tmp_path / str(life), tmp_path / str(life + 1))
+            journal.lose(range(7))
+            expected |= journal.sequences(9)
+            assert stored_sequences(replay, 9) == expected
 
 
 def test_a_save_amid_writers_holds_whole_rows_with_their_own_priorities(tmp_path):
@@ -224,23 +348,28 @@ def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
         shutil.copytree(state_dir, after)
     with envserver.connect(state_dir=after) as client:
         client.replay("r").add(np.int32([1, 2]), 0, 0, np.int32([3, 4]), 1)
-        old._caller = client._caller  # As when a server comes back at the same address.
+        # As when a server comes back at the same address:
+        old._caller = old._known.mapping._caller = client._caller
         with pytest.raises(InvalidRequest, match="restart"):
             old.sample(1)
 
 
 def test_a_save_that_fails_keeps_the_last_one(tmp_path):
     path = tmp_path / "replays" / "r.replay"
+
+    def fill_the_disk(client):
+        resource.prlimit(process_pid(client, "r"), resource.RLIMIT_FSIZE, (files.FIRST_EXTENT,) * 2)
+
     with envserver.connect(state_dir=tmp_path) as client:
         add_numbered(replay := client.create_replay("r", 100), 0, 10)
         replay.save()
         last = path.read_bytes()
         add_numbered(replay, 10, 10)
-        files.draft(path).symlink_to("/dev/full")
-        with pytest.raises(EnvServerError, match="No space left"):
+        fill_the_disk(client)
+        with pytest.raises(EnvServerError, match="too large"):
             replay.save()
         assert path.read_bytes() == last
-        kill(keeper_pid(client, "r"))  # The stop must start another, to save.
+        kill(process_pid(client, "r"))  # The stop must start another, to save.
     assert files.read_header(path).counts.size == 20
 
     with (
@@ -248,9 +377,9 @@ def test_a_save_that_fails_keeps_the_last_one(tmp_path):
         envserver.connect(server.address.replace(str(server.directory), str(tmp_path))) as client,
     ):
         add_numbered(client.replay("r"), 20, 10)
-        files.draft(path).symlink_to("/dev/full")
+        fill_the_disk(client)
         server.process.terminate()
         assert server.process.wait(30) == 1
-        assert "No space left" in server.log()
+        assert "too large" in server.log()
     assert files.read_header(path).counts.size == 20
-    assert files.running_mark(path).exists()  # So that the lost rows' ids are not given again.
+    assert directory.running_mark(path).exists()  # So that the lost rows' ids are not given again.

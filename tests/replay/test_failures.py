@@ -31,20 +31,27 @@ from envserver.server.settings import Settings
 from tests.replay_oracle import (
     add_numbered,
     by_id,
-    keeper_pid,
     kill,
     numbers_of,
+    process_pid,
     status_of,
 )
-from tests.support import eventually, fixture_env, worker_pids
+from tests.support import eventually, fixture_env, running_server, worker_pids
 
 pytestmark = pytest.mark.native
+
+
+@pytest.fixture(scope="module")
+def shared():
+    """A client of a shared server, whose calls all go through the replay's process."""
+    with running_server() as server, envserver.connect(server.address) as client:
+        yield client
 
 
 def test_its_process_is_restarted_with_the_rows_intact(client, make_replay):
     add_numbered(replay := make_replay(), 0, 100)
     rows = by_id(replay)
-    kill(keeper_pid(client, replay.name))
+    kill(process_pid(client, replay.name))
     add_numbered(replay, 100, 1)
     assert rows.items() < by_id(replay).items()
     assert (len(replay), status_of(client, replay.name)["restarts"]) == (101, 1)
@@ -63,9 +70,10 @@ def test_a_forked_child_and_its_parent_both_get_their_own_replies(make_replay):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(client, make_replay):
-    add_numbered(replay := make_replay(), 0, 100)
-    pid = keeper_pid(client, replay.name)
+def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(shared):
+    client = shared
+    add_numbered(replay := client.create_replay("suspended", 1000), 0, 100)
+    pid = process_pid(client, replay.name)
     with envserver.connect(client.address, timeout=1) as impatient:
         replay = impatient.replay(replay.name)
         os.kill(pid, signal.SIGSTOP)
@@ -77,13 +85,14 @@ def test_a_suspended_process_is_an_error_and_no_reply_goes_astray(client, make_r
         assert numbers_of(replay.sample(100)).tolist() == list(range(100))
 
 
-def test_an_add_that_fails_midway_says_what_was_stored(client, make_replay, monkeypatch):
-    add_numbered(replay := make_replay(), 0, 1)
-    pid, send, sent = keeper_pid(client, replay.name), wire.send, []
+def test_an_add_that_fails_midway_says_what_was_stored(shared, monkeypatch):
+    client = shared
+    add_numbered(replay := client.create_replay("midway", 1000), 0, 1)
+    pid, send, sent = process_pid(client, replay.name), wire.send, []
 
     def suspend_at_the_third(*message):
-        sent.append(message)
-        if len(sent) == 3:
+        sent.append(bool(message[2]))  # Only an add has arrays.
+        if sent[-1] and sum(sent) == 3:
             os.kill(pid, signal.SIGSTOP)
             eventually(lambda: "stopped" in Path(f"/proc/{pid}/status").read_text())
         send(*message)
@@ -99,6 +108,71 @@ def test_an_add_that_fails_midway_says_what_was_stored(client, make_replay, monk
     eventually(lambda: len(replay) == 31)
 
 
+def test_an_add_whose_answer_is_lost_is_stored_once(shared, monkeypatch):
+    add_numbered(replay := shared.create_replay("unanswered", 1000), 0, 10)
+    receive, pid = wire.receive, process_pid(shared, replay.name)
+
+    def lose_the_first(stream):
+        monkeypatch.undo()
+        receive(stream)
+        kill(pid)
+        raise ConnectionError
+
+    monkeypatch.setattr(wire, "receive", lose_the_first)
+    add_numbered(replay, 10, 10)
+    assert numbers_of(replay.sample(len(replay))).tolist() == list(range(20))
+    assert status_of(shared, replay.name)["restarts"] == 1
+
+
+@pytest.mark.parametrize("server", ["client", "shared"])
+def test_an_idle_client_lets_go_of_a_replay_that_is_deleted(server, request):
+    def mapped():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in lines if " /dev/shm/" in line}
+
+    client, before = request.getfixturevalue(server), mapped()
+    (replay := client.create_replay("mapped", 10)).add(np.ones(99), 0, 0, np.zeros(99), 1)
+    assert replay.sample(3).obs.all()
+    (line,) = mapped() - before
+    assert line.split()[1] == ("r--s" if server == "shared" else "rw-s")
+    client.replay("mapped").delete()
+    eventually(lambda: line not in mapped())
+    with pytest.raises(envserver.InvalidRequest, match="deleted"):
+        replay.sample(3)
+
+
+@pytest.mark.parametrize("server", ["client", "shared"])
+def test_no_sample_has_a_frame_that_a_pool_overwrote(server, request):
+    """The pool laps the frame log several times while one sample's frames are copied."""
+    client, done = request.getfixturevalue(server), threading.Event()
+    replay, env = client.create_replay("lapped", 16, n_step=2), fixture_env("film")
+    options = {"side": 300, "stack": 2, "period": 5}
+    pool = client.open(env if server == "client" else "film", 8, options=options, replay=replay)
+
+    def act():
+        pool.reset()
+        while not done.is_set():
+            pool.step([0] * 8)
+
+    with pool, ThreadPoolExecutor(1) as threads:
+        acting = threads.submit(act)
+        try:
+            for _ in range(12):
+                sample = replay.sample(100, min_size=1)
+                now, after = (
+                    obs.reshape(100, 2, -1)[..., :12].copy().view(np.int32)
+                    for obs in (sample.obs, sample.next_obs)
+                )
+                assert (np.stack([now, after])[..., :2] == now[:, :1, :2]).all()
+                assert np.array_equal(now[:, 0, 2], np.maximum(now[:, 1, 2] - 1, 0))
+                assert np.isin(after[:, 1, 2] - now[:, 1, 2], [1, 2]).all()
+        finally:
+            done.set()
+        acting.result(60)
+    assert status_of(client, "lapped")["sampled"] == 1200
+    replay.delete()
+
+
 def test_a_first_add_hears_of_a_failure_that_takes_many_slices(monkeypatch):
     async def fail_slowly(*_):
         await asyncio.sleep(0.1)
@@ -108,7 +182,7 @@ def test_a_first_add_hears_of_a_failure_that_takes_many_slices(monkeypatch):
         pass
 
     async def ask():
-        replays = Replays(None, Budget(Settings(socket="unused")), None)
+        replays = Replays(settings := Settings(socket="unused"), Budget(settings), None)
         made = await replays.answer(encode(Create("r", Parameters(capacity=9), False)))
         schema = Schema(Space("box", "int8"), Space("box", "int64"), 0, False)
         for _ in range(100):
@@ -117,7 +191,7 @@ def test_a_first_add_hears_of_a_failure_that_takes_many_slices(monkeypatch):
     monkeypatch.setattr(replay_messages, "SLICE_SECONDS", 0.03)
     monkeypatch.setattr(ServedReplay, "start", lambda _: None)
     monkeypatch.setattr(ServedReplay, "ready", ready)
-    monkeypatch.setattr(ServedReplay, "_create_segment", fail_slowly)
+    monkeypatch.setattr(ServedReplay, "_provide_segment", fail_slowly)
     with pytest.raises(OutOfCapacity, match="no room"):
         asyncio.run(ask())
 
@@ -169,7 +243,7 @@ def test_random_kills_tear_no_row_and_hang_no_one(client, make_replay, kills):
                 eventually(lambda goal=goal: added() > goal or any(f.done() for f in loops), 60)
                 time.sleep(rng.uniform(0, 0.01))
                 workers = worker_pids(client, replay.name)
-                kill(rng.choice(workers) if turn % 4 else keeper_pid(client, replay.name))
+                kill(rng.choice(workers) if turn % 4 else process_pid(client, replay.name))
                 if not turn % 4:
                     len(replay)
         finally:

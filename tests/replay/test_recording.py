@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import envserver
 from tests.python_envs import Orchard, Scripted
-from tests.replay_oracle import Journal, by_id, stored
+from tests.replay_oracle import Journal, by_id, stored, stored_sequences
 from tests.support import FINE, SEGFAULT, eventually, fixture_env, is_gone, worker_pids
 
 pytestmark = pytest.mark.native
@@ -34,8 +34,9 @@ def test_episodes_that_end_at_every_offset_fold_rightly(client, make_replay, n, 
     for env, options in ((COUNTDOWN, {"period": 9}), (MELEE, {"seats": 1})):
         replay = make_replay(n_step=n, gamma=0.9)
         pool = client.open(env, 66, buffers=1, options=options, replay=replay, **settings)
-        expected = Journal(pool, n, 0.9).play(20).close()
+        expected = (journal := Journal(pool, n, 0.9)).play(20).close()
         assert stored(replay) == expected
+        assert stored_sequences(replay, 4) == journal.sequences(4)
         assert {row[3] for row in expected} == {0, *(np.float32(0.9**k) for k in range(1, n + 1))}
 
 
@@ -43,8 +44,9 @@ def test_episodes_that_end_at_every_offset_fold_rightly(client, make_replay, n, 
 def test_each_seat_folds_its_own_decisions(client, make_replay, n, mode):
     replay, seats = make_replay(n_step=n, gamma=0.8), 2 + n % 2
     pool = client.open(MELEE, 15, autoreset=mode, options={"seats": seats}, replay=replay)
-    expected = Journal(pool, n, 0.8).play(60).close()
+    expected = (journal := Journal(pool, n, 0.8)).play(60).close()
     assert stored(replay) == expected
+    assert stored_sequences(replay, 3) == journal.sequences(3)
     assert {row[-1] for row in expected} == set(range(seats))
 
 
@@ -60,8 +62,9 @@ def test_each_seat_folds_its_own_decisions(client, make_replay, n, mode):
 )
 def test_other_spaces_are_stored_exactly(client, make_replay, env, gamma, settings):
     replay = make_replay(n_step=2, gamma=gamma)
-    expected = Journal(client.open(env, 9, replay=replay, **settings), 2, gamma).play(40).close()
-    assert stored(replay) == expected
+    journal = Journal(client.open(env, 9, replay=replay, **settings), 2, gamma).play(40)
+    assert journal.close() == stored(replay)
+    assert not gamma or stored_sequences(replay, 3) == journal.sequences(3)
 
 
 def test_python_envs_are_stored_exactly(client, make_replay):

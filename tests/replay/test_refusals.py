@@ -40,6 +40,7 @@ MELEE = fixture_env("melee")
         {"epsilon": 0},
         {"max_error": 0},
         {"seed": -1},
+        {"frame_stack": 0},
     ],
     ids=str,
 )
@@ -75,6 +76,7 @@ def test_rows_and_pools_that_do_not_fit_the_schema(client, make_replay):
         ({"next_mask": None}, "have a next_mask"),
         ({"next_mask": np.zeros((2, 70), bool)}, "allow some action"),
         ({"player": None}, "have a player"),
+        ({"extras": {"h": [1, 2]}}, "no extras"),
         ({"errors": [1, np.inf]}, r"errors\[1\] is inf"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
@@ -108,7 +110,7 @@ def test_one_row_alone_with_nested_observations(make_replay):
 def test_the_budget_counts_the_real_rows_and_gets_them_back():
     with running_server("--memory=200M") as server, envserver.connect(server.address) as client:
         replay = client.create_replay("big", 4_000_000)
-        with pytest.raises(OutOfCapacity, match=r"4,000,000 rows of 48 bytes, .* needs"):
+        with pytest.raises(OutOfCapacity, match=r"4,000,000 rows of 42 bytes, .* needs"):
             client.open("CartPole-v1", replay=replay)
         replay.add(np.ones(1, np.int32), [1], [1], [1], 1)
         assert 4_000_000 * 24 < client.status()["memory_used"] <= 200 << 20
@@ -139,17 +141,19 @@ def test_a_channel_trusts_nothing(client, make_replay):
         request = data.draw(st.sampled_from([r.Draw(*who, 3, 0), r.ReadTable(*who, "t", 0)]))
         header = bytearray(m.encode(request))
         header[data.draw(st.integers(0, len(header) - 1))] = data.draw(st.integers(0, 255))
-        assert isinstance(call(bytes(header), b"x"), m.Done | m.Failure | r.Counted)
+        assert isinstance(call(bytes(header), b"x"), m.Done | m.Failure | r.Counted | r.Outdated)
 
     deep = msgspec.Raw(b"\x82\xa4kind\xa5tuple\xa5parts\x91" * 3000 + b"\x81\xa4kind\xa5tuple")
     with contextlib.closing(channel):
         garble()
         for request, *frames in [
-            (r.Add(*who, 0), bytes(33)),
+            (r.Add(*who, 1), bytes(33)),
             (r.Add(*who, 5), bytes(32)),
-            (r.Add(*who, 1), bytes(64), bytes(8)),
+            (r.Add(*who, 0), b""),
+            (r.Add(*who, 2), bytes(64), bytes(8)),
             (r.Add(*who, 1), bytes(32), np.float64("nan").tobytes()),
-            (r.Add(unbound.name, unbound.uid, 0), bytes(32)),
+            (r.Add(unbound.name, unbound.uid, 1), bytes(32)),
+            (r.Map(*who),),
             (r.Update(*who), bytes(17)),
             (r.Update(*who), bytes(8), np.float64("inf").tobytes()),
             (r.Draw(*who, 0, 0),),
@@ -177,6 +181,15 @@ def test_a_sample_past_the_limit(make_replay):
     replay.add(np.zeros(10_000), 0, 0, np.zeros(10_000), 1)
     with pytest.raises(OutOfCapacity, match="may take 1 GiB"):
         replay.sample(10_000)
+    with pytest.raises(OutOfCapacity, match="sequences of 1,000,000 steps take"):
+        replay.sample_sequences(10**6, 10**6)
+    with pytest.raises(InvalidRequest, match="length must be at least 1"):
+        replay.sample_sequences(1, 0)
+
+
+def test_a_frame_stack_that_the_observation_cannot_have(client, make_replay):
+    with pytest.raises(InvalidRequest, match=r"frame_stack=3, and no array .* float32\[4\]"):
+        client.open("CartPole-v1", replay=make_replay(frame_stack=3))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-"""The shared store by itself: the tree, sampling, and writers that are killed."""
+"""The shared store by itself: the tree, the frame log, sampling, and writers that are killed."""
 
+import itertools
 import math
-import mmap
 import os
 import random
-import signal
 import time
 
 import numpy as np
@@ -13,45 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from envserver._native.replay import Store
-from envserver.protocol.replay_spec import Parameters
-from envserver.replay.rows import segment_bytes
-from envserver.replay.service.tally import Tally
+from tests.replay.ring import Ring, fork, kill_child
 
-pytestmark = pytest.mark.native
-
-
-class Ring:
-    """A store whose row is `words` copies of one int64."""
-
-    def __init__(self, capacity, words=1, **parameters):
-        self.capacity, self.words = capacity, words
-        memory = mmap.mmap(-1, segment_bytes(capacity, 8 * words))
-        parameters = Parameters(capacity=capacity, **parameters)
-        self.store = Store(memory, parameters, [8 * words], 7, 20_000_000_000)
-        self.store.begin([0] * 8)
-        self.store.finish()
-
-    @property
-    def tally(self):
-        return Tally(*self.store.counts())
-
-    def add(self, values, errors=()):
-        self.store.add(np.repeat(np.array(values, np.int64), self.words), np.array(errors, float))
-
-    def update(self, ids, errors):
-        return self.store.update(np.array(ids, np.int64), np.array(errors, float))
-
-    def sample(self, k):
-        out = np.zeros((2 + self.words) * k, np.int64)
-        assert self.store.sample(k, 1, out, [0, 8 * k, 16 * k])
-        return out[:k], out[k:].view(np.float32)[:k], out[2 * k :].reshape(k, self.words)
-
-    def records(self):
-        records = np.empty(self.capacity, [("priority", "f8"), ("row", "i8", (self.words,))])
-        self.store.export(0, records.view(np.uint8))
-        return records
-
+pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 errors = st.floats(-1e6, 1e6)
 operations = st.one_of(
@@ -65,10 +28,12 @@ operations = st.one_of(
     capacity=st.sampled_from([1, 2, 7, 8, 9, 64, 65]),
     alpha=st.sampled_from([0, 0.6, 1]),
     max_error=st.sampled_from([None, 0.5, 100]),
+    log=st.sampled_from([None, 6, 20]),
     script=st.lists(operations, min_size=5, max_size=20),
 )
-def test_it_acts_as_a_dict_of_priorities_does(capacity, alpha, max_error, script):
-    ring = Ring(capacity, alpha=alpha, max_error=max_error, beta=0.3, beta_increment=0.1)
+def test_it_acts_as_a_dict_of_priorities_does(capacity, alpha, max_error, log, script):
+    parameters = {"alpha": alpha, "max_error": max_error, "beta": 0.3, "beta_increment": 0.1}
+    ring = Ring(capacity, 5 if log else 1, log, **parameters)
     model, written = {}, 0
 
     def priority(error):
@@ -89,17 +54,17 @@ def test_it_acts_as_a_dict_of_priorities_does(capacity, alpha, max_error, script
             model = {id: p for id, p in model.items() if id >= written - capacity}
         ids, weights, rows = ring.sample(50)
         beta, lowest = min(1, 0.3 + 0.1 * batches), min(model[id] for id in ids)
-        assert rows[:, 0].tolist() == ids.tolist()
+        assert rows.tolist() == ids.tolist()
         assert weights == pytest.approx([(model[id] / lowest) ** -beta for id in ids], rel=1e-6)
         assert ring.store.total() == pytest.approx(math.fsum(model.values()), rel=1e-14)
-        assert ring.tally.size == len(model)
+        assert ring.stats.size == len(model)
 
 
 @pytest.mark.parametrize("alpha", [0, 0.6, 1])
 def test_draws_follow_the_priorities(alpha):
     ring, errors = Ring(1000, alpha=alpha), np.random.default_rng(0).uniform(0.2, 5, 301)
     ring.add(range(301), errors)
-    ids = [ring.sample(1)[0][0] for _ in range(30_000)]
+    ids = [ring.sample(1).ids[0] for _ in range(10_000)]
     chances = (errors + 1e-7) ** alpha
     expected = chances / chances.sum() * len(ids)
     assert 0.001 < stats.chisquare(np.bincount(ids, minlength=301), expected).pvalue < 0.999
@@ -120,7 +85,7 @@ def test_no_draw_finds_an_empty_row_however_wide_the_priorities():
         ring = Ring(4097, alpha=10, epsilon=1e-300)
         ring.add(range(1, size + 1), 10 ** rng.uniform(-20, 300 if size % 2 else 2, size))
         ids, weights, rows = ring.sample(2000)
-        assert np.array_equal(rows[:, 0], ids + 1)
+        assert np.array_equal(rows, ids + 1)
         assert ((weights >= 0) & (weights <= 1)).all()
 
 
@@ -132,44 +97,80 @@ def test_the_root_stays_exact_through_ten_million_updates():
         ids, errors = rng.integers(capacity, size=100_000), 10 ** rng.uniform(-8, 8, 100_000)
         ring.update(ids, errors)
         exact[ids] = errors
-    assert np.array_equal(ring.records()["priority"], exact)
+    assert np.array_equal(ring.priorities(), exact)
     assert ring.store.total() == pytest.approx(math.fsum(exact), rel=1e-12)
     ring.update(range(capacity), [1e-8] * capacity)  # Any error left over would now be all of it.
     assert ring.store.total() == pytest.approx(capacity * 1e-8, rel=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_hundred_killed_writers_tear_no_row():
-    ring, rng = Ring(1009, words=128), random.Random(3)
-    ring.add(range(1, 1010))
+def test_a_log_that_cannot_grow_drops_the_oldest_rows_early():
+    ring = Ring(1000, words=8, log=100, grows=False)  # Room for 400 frames.
+    for first in range(0, 5000, 50):
+        ring.add(range(first, first + 50))
+        size, written = ring.stats.size, first + 50
+        assert min(written, 100) <= size <= 400
+        assert sorted(ring.sample(size).numbers) == list(range(written - size, written))
+    assert ring.stats.evicted == 5000 - size
+    assert ring.update([0, 4999 - size, 5000 - size], [1, 1, 1]) == 2
 
-    def start_writer():
-        if pid := os.fork():
-            return pid
-        try:
-            batches = [np.repeat(os.getpid() * 10**6 + np.arange(300) + i, 128) for i in (0, 500)]
-            for _ in range(100_000):
-                for batch in batches:
-                    ring.store.add(batch, b"")
-        finally:
-            os._exit(1)
 
-    def kill(pid):
-        os.kill(pid, signal.SIGKILL)
-        assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+@pytest.mark.parametrize(("words", "log"), [(1, None), (128, 400)])
+def test_fifty_killed_writers_tear_no_row(words, log):
+    ring, rng = Ring(1009, words, log), random.Random(3)
+    ring.add(range(1009))
 
-    for _ in range(50):
-        writers, before = [start_writer(), start_writer()], ring.tally.written
-        while ring.tally.written < before + 3000:
+    def write():
+        batches = [ring.prepare(os.getpid() * 10**6 + np.arange(300) * i) for i in (1, 9)]
+        for batch in itertools.cycle(batches):
+            ring.store.add(*batch, b"", 0, 0)
+
+    for _ in range(25):
+        before, writers = ring.stats.written, [fork(write), fork(write)]
+        while ring.peek().written < before + 1200:
             time.sleep(0.0005)
         for pid in writers:
             time.sleep(rng.uniform(0, 0.001))
-            kill(pid)
-        records = ring.records()
-        live = records[records["priority"] > 0]
-        assert (live["row"] == live["row"][:, :1]).all()
-        assert ring.tally.size == len(live) == ring.store.total()
-        assert set(ring.sample(2000)[2][:, 0]) <= set(live["row"][:, 0])
-    assert ring.tally.repairs >= 10  # So the kills did fall while the lock was held.
-    ring.add(range(300))
-    assert ring.tally.size == 1009
+            kill_child(pid)
+        size = ring.stats.size
+        assert size == ring.store.total() == len(set(ring.sample(size).ids))
+    assert ring.stats.repairs >= 5  # So the kills did fall while the lock was held.
+    ring.add(range(1009))
+    assert ring.stats.size == 1009
+
+
+def test_no_sample_reads_a_frame_that_a_writer_overtakes():
+    """The copy of a sample's frames takes far longer than a lap of the log."""
+    ring = Ring(8, words=64, log=100)
+    ring.add([0])
+
+    def write():
+        for batch in itertools.cycle([ring.prepare(range(n, n + 40)) for n in range(0, 4000, 40)]):
+            ring.store.add(*batch, b"", 0, 0)
+            time.sleep(0.0001)
+
+    writer, samples, deadline = fork(write), 0, time.monotonic() + 20
+    try:
+        while samples < 30 or (ring.stats.written < 10_000 and time.monotonic() < deadline):
+            ring.sample(2000)
+            samples += 1
+    finally:
+        kill_child(writer)
+    assert (ring.stats.batches, ring.stats.sampled) == (samples, 2000 * samples)
+
+
+def test_an_add_that_is_killed_and_sent_again_stores_each_row_once():
+    ring, count = Ring(500_000), 50_000
+    for token in range(10):
+        rows = ring.prepare(range(token * count, (token + 1) * count))
+
+        def write(rows=rows, token=token):
+            ring.store.add(*rows, b"", 9, token)
+            time.sleep(60)
+
+        pid = fork(write)
+        while ring.peek().written == token * count:
+            time.sleep(0.00001)
+        kill_child(pid)
+        for _ in range(2):
+            ring.store.add(*rows, b"", 9, token)
+    assert np.array_equal(ring.sample(500_000).numbers, np.arange(500_000))

@@ -1,8 +1,11 @@
 """A client's replay channels: one for each thread that is calling at the moment."""
 
+import socket
 import threading
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 from envserver.pool.forks import disown_on_fork
 from envserver.pool.transport import Backend, Channel, Frame
@@ -12,20 +15,30 @@ from envserver.protocol.errors import CallOrderError, ServerUnavailable, WorkerC
 
 _MAX_LOSSES = 4
 
+_Answer = TypeVar("_Answer")
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
 
 class Caller:
-    """A channel is dropped after any failure or a fork, and another is opened when needed."""
+    """A channel is dropped after any failure or a fork, and another is opened when needed.
+
+    Every request is safe to send again.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
         self._idle: list[Channel] = []
+        self._mappings: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     def call(self, request: r.Request, *frames: Frame) -> tuple[r.Reply, Sequence[Frame]]:
         """The reply, for as long as the server keeps saying that it is coming."""
         header, losses = m.encode(request), 0
         while losses < _MAX_LOSSES:
-            answer, payload = self._call(header, frames, not isinstance(request, r.Add))
+            answer, payload = self._use(lambda channel: channel.call(header, frames))
             reply: r.Reply = r.decode_reply(answer)
             if isinstance(reply, m.Failure):
                 raise reply.error()
@@ -45,19 +58,24 @@ class Caller:
             raise CallOrderError("the client is closed; connect again")
         return self._backend
 
+    def map(self, request: r.Map, owner: _Closable) -> tuple[socket.socket, int] | None:
+        """See Channel.map. The owner is closed with this caller."""
+        with self._lock:
+            self._mappings.add(owner)
+        return self._use(lambda channel: channel.map(request))
+
     def close(self) -> None:
         with self._lock:
             self._backend = None
-            idle, self._idle = self._idle, []
-        for channel in idle:
-            channel.close()
+            held: list[_Closable] = [*self._idle, *self._mappings]
+            self._idle = []
+        for each in held:
+            each.close()
 
     def disown(self) -> None:
         self._idle, self._lock = [], threading.Lock()
 
-    def _call(
-        self, header: bytes, frames: Sequence[Frame], repeatable: bool
-    ) -> tuple[bytes, list[Frame]]:
+    def _use(self, work: Callable[[Channel], _Answer], may_repeat: bool = True) -> _Answer:
         with self._lock:
             backend = self.backend
             channel = self._idle.pop() if self._idle else None
@@ -66,14 +84,14 @@ class Caller:
             channel = backend.replay_channel()
             disown_on_fork(self)
         try:
-            answer = channel.call(header, frames)
+            answer = work(channel)
         except ServerUnavailable:
             with self._lock:
                 stale, self._idle = self._idle, []
             for each in (channel, *stale):
                 each.close()
-            if reused and repeatable:  # Its server may have stopped long ago, and be back.
-                return self._call(header, frames, False)
+            if reused and may_repeat:  # Its server may have stopped long ago, and be back.
+                return self._use(work, False)
             raise
         except BaseException:
             channel.close()

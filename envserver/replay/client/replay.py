@@ -1,16 +1,23 @@
-"""Replay: a named store of n-step transitions on a server, sampled by priority."""
+"""Replay: a named store of steps on a server, sampled by priority."""
 
+import contextlib
 import math
 import secrets
+import threading
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from envserver.pool import arguments, spaces
+from envserver._native.replay import Outdated, Store
+from envserver.gpu.cuda import Device, is_on_device
+from envserver.gpu.transfer import Upload, download
+from envserver.pool import arguments
 from envserver.pool.transport import Backend, Frame
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
@@ -22,34 +29,40 @@ from envserver.protocol.errors import (
     ServerUnavailable,
     WorkerCrashed,
 )
-from envserver.protocol.replay_spec import MAX_ALPHA, MAX_CAPACITY, MAX_N_STEP, Parameters
-from envserver.replay.client import rows as replay_rows
+from envserver.protocol.replay_spec import (
+    MAX_ALPHA,
+    MAX_CAPACITY,
+    MAX_FRAME_STACK,
+    MAX_N_STEP,
+    NO_EXTRAS,
+    Contents,
+    Parameters,
+)
+from envserver.protocol.spec import Space
+from envserver.replay.client import adding, devices
 from envserver.replay.client.calls import Caller
-from envserver.replay.rows import RowLayout
+from envserver.replay.client.mapping import Mapping
+from envserver.replay.client.samples import Buffers, Bytes, Sample, Sequences, unpack
+from envserver.replay.layout import SampleLayout, StoreLayout
 
 _FIRST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.05
+_SENDERS = secrets.randbits(62)  # With a thread's id, it tells that thread's adds from all others.
+
+# What the store raises in this process. Nothing has changed, and the replay's process, asked the
+# same, says what is wrong.
+_REFUSALS = (Outdated, ValueError, OSError, MemoryError)
 
 
 class NotEnoughRows(CallOrderError, TimeoutError):
     """A sample found the replay empty, or its timeout ran out short of `min_size`."""
 
 
-class Sample(msgspec.Struct, eq=False):
-    """Rows drawn from a replay, in arrays that are the caller's. What does not apply is None."""
+class _Known(NamedTuple):
+    """What a client has learnt of a replay that has a schema."""
 
-    obs: Any
-    action: NDArray[Any]
-    reward: NDArray[np.float32]
-    """The discounted sum over the row's steps."""
-    next_obs: Any
-    discount: NDArray[np.float32]
-    """gamma ** k for the k steps taken; 0 after termination."""
-    next_mask: Any
-    """All true where `discount` is 0."""
-    player: Any
-    """The seat that acted, whose views and rewards these are."""
-    weights: NDArray[np.float32]
-    ids: NDArray[np.int64]
+    description: r.Description
+    layout: StoreLayout
+    mapping: Mapping
 
 
 class Replay:
@@ -58,16 +71,28 @@ class Replay:
     def __init__(self, caller: Caller, request: r.Create | r.Describe) -> None:
         self.name = request.name
         self._caller = caller
-        self._layout: RowLayout | None = None
-        self._describe(request)
-        self.uid = self._description.uid
-        self.parameters = self._description.parameters
+        self._known: _Known | None = None
+        self._buffers = Buffers()
+        description = self._describe(request)
+        self.uid = description.uid
+        self.parameters = description.parameters
         self.capacity = self.parameters.capacity
 
     @property
     def backend(self) -> Backend:
         """For envserver's own use: its server."""
         return self._caller.backend
+
+    @property
+    def extras_space(self) -> Space:
+        """For envserver's own use: its extras, when this last looked."""
+        return self._known.layout.schema.extras if self._known else NO_EXTRAS
+
+    def offer_extras(self, extras: Space) -> Space:
+        """For envserver's own use: its extras, which are these if it had no extras and no rows."""
+        if (known := self._refresh()) and extras.parts:
+            self._describe(r.Bind(self.name, self.uid, replace(known.layout.schema, extras=extras)))
+        return self.extras_space
 
     def __repr__(self) -> str:
         return f"<Replay {self.name!r} of up to {self.capacity:,} rows>"
@@ -82,45 +107,78 @@ class Replay:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a replay cannot be copied or pickled; attach with client.replay(name)")
 
-    def sample(self, k: int, min_size: int | None = None, timeout: float | None = None) -> Sample:
+    def sample(
+        self,
+        k: int,
+        min_size: int | None = None,
+        timeout: float | None = None,
+        *,
+        future: bool = False,
+        device: Any = None,
+        stream: Any = None,
+    ) -> Sample:
         """Draw `k` rows by priority, with replacement.
 
         Given `min_size` or `timeout`, it waits for that many rows (one by default) for that long
         (for ever by default). Given neither, an empty replay raises NotEnoughRows at once.
+        With `future`, each row also has an observation from later in its episode. With `device`,
+        the arrays are there; `stream` is the only one that will read them, and without it any may.
         """
-        k = arguments.whole("k", k, 1, r.MAX_SAMPLE_ROWS)
-        least = 1 if min_size is None else arguments.whole("min_size", min_size, 0)
-        if least > self.capacity:
-            raise InvalidRequest(
-                f"min_size={least:,} can never be reached: replay {self.name!r} holds "
-                f"{self.capacity:,} rows at most"
-            )
-        patient = min_size is not None if timeout is None else timeout != 0
-        deadline = time.monotonic() + (arguments.seconds("timeout", timeout) if patient else 0)
-        request, nap = r.Draw(self.name, self.uid, k, least), _FIRST_NAP_SECONDS
-        while True:
-            reply, frames = self._caller.call(request)
-            if not isinstance(reply, r.Counted):
-                return self._unpack(frames[0], k)
-            if (left := deadline - time.monotonic()) <= 0:
-                raise NotEnoughRows(
-                    f"replay {self.name!r} has {reply.count:,} rows, and this sample needs "
-                    f"{max(least, 1):,}; feed it, or wait for it with sample(k, min_size=..., "
-                    "timeout=None)"
-                )
-            time.sleep(min(nap, left))
-            nap = min(2 * nap, _LONGEST_NAP_SECONDS)
+        place = devices.find_device(device), stream
+        sample: Sample = self._sample(k, 0, bool(future), *place, min_size, timeout)
+        return sample
+
+    def sample_sequences(
+        self,
+        k: int,
+        length: int,
+        min_size: int | None = None,
+        timeout: float | None = None,
+        *,
+        device: Any = None,
+        stream: Any = None,
+    ) -> Sequences:
+        """Draw `k` runs of up to `length` steps, each by the priority of its first row.
+
+        The other arguments are as in `sample`.
+        """
+        place = devices.find_device(device), stream
+        runs: Sequences = self._sample(k, _length(length), False, *place, min_size, timeout)
+        return runs
+
+    def prefetch(
+        self,
+        k: int,
+        length: int | None = None,
+        *,
+        min_size: int | None = None,
+        timeout: float | None = None,
+        future: bool = False,
+        device: Any = None,
+        stream: Any = None,
+    ) -> Iterator[Any]:
+        """Samples without end, or with `length` sequences. A thread draws each while the one
+        before it is in use. Only the first waits for `min_size`."""
+        if future and length is not None:
+            raise InvalidRequest("future=True is for rows; leave it out, or leave out length")
+        steps, cuda = 0 if length is None else _length(length), devices.find_device(device)
+        draw = partial(self._sample, k, steps, bool(future), cuda, stream)
+        return devices.prefetched(partial(draw, min_size, timeout), partial(draw, None, None), cuda)
 
     def update(self, ids: Any, errors: Any) -> int:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
         which = arguments.numeric_array("ids", ids)
+        errors = download("errors", errors) if is_on_device(errors) else errors
         if which.ndim != 1 or (which.size and which.dtype.kind not in "iu"):
             raise InvalidRequest(
                 f"ids must be a sample's `ids`, as integers, not {which.dtype} of shape "
                 f"{which.shape}"
             )
-        values = replay_rows.finite_errors(errors, which.shape, "id")
+        values = adding.finite_errors(errors, which.shape, "id")
         which = np.ascontiguousarray(which, np.int64)
+        if store := self._own_store():
+            with contextlib.suppress(*_REFUSALS):
+                return store.update(which, values)
         request, dropped, part = r.Update(self.name, self.uid), 0, r.PART_BYTES // 16
         for first in range(0, len(which), part):
             frames = (_frame(each[first : first + part]) for each in (which, values))
@@ -138,24 +196,32 @@ class Replay:
         errors: Any = None,
         *,
         player: Any = None,
+        extras: Any = None,
     ) -> None:
         """Store rows as they are, with no n-step folding: a batch, or one alone.
 
         With `errors` they get those priorities; otherwise the highest now stored.
         """
-        given = replay_rows.Transitions(obs, action, reward, next_obs, discount, next_mask, player)
-        axis = replay_rows.rows_axis(reward)
-        values = np.empty(0) if errors is None else replay_rows.finite_errors(errors, axis, "row")
+        given = adding.Transitions(
+            obs, action, reward, next_obs, discount, next_mask, player, extras
+        )
+        axis = adding.rows_axis(reward)
+        values = np.empty(0) if errors is None else adding.finite_errors(errors, axis, "row")
         if axis == (0,):
             return
-        if not self._layout:
-            self._describe(r.Describe(self.name, self.uid))
-        if not self._layout:
-            schema = replay_rows.infer_schema(given)
-            replay_rows.pack(given, RowLayout(schema), (), ())  # Refused rows must bind nothing.
+        if not self._known:
+            self._refresh()
+        if not self._known:
+            schema = adding.infer_schema(given)
+            adding.arrays_of(given, schema, (), ())  # Refused rows must bind nothing.
             self._describe(r.Bind(self.name, self.uid, schema))
-        while not self._store(given, values):
-            self._describe(r.Describe(self.name, self.uid))
+        elif extras is not None and not self.extras_space.parts:
+            description, layout, _ = self._known
+            schema = replace(layout.schema, extras=adding.infer_extras(extras, len(axis)))
+            adding.arrays_of(given, schema, description.action_low, description.action_high)
+            self.offer_extras(schema.extras)
+        while not self._add(given, values):
+            self._refresh()
 
     def get(self, name: str) -> list[NDArray[Any]]:
         """A table of the env that feeds it, such as "graphs", as a list of arrays."""
@@ -178,69 +244,170 @@ class Replay:
         """The rows that it holds now; the same as `len(replay)`."""
         return self.__len__()
 
-    def _describe(self, request: r.Create | r.Describe | r.Bind) -> None:
-        self._description = m.expect(self._caller.call(request)[0], r.Description)
-        if schema := self._description.schema:
-            self._layout = RowLayout(schema)
+    def _describe(self, request: r.Create | r.Describe | r.Bind) -> r.Description:
+        told = m.expect(self._caller.call(request)[0], r.Description)
+        known = self._known
+        if known and known.description.schema == told.schema:
+            self._known = known._replace(description=told)
+        elif told.schema:
+            layout = StoreLayout(told.schema, told.parameters)
+            contents = Contents(told.uid, told.parameters, told.entropy)
+            self._known = _Known(told, layout, Mapping(self._caller, self.name, contents, layout))
+        return told
 
-    def _store(self, given: replay_rows.Transitions, errors: NDArray[np.float64]) -> bool:
+    def _refresh(self) -> _Known | None:
+        self._describe(r.Describe(self.name, self.uid))
+        return self._known
+
+    def _own_store(self) -> Store | None:
+        """The store, if this process may change it."""
+        store = self._known.mapping.store() if self._known else None
+        return store if store and store.writable else None
+
+    # ---- Adding. ----
+
+    def _add(self, given: adding.Transitions, errors: NDArray[np.float64]) -> bool:
         """False, with nothing stored, if the description is out of date."""
-        assert self._layout
-        low, high = self._description.action_low, self._description.action_high
-        rows = replay_rows.pack(given, self._layout, low, high)
-        part = r.PART_BYTES // (self._layout.row_bytes + 8) + 1
-        for first in range(0, len(rows), part):
-            these, theirs = rows[first : first + part], errors[first : first + part]
-            request = r.Add(self.name, self.uid, len(theirs), bounded=bool(low or first))
+        assert self._known
+        description, layout, mapping = self._known
+        low, high = description.action_low, description.action_high
+        arrays = adding.arrays_of(given, layout.schema, low, high)
+        total, part = len(arrays[0]), r.PART_BYTES // (layout.added_bytes + 8) + 1
+        for first in range(0, total, part):
+            these = arrays if total <= part else [each[first : first + part] for each in arrays]
+            count, theirs = len(these[0]), errors[first : first + part]
+            bounded = bool(low or first)
             try:
-                reply = self._caller.call(request, _frame(these), _frame(theirs))[0]
+                if (store := mapping.store()) and store.writable and (bounded or not store.bounded):
+                    with contextlib.suppress(*_REFUSALS):
+                        store.add(count, layout.columns, these, 0, theirs, 0, 0)
+                        continue
+                receipt = _SENDERS + threading.get_native_id(), secrets.randbits(62)
+                request = r.Add(self.name, self.uid, count, layout.extras.bytes, bounded, *receipt)
+                reply = self._caller.call(request, *map(_frame, (*these, theirs)))[0]
             except EnvServerError as error:
-                doubtful = len(these) if isinstance(error, WorkerCrashed | ServerUnavailable) else 0
-                account = (
-                    f"Of the {len(rows):,} rows given to add(), the first {first:,} are stored"
-                )
-                if doubtful:
-                    account += f", and the next {doubtful:,} may or may not be"
+                account = f"Of the {total:,} rows given to add(), the first {first:,} are stored"
+                if isinstance(error, WorkerCrashed | ServerUnavailable):
+                    account += f", and the next {count:,} may or may not be"
                 raise type(error)(f"{error}\n{account}.") from None
             if isinstance(reply, r.Outdated):
                 return False
         return True
 
-    def _unpack(self, frame: Frame, count: int) -> Sample:
-        if not self._layout:
-            self._describe(r.Describe(self.name, self.uid))
-        layout = self._layout
-        assert layout
-        raw = np.frombuffer(frame, np.uint64)
-        if not (raw.flags.writeable and raw.flags.aligned):
-            raw = raw.copy()
-        (ids, weights, *starts), _ = layout.sample_starts(count)
-        arrays: list[Any] = [
-            np.ndarray((count, *field.shape), field.dtype, raw, start)
-            for field, start in zip(layout.fields, starts, strict=True)
-        ]
-        schema, leaves, mask = layout.schema, layout.leaves, None
-        if schema.mask_size:
-            mask = np.unpackbits(arrays.pop(), 1, schema.mask_size, "little").view(bool)
-        player = arrays.pop() if schema.has_player else None
-        return Sample(
-            obs=spaces.assemble(schema.observation, tuple(arrays[:leaves])),
-            action=arrays[leaves],
-            reward=arrays[-2],
-            next_obs=spaces.assemble(schema.observation, tuple(arrays[leaves + 1 : -2])),
-            discount=arrays[-1],
-            next_mask=mask,
-            player=player,
-            weights=np.ndarray(count, np.float32, raw, weights),
-            ids=np.ndarray(count, np.int64, raw, ids),
+    # ---- Sampling. ----
+
+    def _sample(
+        self,
+        k: int,
+        length: int,
+        future: bool,
+        device: Device | None,
+        stream: Any,
+        min_size: int | None,
+        timeout: float | None,
+    ) -> Any:
+        k = arguments.whole("k", k, 1, r.MAX_SAMPLE_ROWS)
+        least = 1 if min_size is None else arguments.whole("min_size", min_size, 0)
+        if least > self.capacity:
+            raise InvalidRequest(
+                f"min_size={least:,} can never be reached: replay {self.name!r} holds "
+                f"{self.capacity:,} rows at most"
+            )
+        patient = min_size is not None if timeout is None else timeout != 0
+        deadline = time.monotonic() + (arguments.seconds("timeout", timeout) if patient else 0)
+        request = r.Draw(self.name, self.uid, k, least, length, future)
+        nap = _FIRST_NAP_SECONDS
+        while True:
+            upload = Upload(device, stream) if device else None
+            drawn = self._draw(request, upload.take if upload else self._buffers.take)
+            if not isinstance(drawn, r.Counted):
+                return devices.to_device(unpack(*drawn), upload) if upload else unpack(*drawn)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise _too_few(request, drawn.count)
+            time.sleep(min(nap, left))
+            nap = min(2 * nap, _LONGEST_NAP_SECONDS)
+
+    def _draw(
+        self, request: r.Draw, take: Callable[[int], Bytes]
+    ) -> tuple[Bytes, SampleLayout] | r.Counted:
+        """With as little copying as the server's place allows."""
+        wanted = request.count, request.length, request.future
+        known, store = self._known, None
+        if known:
+            sample = known.layout.sample(*wanted, False)
+            r.check_sample_size(request.count, request.length, sample.size)
+            store = known.mapping.store()
+            if store and store.writable:
+                with contextlib.suppress(*_REFUSALS):
+                    if store.draw(sample, request.min_size, False, out := take(sample.size)):
+                        return out, sample
+            positions = store is not None and not store.writable and not request.again
+            request = replace(request, extras_bytes=known.layout.extras.bytes, positions=positions)
+        reply, frames = self._caller.call(request)
+        if isinstance(reply, r.Counted):
+            return reply
+        if isinstance(reply, r.Outdated):
+            self._refresh()
+            return self._draw(request, take)
+        known = known or self._refresh()
+        assert known
+        sample = known.layout.sample(*wanted, False)
+        if not (store and request.positions):
+            return _own_bytes(frames[0]), sample
+        with contextlib.suppress(Outdated):
+            if known.mapping.is_current(store):
+                compact = known.layout.sample(*wanted, True)
+                return _expand(store, frames[0], compact, take(sample.size), sample), sample
+        return self._draw(replace(request, again=True), take)
+
+
+def _length(length: int) -> int:
+    return arguments.whole("length", length, 1, r.MAX_SAMPLE_ROWS)
+
+
+def _too_few(request: r.Draw, count: int) -> NotEnoughRows:
+    if count >= max(request.min_size, 1) and request.length:
+        return NotEnoughRows(
+            f"replay {request.name!r} has {count:,} rows, but none that a sequence can start from; "
+            "feed it from a pool, since rows given to add() belong to no episode"
         )
+    return NotEnoughRows(
+        f"replay {request.name!r} has {count:,} rows, and this sample needs "
+        f"{max(request.min_size, 1):,}; feed it, or wait for it with sample(k, min_size=..., "
+        "timeout=None)"
+    )
+
+
+def _own_bytes(frame: Frame) -> Bytes:
+    raw = np.frombuffer(frame, np.uint64)
+    return (raw if raw.flags.writeable and raw.flags.aligned else raw.copy()).view(np.uint8)
+
+
+def _expand(
+    store: Store, frame: Frame, compact: SampleLayout, out: Bytes, whole: SampleLayout
+) -> Bytes:
+    """A sample that has the positions of its frames -> the whole sample."""
+    source, target, start = memoryview(frame), out.data, compact.outputs[0].start
+    target[:start] = source[:start]
+    for (column, later, start, *_), output in zip(compact.outputs, whole.outputs, strict=True):
+        count = whole.count * (1 if later else whole.length or 1)
+        if column.frames:
+            positions = source[start : start + count * column.stored_bytes]
+            store.expand(column, positions, target[output.start :])
+        else:
+            size = count * column.bytes
+            target[output.start : output.start + size] = source[start : start + size]
+    return out
 
 
 def check_parameters(
-    capacity: Any, n_step: Any, seed: Any, max_error: Any, **numbers: Any
+    capacity: Any, n_step: Any, seed: Any, max_error: Any, frame_stack: Any, **numbers: Any
 ) -> Parameters:
     """`numbers` are gamma, alpha, beta, beta_increment and epsilon."""
+    if frame_stack is not None:
+        frame_stack = arguments.whole("frame_stack", frame_stack, 1, MAX_FRAME_STACK)
     return Parameters(
+        frame_stack=frame_stack,
         capacity=arguments.whole("capacity", capacity, 1, MAX_CAPACITY),
         n_step=arguments.whole("n_step", n_step, 1, MAX_N_STEP),
         seed=None if seed is None else arguments.whole("seed", seed, 0, 2**64 - 1),

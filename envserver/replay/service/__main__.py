@@ -3,6 +3,6 @@
 import socket
 import sys
 
-from envserver.replay.service.keeper import Keeper
+from envserver.replay.service.process import ReplayProcess
 
-Keeper(socket.socket(fileno=int(sys.argv[1]))).run()
+ReplayProcess(socket.socket(fileno=int(sys.argv[1]))).run()

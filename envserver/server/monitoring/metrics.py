@@ -48,6 +48,8 @@ _REPLAY: list[_Figure] = [
     ("replay_sampled_total", "Rows sampled.", lambda r: r["sampled"]),
     ("replay_updated_total", "Priorities updated.", lambda r: r["updated"]),
     ("replay_dropped_updates_total", "For overwritten rows.", lambda r: r["dropped_updates"]),
+    ("replay_evicted_total", "Rows dropped early, for lack of memory.", lambda r: r["evicted"]),
+    ("replay_saved_timestamp_seconds", "When its last save began.", lambda r: r["saved_at"] or 0),
     ("replay_shared_bytes", "Its shared memory.", lambda r: r["shared_bytes"]),
     ("replay_restarts_total", "Of its process.", lambda r: r["restarts"]),
     ("replay_failed", "1 if its file could not be restored.", lambda r: bool(r["failure"])),

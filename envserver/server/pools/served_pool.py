@@ -15,7 +15,7 @@ from envserver.protocol import planning, text
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
 from envserver.protocol.spec import Source
 from envserver.protocol.status import PoolStatus, WorkerStatus
-from envserver.replay.rows import pool_origin, pool_schema
+from envserver.replay.schemas import pool_origin, pool_schema
 from envserver.server import memory
 from envserver.server.budget import Budget, pool_bytes
 from envserver.server.monitoring.output import PoolLog

@@ -22,10 +22,11 @@ from envserver.protocol.errors import (
 )
 from envserver.protocol.replay_spec import Contents, Schema, check_name
 from envserver.protocol.status import ReplayStatus
-from envserver.replay import files
+from envserver.replay import directory, files
 from envserver.server.budget import Budget
 from envserver.server.replays.served_replay import ServedReplay, report_unusable
 from envserver.server.router import Router
+from envserver.server.settings import Settings
 
 MAX_REPLAYS = 256
 
@@ -35,15 +36,15 @@ _Result = TypeVar("_Result")
 class Replays:
     """It has the state directory to itself from its creation until `close`."""
 
-    def __init__(self, state_dir: str | None, budget: Budget, router: Router) -> None:
-        self._budget = budget
-        self._router = router
-        self._lock = files.lock_directory(Path(state_dir)) if state_dir else None
+    def __init__(self, settings: Settings, budget: Budget, router: Router) -> None:
+        state_dir = settings.state_dir
+        self._server = settings, budget, router
+        self._lock = directory.lock_directory(Path(state_dir)) if state_dir else None
         self._directory = Path(state_dir, "replays") if state_dir else None
         self._replays: dict[str, ServedReplay] = {}
         self._unusable: dict[str, str] = {}  # Why each file was not restored.
         self._bindings: dict[tuple[ServedReplay, Schema], asyncio.Task[None]] = {}
-        for path in sorted(self._directory.glob(f"*{files.SUFFIX}")) if self._directory else ():
+        for path in sorted(self._directory.glob(f"*{directory.SUFFIX}")) if self._directory else ():
             self._restore(path)
 
     async def close(self) -> None:
@@ -85,16 +86,15 @@ class Replays:
         ]
 
     def _restore(self, path: Path) -> None:
-        name = path.name.removesuffix(files.SUFFIX)
+        name = path.name.removesuffix(directory.SUFFIX)
         try:
-            files.draft(path).unlink(missing_ok=True)
-            contents = files.read_header(path).contents
-            if not contents.schema and files.running_mark(path).exists():
+            directory.draft(path).unlink(missing_ok=True)
+            header = files.read_header(path)
+            contents = header.contents
+            if not header.counts.written and directory.running_mark(path).exists():
                 # Clients may know it by a schema that it has lost, and would misread its next.
                 contents = replace(contents, uid=secrets.token_hex(8))
-            replay = ServedReplay(
-                check_name(name), contents, path, self._budget, self._router, saved=True
-            )
+            replay = ServedReplay(check_name(name), contents, path, *self._server, saved=True)
         except (EnvServerError, OSError) as error:
             self._unusable[name] = report_unusable(name, path, error)
         else:
@@ -102,7 +102,7 @@ class Replays:
             replay.start()
 
     def _path(self, name: str) -> Path | None:
-        return self._directory and self._directory / f"{name}{files.SUFFIX}"
+        return self._directory and self._directory / f"{name}{directory.SUFFIX}"
 
     def _has_file(self, name: str) -> bool:
         path = self._path(name)
@@ -137,7 +137,9 @@ class Replays:
         contents = replay.contents
         origin = contents.origin
         low, high = (origin.action_low, origin.action_high) if origin else ((), ())
-        return r.Description(contents.uid, contents.parameters, contents.schema, low, high)
+        return r.Description(
+            contents.uid, contents.parameters, contents.schema, low, high, contents.entropy
+        )
 
     def _binding(self, replay: ServedReplay, schema: Schema) -> asyncio.Task[None]:
         """It may take many slices. A repeated request joins it, or would never hear its error."""
@@ -185,7 +187,7 @@ class Replays:
             raise OutOfCapacity(f"a server holds at most {MAX_REPLAYS} replays; delete one")
         entropy = secrets.randbits(63) if parameters.seed is None else parameters.seed
         contents = Contents(secrets.token_hex(8), parameters, entropy)
-        replay = ServedReplay(name, contents, self._path(name), self._budget, self._router)
+        replay = ServedReplay(name, contents, self._path(name), *self._server)
         self._replays[name] = replay
         replay.start()
         return replay

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
+import time
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,10 +16,12 @@ from envserver.protocol import text
 from envserver.protocol.errors import EnvServerError, InvalidRequest, WorkerCrashed
 from envserver.protocol.replay_spec import Contents, Origin, Schema, check_schema
 from envserver.protocol.status import ReplayStatus
-from envserver.replay import files, rows
-from envserver.replay.service import tally
+from envserver.replay import directory, stats
+from envserver.replay.layout import LEAST_SCHEMA, StoreLayout, stack_axis
+from envserver.replay.schemas import describe
 from envserver.server.budget import Budget
 from envserver.server.router import Router
+from envserver.server.settings import Settings
 from envserver.server.workers import Worker
 from envserver.shm import segment
 
@@ -27,6 +31,7 @@ _PROCESS_BYTES = 24 << 20
 _MAX_FAILED_STARTS = 5
 _LEAST_PATIENCE_SECONDS = 60.0
 _SLOWEST_DISK = 2e6  # Bytes a second.
+_ACCOUNT_SECONDS = 1.0
 
 
 class ServedReplay:
@@ -37,6 +42,7 @@ class ServedReplay:
         name: str,
         contents: Contents,
         path: Path | None,
+        settings: Settings,
         budget: Budget,
         router: Router,
         saved: bool = False,
@@ -49,20 +55,23 @@ class ServedReplay:
         self.unsaved = False
         self.pools: set[int] = set()  # Those that feed it.
         self.deletion: asyncio.Task[None] | None = None
+        self._settings = settings
         self._budget = budget
         self._router = router
         self._restoring = saved and contents.schema is not None
-        self._renumber = saved and path is not None and files.running_mark(path).exists()
-        self._keeper: Worker | None = None
-        self._told: Contents | None = None  # What the present keeper holds.
+        self._renumber = saved and path is not None and directory.running_mark(path).exists()
+        self._process: Worker | None = None
+        self._told: Contents | None = None  # What the present process holds.
         self._briefing: asyncio.Task[None] | None = None
         self._binding = asyncio.Lock()
+        self._next_account: asyncio.TimerHandle | None = None
+        self._is_short = False
         self._restarts = 0
         self._closing = False
         self._reserve(contents)
         try:
             if path:
-                files.running_mark(path).touch()
+                directory.running_mark(path).touch()
         except OSError:
             budget.release(self)
             raise
@@ -79,39 +88,40 @@ class ServedReplay:
 
     async def ready(self) -> Worker:
         """Its process, once that is serving."""
-        while not (self._keeper and self._keeper.alive and self._told is self.contents):
+        while not (self._process and self._process.alive and self._told is self.contents):
             if self.failure or self.deletion:
                 raise InvalidRequest(self.failure or f"{self} has been deleted")
             await asyncio.wait([briefing := self.start()])
             if not briefing.cancelled():
                 briefing.result()
-        return self._keeper
+        return self._process
 
     async def connect(self) -> socket.socket:
         """A new stream to its process."""
-        keeper = await self.ready()
+        process = await self.ready()
         ours, theirs = socket.socketpair()
         with theirs:
-            keeper.tell(m.Serve(), [theirs.fileno()])
+            process.tell(m.Serve(), [theirs.fileno()])
         return ours
 
     async def bind(self, schema: Schema, origin: Origin | None = None) -> None:
-        """Take the schema and the origin, where it has none yet."""
+        """Take the schema, its extras and the origin, where it has none yet."""
         check_schema(schema)
         async with self._binding:
             await self.ready()
             before = self.contents
             if origin:
                 self._require_fit(schema, origin)
-            after = replace(before, schema=before.schema or schema, origin=before.origin or origin)
+            after = replace(before, schema=self._merge(schema), origin=before.origin or origin)
             if after != before:
                 self._reserve(after)
                 try:
-                    self.segment = self.segment or await self._create_segment(after)
+                    await self._provide_segment(after)
                 except BaseException:
                     self._reserve(before)
                     raise
                 self.contents = after
+                self._account()
             await self.ready()
 
     async def close(self) -> None:
@@ -123,7 +133,7 @@ class ServedReplay:
                 if not self._restoring:
                     await self._save()
                 if not (self._restoring and self._renumber):
-                    files.running_mark(self.path).unlink(missing_ok=True)
+                    directory.running_mark(self.path).unlink(missing_ok=True)
         except (EnvServerError, OSError) as error:
             self.unsaved = not self.deletion
             _log.error("%s was not saved: %s", self, text.plain(str(error)) or "it took too long")
@@ -136,8 +146,7 @@ class ServedReplay:
             await asyncio.to_thread(_remove, self.path)
 
     def status(self) -> ReplayStatus:
-        counts = tally.peek(self.segment) if self.segment and not self._restoring else tally.Tally()
-        parameters, schema = self.contents.parameters, self.contents.schema
+        counts, parameters = self._counts(), self.contents.parameters
         return ReplayStatus(
             name=self.name,
             capacity=parameters.capacity,
@@ -150,24 +159,84 @@ class ServedReplay:
             sampled=counts.sampled,
             updated=counts.updated,
             dropped_updates=counts.dropped,
-            shared_bytes=_segment_bytes(self.contents) if schema else 0,
+            evicted=counts.evicted,
+            saved_at=counts.saved_ns / 1e9 or None,
+            shared_bytes=self._shared_bytes(),
             pools=sorted(self.pools),
-            pid=self._keeper.pid if self._keeper and self._keeper.alive else None,
+            pid=self._process.pid if self._process and self._process.alive else None,
             restarts=self._restarts,
             repairs=counts.repairs,
         )
 
-    def _reserve(self, contents: Contents) -> None:
-        tables = contents.origin.tables.values() if contents.origin else ()
-        size = _segment_bytes(contents) + 2 * sum(map(len, tables)) + _PROCESS_BYTES
-        row = f"{_row_bytes(contents):,} bytes" + ("" if contents.schema else " at the very least")
-        rest = f"their priorities and {text.size(_PROCESS_BYTES)} for its process"
-        self._budget.reserve(
-            self, size, f"{self}, with {contents.parameters.capacity:,} rows of {row}, {rest},"
-        )
+    def _counts(self) -> stats.ReplayStats:
+        if not self.segment or self._restoring:
+            return stats.ReplayStats()
+        return stats.peek(self.segment)
 
-    async def _create_segment(self, contents: Contents) -> BinaryIO:
-        return await asyncio.to_thread(segment.create, _segment_bytes(contents), str(self))
+    # ---- Its memory. ----
+
+    def _shared_bytes(self) -> int:
+        return os.fstat(self.segment.fileno()).st_size if self.segment else 0
+
+    def _bytes_for(self, contents: Contents) -> int:
+        tables = contents.origin.tables.values() if contents.origin else ()
+        shared = max(_layout(contents).segment_bytes, self._shared_bytes())
+        return shared + 2 * sum(map(len, tables)) + _PROCESS_BYTES
+
+    def _reserve(self, contents: Contents) -> None:
+        layout = _layout(contents)
+        row = f"{layout.row_bytes + layout.step_bytes:,} bytes"
+        row += "" if contents.schema else " at the very least"
+        rest = f"their priorities and {text.size(_PROCESS_BYTES)} for its process"
+        purpose = f"{self}, with {layout.capacity:,} rows of {row}, {rest},"
+        self._budget.reserve(self, self._bytes_for(contents), purpose)
+
+    async def _provide_segment(self, contents: Contents) -> None:
+        size = _layout(contents).segment_bytes
+        if not self.segment:
+            self.segment = await asyncio.to_thread(segment.create, size, str(self))
+        elif size > self._shared_bytes():
+            await asyncio.to_thread(segment.extend, self.segment, size, str(self))
+
+    def _account(self) -> None:
+        """Writers grow the segment themselves, so count that, and say how far they may go on."""
+        if self._next_account:
+            self._next_account.cancel()
+        if not self.segment or self._closing or not _layout(self.contents).frame_bytes:
+            return
+        if not self._binding.locked():  # Otherwise more may be reserved than the contents show.
+            self._budget.charge(self, self._bytes_for(self.contents))
+        stats.allow(self.segment, self._shared_bytes() + self._budget.memory_free)
+        counts = self._counts()
+        if (
+            counts.evicted
+            and not self._is_short
+            and counts.size < self.contents.parameters.capacity
+        ):
+            self._is_short = True
+            _log.warning(
+                "%s holds only %s rows: its observations share few frames, and there is no memory "
+                "for more. Raise `envserver serve --memory`, or enlarge /dev/shm.",
+                self,
+                f"{counts.size:,}",
+            )
+        self._next_account = asyncio.get_running_loop().call_later(_ACCOUNT_SECONDS, self._account)
+
+    # ---- Its schema. ----
+
+    def _merge(self, schema: Schema) -> Schema:
+        """The schema to have, once `schema` has been offered."""
+        ours, declared = self.contents.schema, self.contents.parameters.frame_stack
+        if ours:
+            takes_extras = not ours.extras.parts and not self._counts().written
+            return replace(ours, extras=schema.extras) if takes_extras else ours
+        leaves = schema.observation.leaves()
+        if declared and declared > 1 and all(stack_axis(each, declared) is None for each in leaves):
+            raise InvalidRequest(
+                f"{self} has frame_stack={declared}, and no array of the observation "
+                f"{describe(schema.observation):.400} has a first or last axis of {declared} frames"
+            )
+        return replace(schema, frame_stack=declared or schema.frame_stack)
 
     def _require_fit(self, schema: Schema, origin: Origin) -> None:
         ours = _traits(self.contents.schema or schema, self.contents.origin or origin)
@@ -189,45 +258,61 @@ class ServedReplay:
     # ---- Its process. ----
 
     def _patience(self) -> float:
-        return _LEAST_PATIENCE_SECONDS + _segment_bytes(self.contents) / _SLOWEST_DISK
+        return _LEAST_PATIENCE_SECONDS + self._bytes_for(self.contents) / _SLOWEST_DISK
 
     async def _brief(self) -> None:
         try:
             if self._restoring and not self.segment:
-                self.segment = await self._create_segment(self.contents)
-            await self._brief_a_keeper()
+                await self._provide_segment(self.contents)
+                self._account()
+            await self._brief_a_process()
         except WorkerCrashed:
             raise
         except EnvServerError as error:
             assert self.path
             self.failure = report_unusable(self.name, self.path, error)
+            if not self._renumber:  # It gave out no ids.
+                directory.running_mark(self.path).unlink(missing_ok=True)
             self._briefing = None
             await self._free()
 
-    async def _brief_a_keeper(self) -> None:
+    async def _brief_a_process(self) -> None:
         for _ in range(_MAX_FAILED_STARTS):
-            if not self._keeper or not self._keeper.alive:
-                self._restarts += self._keeper is not None
-                self._keeper, self._told = Worker(self._router, "envserver.replay.service"), None
-                self._keeper.death.add_done_callback(self._on_exit)
-            keeper, contents = self._keeper, self.contents
+            if not self._process or not self._process.alive:
+                self._restarts += self._process is not None
+                self._process, self._told = Worker(self._router, "envserver.replay.service"), None
+                self._process.death.add_done_callback(self._on_exit)
+            process, contents = self._process, self.contents
             path = str(self.path) if self.path else None
-            hold = m.Hold(self.name, contents, path, self._restoring, self._renumber)
-            asking = keeper.ask(hold, [self.segment.fileno()] if self.segment else [])
+            terms = self._settings.save_interval, self._settings.embedded
+            hold = m.Hold(self.name, contents, path, self._restoring, self._renumber, *terms)
+            asking = process.ask(hold, [self.segment.fileno()] if self.segment else [])
             try:
                 m.expect(await asyncio.wait_for(asking, self._patience()), m.Done)
             except (WorkerCrashed, TimeoutError):
-                keeper.kill()
-                await asyncio.wait([keeper.death])
+                process.kill()
+                await asyncio.wait([process.death])
             else:
-                if self._restoring:
-                    _log.info("%s restored", self)
-                self._told, self._restoring = contents, False
+                restored, self._told, self._restoring = self._restoring, contents, False
+                if restored:
+                    self._account()
+                    self._log_restored()
                 return
         raise WorkerCrashed(
             f"the process of {self} failed to start {_MAX_FAILED_STARTS} times; the last "
-            f"{keeper.death.result()}. Its rows are kept, and the next call tries again."
+            f"{process.death.result()}. Its rows are kept, and the next call tries again."
         )
+
+    def _log_restored(self) -> None:
+        counts = self._counts()
+        story = f"{self} restored with {counts.size:,} rows"
+        if counts.saved_ns:
+            saved = time.localtime(counts.saved_ns / 1e9)
+            story += time.strftime(", as saved on %Y-%m-%d at %H:%M:%S %Z", saved)
+        if self._renumber:
+            _log.warning("%s. The server did not stop cleanly, so later rows are lost.", story)
+        else:
+            _log.info("%s", story)
 
     def _on_exit(self, death: asyncio.Future[str]) -> None:
         if self._told and not self._closing:
@@ -240,19 +325,19 @@ class ServedReplay:
 
     async def _save(self) -> None:
         for _ in range(_MAX_FAILED_STARTS):
-            keeper = await self.ready()
+            process = await self.ready()
             with contextlib.suppress(WorkerCrashed):
-                m.expect(await asyncio.wait_for(keeper.ask(m.Finish()), self._patience()), m.Done)
+                m.expect(await asyncio.wait_for(process.ask(m.Finish()), self._patience()), m.Done)
                 return _log.info("%s saved", self)
-        raise WorkerCrashed(f"its process {keeper.death.result()}")
+        raise WorkerCrashed(f"its process {process.death.result()}")
 
     async def _free(self) -> None:
         self._closing = True
         if self._briefing:
             self._briefing.cancel()
-        if self._keeper:
-            self._keeper.kill()
-            await asyncio.wait([self._keeper.death])
+        if self._process:
+            self._process.kill()
+            await asyncio.wait([self._process.death])
         held, self.segment = self.segment, None
         if held:
             await asyncio.to_thread(held.close)
@@ -269,18 +354,14 @@ def report_unusable(name: str, path: Path, error: Exception) -> str:
     return message
 
 
-def _row_bytes(contents: Contents) -> int:
-    return rows.RowLayout(contents.schema).row_bytes if contents.schema else rows.LEAST_ROW_BYTES
-
-
-def _segment_bytes(contents: Contents) -> int:
-    return rows.segment_bytes(contents.parameters.capacity, _row_bytes(contents))
+def _layout(contents: Contents) -> StoreLayout:
+    return StoreLayout(contents.schema or LEAST_SCHEMA, contents.parameters)
 
 
 def _traits(schema: Schema, origin: Origin) -> dict[str, str]:
     return {
-        "observations": rows.describe(schema.observation),
-        "actions": rows.describe(schema.action),
+        "observations": describe(schema.observation),
+        "actions": describe(schema.action),
         "masks": f"of {schema.mask_size} actions" if schema.mask_size else "off",
         "players": "recorded" if schema.has_player else "not recorded",
         "seats": str(origin.seats),
@@ -289,6 +370,6 @@ def _traits(schema: Schema, origin: Origin) -> dict[str, str]:
 
 
 def _remove(path: Path) -> None:
-    for each in (path, files.draft(path), files.running_mark(path)):
+    for each in (path, directory.draft(path), directory.running_mark(path)):
         each.unlink(missing_ok=True)
-    files.sync_directory(path)
+    directory.sync_directory(path)

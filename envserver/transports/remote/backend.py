@@ -69,5 +69,8 @@ class RemoteChannel:
         m.expect(reply, wire.Tunnel)
         return bytes(returned[0]), [frame.buffer for frame in returned[1:]]
 
+    def map(self, request: object) -> None:
+        return None
+
     def close(self) -> None:
         self._session.close()

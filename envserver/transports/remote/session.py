@@ -216,7 +216,8 @@ class RemoteSession:
             )
 
     def _refusal(self, call: Request) -> m.Failure | None:
-        if not isinstance(call.message, wire.Step):  # Its size was checked when the pool opened.
+        # A step's actions were checked when the pool opened; its extras were not.
+        if not isinstance(call.message, wire.Step) or len(call.frames) > 1:
             try:
                 sizes = len(wire.encode((2**62, 2**62, call.message))), *map(len, call.frames)
                 self.require_frame(max(sizes), "the request")

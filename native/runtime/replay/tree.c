@@ -9,10 +9,9 @@ size_t es_tree_place(es_tree *tree, int64_t capacity, void *memory) {
         size_t apart = level ? padded : 0;
         if (memory) {
             tree->sum[level] = (double *)memory + used;
-            tree->low[level] = tree->sum[level] + apart;
-            tree->high[level] = tree->low[level] + apart;
+            tree->high[level] = tree->sum[level] + apart;
         }
-        used += padded + 2 * apart;
+        used += padded + apart;
         tree->top = level;
         if (nodes == 1)
             return used * sizeof(double);
@@ -20,22 +19,15 @@ size_t es_tree_place(es_tree *tree, int64_t capacity, void *memory) {
     }
 }
 
-/* Positive doubles are ordered as their bits are; less one, zero comes after them all. */
+static inline double higher(double a, double b) { return a > b ? a : b; }
+
 static inline void refresh(const es_tree *tree, int32_t level, int64_t node) {
-    const int64_t first = node * ES_FAN;
-    const double *s = tree->sum[level - 1] + first;
-    uint64_t lowest = UINT64_MAX, highest = 0;
-    for (int child = 0; child < ES_FAN; child++) {
-        uint64_t low, high;
-        memcpy(&low, tree->low[level - 1] + first + child, sizeof low);
-        memcpy(&high, tree->high[level - 1] + first + child, sizeof high);
-        lowest = low - 1 < lowest ? low - 1 : lowest;
-        highest = high > highest ? high : highest;
-    }
-    lowest++;
-    tree->sum[level][node] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
-    memcpy(tree->low[level] + node, &lowest, sizeof lowest);
-    memcpy(tree->high[level] + node, &highest, sizeof highest);
+    const double *s = tree->sum[level - 1] + node * ES_FAN;
+    const double *h = tree->high[level - 1] + node * ES_FAN;
+    const double sum = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
+    tree->high[level][node] = higher(higher(higher(h[0], h[1]), higher(h[2], h[3])),
+                                     higher(higher(h[4], h[5]), higher(h[6], h[7])));
+    tree->sum[level][node] = sum;
 }
 
 void es_tree_refresh_range(const es_tree *tree, int64_t first, int64_t count) {

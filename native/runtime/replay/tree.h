@@ -1,5 +1,5 @@
-/* The sum, the lowest and the highest of a ring's priorities. Zero means no row, so zeroed memory
- * is an empty tree. Parents are always recomputed from their children, so no error builds up. */
+/* The sum and the highest of a ring's priorities. Zero means no row, so zeroed memory is an empty
+ * tree. Parents are always recomputed from their children, so no error builds up. */
 #ifndef ES_TREE_H
 #define ES_TREE_H
 
@@ -9,10 +9,10 @@
 #define ES_FAN 8 /* A node's children fill one cache line. */
 #define ES_MAX_LEVELS 22
 
-/* Level 0 holds the priorities, as one array under all three names. The root is level `top`. */
+/* Level 0 holds the priorities, as one array under both names. The root is level `top`. */
 typedef struct es_tree {
     int32_t top;
-    double *sum[ES_MAX_LEVELS], *low[ES_MAX_LEVELS], *high[ES_MAX_LEVELS];
+    double *sum[ES_MAX_LEVELS], *high[ES_MAX_LEVELS];
 } es_tree;
 
 /* Lays a tree out in `memory`, which may be NULL, and returns its bytes. */
@@ -27,7 +27,6 @@ void es_tree_refresh_each(const es_tree *tree, int64_t *slots, int32_t count);
 void es_tree_find(const es_tree *tree, double *points, int64_t *slots, int32_t count);
 
 static inline double es_tree_total(const es_tree *tree) { return tree->sum[tree->top][0]; }
-static inline double es_tree_lowest(const es_tree *tree) { return tree->low[tree->top][0]; }
 static inline double es_tree_highest(const es_tree *tree) { return tree->high[tree->top][0]; }
 
 #endif

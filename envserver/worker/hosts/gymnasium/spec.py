@@ -4,10 +4,11 @@ import hashlib
 import sys
 from typing import Any
 
+import gymnasium
 from msgspec.structs import replace
 
 from envserver.protocol import values
-from envserver.protocol.spec import EnvSpec, Source, Traits
+from envserver.protocol.spec import EnvSpec, Source, Space, Traits
 from envserver.worker.hosts.gymnasium import masks, spaces
 from envserver.worker.hosts.gymnasium.making import Env
 
@@ -29,6 +30,7 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
         seeding="consecutive",
         exact_rewards=True,
         has_attributes=True,
+        frame_stack=_frame_stack(env, observation),
     )
     asked = source.masks not in (None, "off")
     offered = masks.can_be_masked(spec) and (asked or masks.names_the_key(env, observation))
@@ -38,6 +40,16 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
         notes_bytes=_INFO_BYTES + (min(8 * spec.mask_size, _MOST_MASK_BYTES) if offered else 0),
         traits=Traits(adapter == "gymnasium", _describe(env, offered)),
     )
+
+
+def _frame_stack(env: Env, observation: Space) -> int:
+    """That of a FrameStackObservation, unless a wrapper around it has changed the first axis."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.FrameStackObservation):
+            shapes = (leaf.shape for leaf in observation.leaves())
+            return int(env.stack_size) if next(shapes, ())[:1] == (env.stack_size,) else 0
+        env = env.env
+    return 0
 
 
 def _describe(env: Env, offers_masks: bool) -> bytes:

@@ -1,4 +1,4 @@
-"""The arrays given to Replay.add -> a schema, and rows in it. Whatever is wrong is refused here."""
+"""The arrays given to Replay.add -> a schema, and arrays in it. What is wrong is refused here."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from envserver.pool.arguments import numeric_array
 from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.replay_spec import Schema, check_schema
+from envserver.protocol.replay_spec import NO_EXTRAS, Schema, check_schema
 from envserver.protocol.spec import Space
-from envserver.replay.rows import RowLayout, describe
+from envserver.replay.schemas import describe
 
 _Array = NDArray[Any]
+_NUMBER = Space("box", "float32")
 
 
 class Transitions(NamedTuple):
@@ -26,6 +27,7 @@ class Transitions(NamedTuple):
     discount: Any
     next_mask: Any
     player: Any
+    extras: Any
 
 
 def rows_axis(reward: object) -> tuple[int, ...]:
@@ -50,31 +52,45 @@ def infer_schema(given: Transitions) -> Schema:
         Space("box", floats if action.dtype.kind == "f" else "int64", action.shape[axes:]),
         0 if mask is None else mask.shape[-1],
         given.player is not None,
+        extras=infer_extras(given.extras, axes),
     )
     check_schema(schema)
     return schema
 
 
-def pack(
-    given: Transitions, layout: RowLayout, low: tuple[int, ...], high: tuple[int, ...]
-) -> NDArray[np.uint8]:
-    """One row of bytes for each transition. `low` and `high` bound the actions, if known."""
-    schema, axis = layout.schema, rows_axis(given.reward)
-    count, number = axis[0] if axis else 1, Space("box", "float32")
+def infer_extras(extras: object, axes: int) -> Space:
+    """From arrays whose first `axes` axes count rows."""
+    if extras is None:
+        return NO_EXTRAS
+    if not isinstance(extras, Mapping):
+        raise InvalidRequest(f"extras must be a dict of arrays, not {extras!r:.60}")
+    space = _infer("extras", extras, axes)
+    if not all(part.is_leaf and part.size for part in space.parts):
+        raise InvalidRequest("each of the extras must be one array, with some values for each row")
+    return space
+
+
+def extras_arrays(extras: object, space: Space, axis: tuple[int, ...]) -> list[_Array]:
+    """In the order of their names."""
+    if not space.parts and infer_extras(extras, 0).parts:
+        raise InvalidRequest("this replay's rows have no extras; leave them out")
+    return list(_leaves("extras", extras, space, axis)) if space.parts else []
+
+
+def arrays_of(
+    given: Transitions, schema: Schema, low: tuple[int, ...], high: tuple[int, ...]
+) -> list[_Array]:
+    """A contiguous array for each of a StoreLayout's fields. The actions' bounds may be empty."""
+    axis = rows_axis(given.reward)
     action = _fit("action", given.action, schema.action, axis)
-    reward = _fit("reward", given.reward, number, axis)
+    reward = _fit("reward", given.reward, _NUMBER, axis)
     discount = _discounts(given.discount, axis)
     for name, values in (("action", action), ("reward", reward)):
-        if not np.isfinite(values).all():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
             raise InvalidRequest(f"{name} must be finite, not {values[~np.isfinite(values)][0]}")
-    parts = action.reshape(count, schema.action.size)
-    if low and (outside := (parts < low) | (parts > high)).any():
-        part = np.argwhere(outside)[0][1]
-        raise InvalidRequest(
-            f"action must be from {low[part]} to {high[part]} in this replay, not "
-            f"{parts[outside][0]}"
-        )
-    columns = [
+    if low and (action.min() < max(low) or action.max() > min(high)):
+        _require_within(action.reshape(-1, schema.action.size), low, high)
+    arrays = [
         *_leaves("obs", given.obs, schema.observation, axis),
         action,
         *_leaves("next_obs", given.next_obs, schema.observation, axis),
@@ -82,19 +98,15 @@ def pack(
         discount,
     ]
     if _is_expected("player", given.player, schema.has_player):
-        columns.append(_fit("player", given.player, Space("box", "int32"), axis))
+        arrays.append(_fit("player", given.player, Space("box", "int32"), axis))
     if _is_expected("next_mask", given.next_mask, schema.mask_size > 0):
         mask = _fit("next_mask", given.next_mask, Space("box", "bool", (schema.mask_size,)), axis)
         mask = mask | (discount == 0)[..., None]
         if not mask.any(axis=-1).all():
             raise InvalidRequest("next_mask must allow some action wherever discount is not 0")
-        columns.append(np.packbits(mask, axis=-1, bitorder="little"))
-    rows = np.empty((count, layout.row_bytes), np.uint8)
-    for column, offset, width in zip(columns, layout.offsets, layout.widths, strict=True):
-        if width and count:  # As one item for each row, which NumPy copies far faster.
-            target = np.ndarray(count, f"V{width}", rows, offset, (layout.row_bytes,))
-            target[:] = np.frombuffer(np.ascontiguousarray(column).data, f"V{width}")
-    return rows
+        arrays.append(np.packbits(mask, axis=-1, bitorder="little"))
+    arrays += extras_arrays(given.extras, schema.extras, axis)
+    return [np.ascontiguousarray(array if axis else array[None]) for array in arrays]
 
 
 def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[np.float64]:
@@ -110,6 +122,15 @@ def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[
             f"errors must be finite, and errors[{place}] is {values[place]}. Nothing has changed."
         )
     return values
+
+
+def _require_within(parts: _Array, low: tuple[int, ...], high: tuple[int, ...]) -> None:
+    if (outside := (parts < low) | (parts > high)).any():
+        part = np.argwhere(outside)[0][1]
+        raise InvalidRequest(
+            f"action must be from {low[part]} to {high[part]} in this replay, not "
+            f"{parts[outside][0]}"
+        )
 
 
 def _infer(name: str, value: object, axes: int) -> Space:
@@ -143,7 +164,10 @@ def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> Itera
 
 def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array:
     """In the leaf's dtype. Floats may be rounded, and nothing else may change."""
-    given, shape = numeric_array(name, value), (*axis, *leaf.shape)
+    shape = axis + leaf.shape
+    if type(value) is np.ndarray and value.shape == shape and value.dtype == leaf.dtype:
+        return value
+    given = numeric_array(name, value)
     if given.shape != shape:
         raise InvalidRequest(f"{name} must have shape {shape} in this replay, not {given.shape}")
     if given.dtype == leaf.dtype:
@@ -158,12 +182,12 @@ def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array
 
 def _discounts(value: object, axis: tuple[int, ...]) -> NDArray[np.float32]:
     given = numeric_array("discount", value)
-    if given.dtype == bool or not ((given >= 0) & (given <= 1)).all():
+    if given.dtype == bool or not (given.min(initial=0) >= 0 and given.max(initial=0) <= 1):
         raise InvalidRequest(
             f"discount must be numbers from 0 to 1, such as gamma * ~terminated, not {value!r:.60}"
         )
     given = given if given.ndim else np.broadcast_to(given, axis)
-    return _fit("discount", given, Space("box", "float32"), axis)
+    return _fit("discount", given, _NUMBER, axis)
 
 
 def _is_expected(name: str, value: object, expected: bool) -> bool:

@@ -1,0 +1,204 @@
+"""A schema -> where each array lies in a stored row and in a sample, and the segment's size."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from envserver._native.replay import Store, overhead
+from envserver.protocol.replay_spec import Contents, Parameters, Schema
+from envserver.protocol.spec import Space
+from envserver.shm.layout import round_up
+
+LOCK_SECONDS = 5.0
+
+# A byte each for obs, action and next_obs.
+LEAST_SCHEMA = Schema(Space("box", "uint8"), Space("box", "int64"), 0, False, byte_actions=True)
+
+_ALIGNMENT = 64
+_SMALL_BYTES = 32  # A frame up to this size takes about as little room in the rows as in the log.
+_LEAST_LOG_BYTES = 4 << 20
+_MOST_CHUNK_SHIFT = 24
+_NUMBER = Space("box", "float32")
+
+
+class Column(NamedTuple):
+    """es_column in native/runtime/replay/row.h."""
+
+    at: int
+    bytes: int
+    frames: int = 0
+    pixels: int = 1
+    narrow: bool = False
+
+    @property
+    def stored_bytes(self) -> int:
+        return 8 * self.frames or (self.bytes // 8 if self.narrow else self.bytes)
+
+
+class Field(NamedTuple):
+    """One array of an add or a sample. The leaves of a structure share its name."""
+
+    name: str
+    space: Space
+    column: Column
+
+
+class Output(NamedTuple):
+    column: Column
+    later: bool  # There is one for each draw, and not for each step.
+    start: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class StoreLayout:
+    """A row is a view, the action, the extras and the flags; then another view, and numbers."""
+
+    def __init__(self, schema: Schema, parameters: Parameters) -> None:
+        self.schema = schema
+        self.capacity = parameters.capacity
+        self.row_bytes = 0
+        self._place_columns(parameters.n_step)
+        self._size_frame_log()
+        self.fields = [
+            *self._view("obs", 0),
+            Field("action", schema.action, self.action),
+            *self._view("next_obs", self.next_at),
+            Field("reward", _NUMBER, self.reward),
+            Field("discount", _NUMBER, self.discount),
+            *self._player(),
+            *self._mask("next_mask", self.next_at),
+            *self._extras,
+        ]
+        self.columns = [field.column for field in self.fields]
+        self.added_bytes = sum(column.bytes for column in self.columns)
+        self.sample = functools.lru_cache(16)(self._sample)
+
+    @property
+    def segment_bytes(self) -> int:
+        """Before any growth."""
+        frames = self.least_chunks << self.chunk_shift
+        return overhead(self) + round_up(self.capacity * self.row_bytes, _ALIGNMENT) + frames
+
+    def _place_columns(self, n_step: int) -> None:
+        schema = self.schema
+        leaves = [_leaf_column(leaf, schema.frame_stack) for leaf in schema.observation.leaves()]
+        for index in sorted(range(len(leaves)), key=lambda index: not leaves[index].frames):
+            leaves[index] = self._place(leaves[index])
+        self.leaves = leaves
+        self.mask = self._place(Column(0, (schema.mask_size + 7) // 8))
+        view_bytes = self.row_bytes
+        self.action = self._place(Column(0, schema.action.nbytes, narrow=schema.byte_actions))
+        self.extras = Column(self.row_bytes, schema.extras.nbytes)
+        self._extras = [
+            Field("extras", part, self._place(Column(0, part.nbytes)))
+            for part in schema.extras.parts
+        ]
+        self._flags = self._place(Column(0, 1))
+        self.next_at = self._place(Column(0, view_bytes)).at
+        self.reward = self._place(Column(0, 4))
+        self.discount = self._place(Column(0, 4))
+        self.step_reward = self._place(Column(0, 4)) if n_step > 1 else self.reward
+        self.player = self._place(Column(0, 4 * schema.has_player))
+
+    def _place(self, column: Column) -> Column:
+        placed = column._replace(at=self.row_bytes)
+        self.row_bytes += column.stored_bytes
+        return placed
+
+    def _size_frame_log(self) -> None:
+        """It starts with room for one new frame a step and a sixteenth more, for the ends of
+        episodes and for slow writers. It may grow until no row need share a frame."""
+        logged = [leaf for leaf in self.leaves if leaf.frames]
+        self.frame_bytes = [
+            leaf.bytes // leaf.frames for leaf in logged for _ in range(leaf.frames)
+        ]
+        self.step_bytes = sum(leaf.bytes // leaf.frames for leaf in logged)
+        self.chunk_shift = self.least_chunks = self.most_chunks = 0
+        if most := 2 * sum(self.frame_bytes):
+            size = max(self.capacity * self.step_bytes * 17 // 16, 3 * most, _LEAST_LOG_BYTES)
+            self.chunk_shift = min((size // 256).bit_length() - 1, _MOST_CHUNK_SHIFT)
+            self.least_chunks = (size >> self.chunk_shift) + 1
+            self.most_chunks = self.least_chunks + (self.capacity * most >> self.chunk_shift) + 2
+
+    def _view(self, name: str, at: int) -> list[Field]:
+        pairs = zip(self.schema.observation.leaves(), self.leaves, strict=True)
+        return [Field(name, leaf, each._replace(at=at + each.at)) for leaf, each in pairs]
+
+    def _mask(self, name: str, at: int) -> list[Field]:
+        column = self.mask._replace(at=at + self.mask.at)
+        return [Field(name, Space("box", "uint8", (column.bytes,)), column)] * bool(column.bytes)
+
+    def _player(self) -> list[Field]:
+        return [Field("player", Space("box", "int32"), self.player)] * self.schema.has_player
+
+    def _sample(self, count: int, length: int, future: bool, positions: bool) -> "SampleLayout":
+        if not length:
+            fields, later = self.fields, self._view("future_obs", 0) * future
+        else:
+            fields = [
+                *self._view("obs", 0),
+                Field("action", self.schema.action, self.action),
+                Field("reward", _NUMBER, self.step_reward),
+                Field("flags", Space("box", "uint8"), self._flags),
+                *self._player(),
+                *self._mask("mask", 0),
+                *self._extras,
+            ]
+            later = self._view("next_obs", 0) + self._mask("next_mask", 0)
+        return SampleLayout(self.schema, count, length, future, positions, fields, later)
+
+
+class SampleLayout:
+    """The ids, the weights, and then each output, all aligned.
+
+    A `length` of 0 means rows, not sequences. With `positions`, frames are left in the log, and
+    their positions take their place.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        count: int,
+        length: int,
+        future: bool,
+        positions: bool,
+        fields: list[Field],
+        later_fields: list[Field],
+    ) -> None:
+        self.schema = schema
+        self.count, self.length, self.future, self.positions = count, length, future, positions
+        self.weights_at = round_up(8 * count, _ALIGNMENT)
+        self.size = self.weights_at + round_up(4 * count, _ALIGNMENT)
+        self.outputs: list[Output] = []
+        for later, some in ((False, fields), (True, later_fields)):
+            axes = (count, length) if length and not later else (count,)
+            for name, space, column in some:
+                shape = (*axes, *space.shape)
+                self.outputs.append(Output(column, later, self.size, name, space.dtype, shape))
+                width = 8 * column.frames if positions and column.frames else column.bytes
+                self.size += round_up(math.prod(axes) * width, _ALIGNMENT)
+
+
+def stack_axis(leaf: Space, frame_stack: int) -> int | None:
+    """The shorter of its first and last axes, of those that hold a whole number of frames."""
+    if frame_stack < 2 or not leaf.shape or not leaf.size:
+        return None
+    fitting = [axis for axis in (0, len(leaf.shape) - 1) if not leaf.shape[axis] % frame_stack]
+    return min(fitting, key=leaf.shape.__getitem__, default=None)
+
+
+def _leaf_column(leaf: Space, frame_stack: int) -> Column:
+    axis = stack_axis(leaf, frame_stack)
+    if axis is not None and leaf.nbytes // frame_stack > _SMALL_BYTES:
+        return Column(0, leaf.nbytes, frame_stack, math.prod(leaf.shape[:axis]))
+    return Column(0, leaf.nbytes, frames=int(leaf.nbytes > _SMALL_BYTES))
+
+
+def open_store(
+    descriptor: int, layout: StoreLayout, contents: Contents, lock_seconds: float = LOCK_SECONDS
+) -> Store:
+    """The descriptor stays the caller's. A `lock_seconds` of 0 waits for the lock for ever."""
+    patience_ns = int(lock_seconds * 1e9)
+    return Store(descriptor, layout, contents.parameters, contents.entropy, patience_ns)

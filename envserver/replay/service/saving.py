@@ -1,0 +1,230 @@
+"""A store that is in use -> its file, writing only what the file lacks.
+
+Rows are copied newest first, down to those that the file has. If writers overwrite the oldest
+before their turn comes, the rows that replaced them are saved instead. So a file always holds one
+unbroken run of rows, with all of their frames.
+"""
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec.structs import replace
+
+from envserver._native.replay import STATE_BYTES, Outdated, Store
+from envserver.protocol.errors import EnvServerError
+from envserver.protocol.replay_spec import Contents
+from envserver.replay import directory, files
+from envserver.replay.files import Extent, FrameBlock, Index, Root, RowBlock, Saved
+from envserver.replay.layout import StoreLayout
+from envserver.replay.stats import ReplayStats
+from envserver.shm.layout import round_up
+
+_BLOCK_BYTES = 1 << 20  # Writers wait while one block of rows is copied, and never for the disk.
+_NEWEST = 2**62
+_TRIES = 100
+
+
+def save(path: Path, contents: Contents, store: Store | None) -> None:
+    """If it fails or is killed, the file holds the last save or this one."""
+    stats = ReplayStats(*store.counts()) if store else ReplayStats()
+    began = max(time.time_ns(), stats.saved_ns + 1)
+    if last := _last_save(path, contents, stats):
+        with path.open("r+b", buffering=0) as file:
+            _write(_Extents(file, last), contents, store, replace(stats, saved_ns=began))
+    else:
+        with _draft(path) as draft:
+            _write(_Extents(draft, None), contents, store, replace(stats, saved_ns=began))
+    if store:
+        store.mark_saved(began)
+
+
+def _last_save(path: Path, contents: Contents, stats: ReplayStats) -> Saved | None:
+    """None unless the file is the very one that the store last wrote or was restored from."""
+    with contextlib.suppress(EnvServerError), files.reading(path) as file:
+        saved = files.read_saved(file)
+        header = saved.header
+        if (header.contents.uid, header.counts.saved_ns) == (contents.uid, stats.saved_ns or None):
+            return saved
+    return None
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the old one's place once it is on the disk."""
+    draft = directory.draft(path)
+    try:
+        with open(draft, "wb", 0, opener=lambda name, mode: os.open(name, mode, 0o600)) as file:
+            _write_at(file, files.preamble(), 0)
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    directory.sync_directory(path)
+
+
+def _write(
+    extents: "_Extents", contents: Contents, store: Store | None, stats: ReplayStats
+) -> None:
+    last = extents.last.contents if extents.last else None
+    index = Index(extents.write(msgspec.msgpack.encode(contents), last), stats)
+    if store and contents.schema:
+        index = _Rows(extents, store, StoreLayout(contents.schema, contents.parameters)).save(index)
+    extents.commit(index)
+
+
+def _write_at(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
+    left = memoryview(data)
+    while left:
+        left = left[os.pwrite(file.fileno(), left, offset + len(data) - len(left)) :]
+
+
+class _Extents:
+    """Writes into the space that the last save does not use."""
+
+    def __init__(self, file: BinaryIO, saved: Saved | None) -> None:
+        self._file = file
+        self._root = saved.root if saved else None
+        self.last = saved.table if saved else None
+        used = [self._root.extent, *self.last.extents()] if self._root and self.last else []
+        self._free = _gaps(map(_pages, used), files.FIRST_EXTENT, _NEWEST)
+
+    def write(self, data: bytes | memoryview, last: Extent | None = None) -> Extent:
+        """If `last` holds the same bytes, it serves again."""
+        checksum, size = files.checksum(data), round_up(len(data), files.PAGE_BYTES)
+        if last and (last.size, last.checksum) == (len(data), checksum):
+            return last
+        place = next(i for i, (start, stop) in enumerate(self._free) if stop - start >= size)
+        start, stop = self._free[place]
+        self._free[place : place + 1] = [(start + size, stop)] * (start + size < stop)
+        _write_at(self._file, data, start)
+        return Extent(start, len(data), checksum)
+
+    def commit(self, index: Index) -> None:
+        """The root that named the last save is written second, so one is always sound."""
+        extent, descriptor = self.write(msgspec.msgpack.encode(index)), self._file.fileno()
+        generation, current, _ = self._root or (0, 0, None)
+        os.fdatasync(descriptor)
+        for offset in sorted(files.ROOTS, key=lambda offset: offset == current):
+            _write_at(self._file, Root(generation + 1, offset, extent).pack(), offset)
+            os.fdatasync(descriptor)
+        os.ftruncate(
+            descriptor, max(each.offset + each.size for each in (extent, *index.extents()))
+        )
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class _Rows:
+    """Copies one save's rows and frames."""
+
+    def __init__(self, extents: _Extents, store: Store, layout: StoreLayout) -> None:
+        self._extents = extents
+        self._store = store
+        self._row_bytes = layout.row_bytes
+        count = _BLOCK_BYTES // (layout.row_bytes + STATE_BYTES + layout.step_bytes // 4) + 1
+        self._rows = memoryview(bytearray(count * layout.row_bytes))
+        self._states = memoryview(bytearray(count * STATE_BYTES))
+        self._room = memoryview(bytearray(_BLOCK_BYTES if layout.step_bytes else 0))
+        self._frames = list(extents.last.frames) if extents.last else []
+        self._missing = _gaps(((each.position, each.stop) for each in self._frames), 0, _NEWEST)
+        self._floor = 0
+
+    def save(self, index: Index) -> Index:
+        stats = index.stats
+        if not (wanted := stats.written - stats.oldest):
+            return index
+        blocks = next(filter(None, (self._backwards() for _ in range(_TRIES))), None)
+        if not blocks:
+            raise OSError("its rows are overwritten faster than they can be saved")
+        start, floor = blocks[0].start, max(self._floor, min(block.low for block in blocks))
+        while (stop := blocks[-1].stop) < start + wanted:
+            count = min(start + wanted - stop, len(self._states) // STATE_BYTES)
+            if not (block := self._copy(stop, stop + count)) or block.first != stop:
+                break
+            blocks.append(block)
+            floor = min(floor, block.low)
+        receipts = [
+            (sender, token, max(0, stored - max(0, last - stop)), min(last, stop))
+            for sender, token, stored, last in self._store.export_receipts()
+        ]
+        size = max(0, stop - start - (wanted - stats.size))
+        return replace(
+            index,
+            stats=replace(stats, oldest=start, written=stop, size=size),
+            rows=list(blocks),
+            frames=[block for block in self._frames if block.stop > floor],
+            floor=floor,
+            receipts=receipts,
+        )
+
+    def _backwards(self) -> deque[RowBlock]:
+        """From the newest row to the oldest that is still there when its turn comes."""
+        saved = list(self._extents.last.rows) if self._extents.last else []
+        blocks: deque[RowBlock] = deque()
+        cursor = _NEWEST
+        if saved and saved[-1].stop == ReplayStats(*self._store.counts()).written:
+            cursor = saved[-1].stop
+        while True:
+            if saved and saved[-1].stop == cursor:
+                block = self._refresh(saved.pop())
+            else:
+                block = self._copy(saved[-1].stop if saved else 0, cursor)
+            if not block:
+                return blocks
+            blocks.appendleft(block)
+            cursor = block.start
+
+    def _refresh(self, block: RowBlock) -> RowBlock | None:
+        """The file has its rows, whose priorities and links may have changed."""
+        states = memoryview(bytearray(block.states.size))
+        first, stop, _, _, floor = self._store.export_rows(0, block.stop, states, bytearray())
+        if first == stop:
+            return None
+        self._floor = floor
+        states = states[: (stop - first) * STATE_BYTES]
+        return replace(block, states=self._extents.write(states, block.states))
+
+    def _copy(self, first: int, stop: int) -> RowBlock | None:
+        """The newest of these rows that are stored and fit a block. None if they are gone."""
+        first, stop, low, high, floor = self._store.export_rows(
+            first, stop, self._states, self._rows
+        )
+        if first == stop or not self._copy_frames(low, high):
+            return None
+        self._floor = floor
+        rows = self._extents.write(self._rows[: (stop - first) * self._row_bytes])
+        states = self._extents.write(self._states[: (stop - first) * STATE_BYTES])
+        return RowBlock(first, stop, low, high, rows, states)
+
+    def _copy_frames(self, low: int, high: int) -> bool:
+        copied = []
+        for start, stop in self._missing:
+            for position in range(max(start, low), min(stop, high), _BLOCK_BYTES):
+                room = self._room[: min(stop, high) - position]
+                try:
+                    self._store.export_frames(position, room)
+                except Outdated:
+                    return False
+                copied.append(FrameBlock(position, self._extents.write(room)))
+        self._frames += copied
+        self._missing = [gap for span in self._missing for gap in _gaps([(low, high)], *span)]
+        return True
+
+
+def _pages(extent: Extent) -> tuple[int, int]:
+    return extent.offset, round_up(extent.offset + extent.size, files.PAGE_BYTES)
+
+
+def _gaps(spans: Iterable[tuple[int, int]], start: int, stop: int) -> list[tuple[int, int]]:
+    """The parts from `start` to `stop` that no span covers, in order."""
+    gaps = []
+    for low, high in [*sorted(spans), (stop, stop)]:
+        if start < min(low, stop):
+            gaps.append((start, min(low, stop)))
+        start = max(start, high)
+    return gaps

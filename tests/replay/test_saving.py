@@ -1,0 +1,145 @@
+"""Saves of a store by itself: what they write, and what a kill or a power cut leaves."""
+
+import itertools
+import os
+import random
+import time
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from envserver.replay.service import loading, saving
+from tests.replay.ring import Ring, fork, kill_child
+
+pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    """Saves go in many small blocks, and skip the wait for the disk, which no kill can undo."""
+    monkeypatch.setattr(saving, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(os, "fdatasync", lambda _: None)
+    return tmp_path / "r.replay"
+
+
+def save(ring, path):
+    saving.save(path, ring.contents, ring.store)
+
+
+def load(path, capacity, words, log):
+    ring = Ring(capacity, words, log, begin=False)
+    loading.restore(path, ring.store, ring.layout, False)
+    return ring
+
+
+def contents_of(ring):
+    """Its counts, priorities and rows. Reading the rows uses up the priorities."""
+    stats, priorities = ring.stats, ring.priorities().tolist()
+    ring.update(range(stats.oldest, stats.written), np.ones(stats.size))
+    drawn = ring.sample(stats.size)
+    return stats.oldest, stats.written, priorities, drawn.numbers[drawn.ids.argsort()].tolist()
+
+
+@given(
+    shape=st.sampled_from([(1, 5, 6), (50, 1, None), (50, 5, 6), (300, 5, 60)]),
+    script=st.lists(
+        st.tuples(st.integers(1, 120), st.sampled_from([1, 9]), st.booleans()), max_size=8
+    ),
+)
+def test_any_history_of_saves_and_restarts_restores_the_last(path, shape, script):
+    ring, rng = Ring(*shape), np.random.default_rng(0)
+    for count, apart, restarts in script:  # Rows that are nine apart share no frames.
+        written = ring.stats.written
+        ring.add(np.arange(written, written + count) * apart, rng.random(count))
+        ring.update(ring.sample(5).ids, rng.random(5))
+        save(ring, path)
+        loaded = load(path, *shape)
+        assert contents_of(loaded) == contents_of(ring)
+        ring = loaded if restarts else ring
+
+
+def test_a_save_writes_only_what_is_new_and_the_file_stays_small(tmp_path):
+    def written_by_a_save():
+        before = psutil.Process().io_counters().write_chars
+        save(ring, path)
+        return psutil.Process().io_counters().write_chars - before
+
+    path, shape = tmp_path / "r.replay", (4000, 882, None)  # Atari's frames, 28 MB of them.
+    (ring := Ring(*shape)).add(range(4000))
+    assert 28e6 < written_by_a_save() < 31e6
+    for first in range(4000, 10_000, 400):
+        if first == 6000:
+            ring = load(path, *shape)
+        ring.add(range(first, first + 400))
+        ring.update(ring.sample(32).ids, np.arange(32))
+        assert written_by_a_save() < 3.2e6
+        assert path.stat().st_size < 42e6
+    assert written_by_a_save() < 10_000
+    assert contents_of(load(path, *shape)) == contents_of(ring)
+
+
+@pytest.mark.parametrize("shape", [(3001, 1, None), (211, 16, 130)])
+def test_fifty_kills_during_saves_amid_a_writer_each_leave_a_whole_file(path, shape):
+    ring, rng, saves = Ring(*shape), random.Random(1), set()
+    ring.add(range(100))
+    save(ring, path)
+
+    def write():
+        while True:
+            first = ring.stats.written
+            ring.add(range(first, first + rng.choice([3, 40, 400])))
+            time.sleep(rng.choice([0, 0.001]))
+
+    def keep_saving():
+        while True:
+            save(ring, path)
+
+    writer = fork(write)
+    try:
+        for _ in range(50):
+            before, saver = ring.stats.saved_ns, fork(keep_saving)
+            while ring.stats.saved_ns == before:
+                assert not os.waitpid(saver, os.WNOHANG)[0]
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.005))
+            kill_child(saver)
+            oldest, written, _, numbers = contents_of(load(path, *shape))
+            assert numbers == list(range(oldest, written))
+            saves.add(written)
+    finally:
+        kill_child(writer)
+    assert len(saves) > 10
+
+
+def test_a_power_cut_at_any_moment_leaves_the_last_save_or_the_new_one(path, monkeypatch):
+    """The disk has all that was synced, and any parts of the writes since, garbled or whole."""
+    shape, rng, log = (60, 5, 12), random.Random(2), []
+    ring, pwrite, cut = Ring(*shape), os.pwrite, path.with_name("cut")
+    ring.add(range(50))
+    save(ring, path)
+
+    def record(descriptor, data, offset):
+        log[-1].append((offset, bytes(data)))
+        return pwrite(descriptor, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", record)
+    monkeypatch.setattr(os, "fdatasync", lambda _: log.append([]))
+    for first in range(50, 250, 25):
+        disk, log[:] = path.read_bytes(), [[]]
+        ring.add(range(first, first + 25))
+        save(ring, path)
+        found, stages = [], [list(writes) for writes in log]
+        for stage, _ in itertools.product(range(len(stages)), range(3)):
+            cut.write_bytes(disk)
+            with cut.open("r+b") as file:
+                for offset, data in itertools.chain(*stages[:stage]):
+                    pwrite(file.fileno(), data, offset)
+                for offset, data in stages[stage]:
+                    pwrite(file.fileno(), rng.choice([data, b"", rng.randbytes(len(data))]), offset)
+            oldest, written, _, numbers = contents_of(load(cut, *shape))
+            assert numbers == list(range(oldest, written))
+            found.append(written)
+        assert (found[0], set(found), found[-1]) == (first, {first, first + 25}, first + 25)
