@@ -35,11 +35,7 @@ class Dispatcher:
         self.watch: Callable[[Done], Done] = lambda done: done
 
     def flush(self, together: bool) -> None:
-        try:
-            self.transport.flush(together)
-        except (WorkerCrashed, StepTimeout, ServerUnavailable) as error:
-            self._fail(error)
-            raise
+        self.guarded(self.transport.flush, together)
 
     def resend(self, which: Which, actions: object, refusal: tuple[str, int]) -> None:
         """Convert actions that the queue would not take as they came, or say what is wrong."""

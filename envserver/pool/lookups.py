@@ -103,6 +103,14 @@ def masks(dispatcher: Dispatcher, form: str, out: NDArray[Any] | None) -> NDArra
     return out
 
 
+def check_put(spec: EnvSpec, call: calls.Put, rows: NDArray[np.uint8] | None) -> None:
+    """For rows that a client has converted: an env's `put` relies on its bounds."""
+    space = _space_of(spec, call.name)
+    if rows is not None and not rows.size % space.nbytes:  # Otherwise the call itself is refused.
+        given = rows.view("uint8" if space.dtype == "bool" else space.dtype)
+        _fit(call.name, given.reshape(-1, *space.shape), space, rows.size // space.nbytes)
+
+
 def _space_of(spec: EnvSpec, name: str) -> Space:
     if name not in spec.values:
         raise text.unknown("value", name, [*spec.values, *spec.tables])

@@ -77,7 +77,7 @@ class Load(Call):
 # ---- For C envs. ----
 
 
-class Get(Call):
+class _OfValue(Call):
     name: _Name
 
     def row_bytes(self, spec: EnvSpec) -> int:
@@ -86,7 +86,11 @@ class Get(Call):
         return spec.values[self.name].space.nbytes
 
 
-class Put(Get):
+class Get(_OfValue):
+    pass
+
+
+class Put(_OfValue):
     sends_rows = writes_results = lasting = True
 
 
@@ -101,16 +105,18 @@ class Render(Call):
         return 3 * math.prod(spec.render_shape or (0,))
 
 
-class GetState(Call):
-    """`Save` for states of one size, as rows that start with `tag`."""
-
-    tag: Annotated[int, Meta(ge=0)] = 0
-
+class _OfStates(Call):
     def row_bytes(self, spec: EnvSpec) -> int:
         return spec.state_row_bytes
 
 
-class SetState(GetState):
+class GetState(_OfStates):
+    """`Save` for states of one size, as rows that start with `tag`."""
+
+    tag: Annotated[int, Meta(ge=0)] = 0
+
+
+class SetState(_OfStates):
     sends_rows = writes_results = True
 
 
@@ -152,7 +158,8 @@ class FetchInfos(Call):
 
 
 def _kinds(kind: type[Call]) -> list[type[Call]]:
-    return [each for child in kind.__subclasses__() for each in (child, *_kinds(child))]
+    found = [each for child in kind.__subclasses__() for each in (child, *_kinds(child))]
+    return [each for each in found if not each.__name__.startswith("_")]
 
 
 AnyCall: Any = functools.reduce(operator.or_, _kinds(Call))

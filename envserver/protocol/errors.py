@@ -8,6 +8,7 @@ class EnvServerError(Exception):
 class InvalidRequest(EnvServerError, ValueError):
     """An argument was wrong. Nothing has changed."""
 
+    accepted: tuple[int, ...] = ()  # Of a call that some envs refused: the places of the others.
     row_multiple = 1  # The rows of one env, where a request would have parted them.
 
 

@@ -59,12 +59,15 @@ class Failure(Message, omit_defaults=True):
 
     kind: str
     message: str
-    row_multiple: _Count = 1  # As an InvalidRequest has it.
+    row_multiple: _Count = 1  # These two are as an InvalidRequest has them.
+    accepted: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, error: EnvServerError) -> Self:
-        rows = error.row_multiple if isinstance(error, InvalidRequest) else 1
-        return cls(type(error).__name__, str(error).encode(errors="replace").decode(), rows)
+        details = (
+            (error.row_multiple, error.accepted) if isinstance(error, InvalidRequest) else (1, ())
+        )
+        return cls(type(error).__name__, str(error).encode(errors="replace").decode(), *details)
 
     def error(self) -> EnvServerError:
         error = BY_NAME.get(self.kind, EnvServerError)(self.message)

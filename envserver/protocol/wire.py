@@ -22,6 +22,7 @@ MAX_FRAMES = 512  # After the header.
 
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Buffer = Annotated[int, Meta(ge=0, lt=MAX_SMALL_BUFFERS)]
+_BufferCount = Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)]
 
 # Of a frame of results: ended episodes, bytes of infos, a bit for each column that is one row, and
 # if it is compressed, its size before that.
@@ -72,11 +73,13 @@ class Step(m.Message):
 class Collect(m.Message):
     """Answered by `Results` for the first `count` buffers in flight to be ready."""
 
-    count: Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)] = MAX_SMALL_BUFFERS
+    count: _BufferCount = MAX_SMALL_BUFFERS
 
 
-class Reset(Collect):
-    """Two frames: each env's flag, and its seed. It puts every buffer in flight."""
+class Reset(m.Message):
+    """Two frames: each env's flag, and its seed. Answered as `Collect` is."""
+
+    count: _BufferCount = MAX_SMALL_BUFFERS
 
 
 class Look(m.Message):

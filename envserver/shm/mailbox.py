@@ -8,23 +8,25 @@ each may be read, so an interrupted or killed writer never leaves half a message
 import ctypes
 import mmap
 import os
+import resource
 import struct
 import weakref
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from envserver.protocol import calls
+from envserver.protocol import calls, text
 from envserver.protocol import messages as m
 from envserver.protocol.errors import OutOfCapacity
 from envserver.shm.layout import round_up
 
-_REGION = 1 << 38
-_CALL, _JOURNALS, _ANSWERS = 0, (_REGION, 2 * _REGION), 3 * _REGION
+_LARGEST_REGION = 1 << 38
+_CALL, _JOURNALS, _ANSWERS = 0, 1, 3  # The number of each kind's first region.
 _KEPT_BYTES = 1 << 26  # A longer call or answer gives its memory back.
 _LINE = 64
-_HEAD = struct.Struct("qq")  # The size of a message, and that of its rows.
-_JOURNAL_HEAD = _REGION - _HEAD.size  # Where the journal starts, and its size.
-_BEGUN = -1  # In place of an answer's size, before the call's number.
+_HEAD = struct.Struct("qq")  # A message's size, then its rows' size or its call's number.
+_JOURNAL_WORD = 2  # In the call's region: (the journal's size << 1 | which copy is current).
+_CALL_START = 24
+_BEGUN = -1  # In place of an answer's size.
 
 Entry = tuple[calls.Call, bytearray]  # A call and its rows.
 
@@ -35,18 +37,22 @@ def create(slots: int) -> BinaryIO:
     if (descriptor := libc.memfd_create(b"envserver-calls", 1)) < 0:  # MFD_CLOEXEC
         raise OutOfCapacity(f"cannot make the pool's mailbox: {os.strerror(ctypes.get_errno())}")
     file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
-    file.truncate(_ANSWERS + slots * _REGION)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0] % 2**63  # No limit is -1.
+    pages = min(_LARGEST_REGION, limit // (_ANSWERS + slots)) // mmap.PAGESIZE
+    file.truncate((_ANSWERS + slots) * pages * mmap.PAGESIZE)
     return file
 
 
 class Mailbox:
     """It closes `descriptor` when it is dropped."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, slots: int) -> None:
         self._descriptor = descriptor
         os.set_inheritable(descriptor, False)
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self._map = mmap.mmap(descriptor, mmap.PAGESIZE)
+        self._region_bytes = os.fstat(descriptor).st_size // (_ANSWERS + slots)
+        self._views: dict[int, memoryview] = {}
+        self._words = self._mapped(_CALL, _CALL_START).cast("q")
         self._journal_limit = mmap.PAGESIZE
 
     # ---- The owner's side. ----
@@ -54,82 +60,104 @@ class Mailbox:
     def post(self, call: calls.Call, rows_bytes: int) -> memoryview:
         """Returns the call's rows, to be filled before it is rung or read once it is answered."""
         body = m.encode(call)
-        rows = self._rows(len(body), rows_bytes)
-        _HEAD.pack_into(self._map, _CALL, len(body), rows_bytes)
-        self._map[_HEAD.size : _HEAD.size + len(body)] = body
+        message, rows = self._call(len(body), rows_bytes)
+        self._words[0], self._words[1], message[:] = len(body), rows_bytes, body
         return rows
 
-    def take_answer(self, slot: int) -> m.Answer | m.Failure:
-        start = _ANSWERS + slot * _REGION
-        size, _ = _HEAD.unpack(self._read(start, _HEAD.size))
-        answer = calls.decode_answer(self._read(start + _HEAD.size, size))
+    def take_answer(self, slot: int, number: int) -> m.Answer | m.Failure:
+        size, answered = self._head(slot)
+        if answered != number or size <= 0:  # It was never rung, or a replacement skipped it.
+            return m.Failure("WorkerCrashed", "a worker died within the call")
+        answer: m.Answer | m.Failure = calls.decode_answer(self._read(slot, _HEAD.size, size))
         if size > _KEPT_BYTES:
-            self._free(start, size)
+            self._free(_ANSWERS + slot, size)
         return answer
 
     def finish(self) -> None:
         """The call's rows are no longer needed."""
-        if (size := sum(_HEAD.unpack_from(self._map, _CALL))) > _KEPT_BYTES:
+        if (size := self._words[0] + self._words[1]) > _KEPT_BYTES:
             self._free(_CALL, size)
 
     def remember(self, entry: Entry) -> None:
         """Add to the journal: the lasting calls, which a dead worker's replacement repeats."""
-        start, size = _HEAD.unpack(self._read(_JOURNAL_HEAD, _HEAD.size))
-        start, record = start or _JOURNALS[0], _pack(entry)
+        (size, copy), record = divmod(self._words[_JOURNAL_WORD], 2), _pack(entry)
         if size + len(record) > self._journal_limit:
             record = b"".join(map(_pack, _still_in_force([*self.journal(), entry])))
-            start, size = sum(_JOURNALS) - start, 0  # A replacement may be reading the old one.
+            size, copy = 0, 1 - copy  # A replacement may be reading the old one.
             self._journal_limit = max(2 * len(record), mmap.PAGESIZE)
-        self._write(start + size, record)
-        self._write(_JOURNAL_HEAD, _HEAD.pack(start, size + len(record)))
+        self._mapped(_JOURNALS + copy, size + len(record))[size:] = record
+        self._words[_JOURNAL_WORD] = 2 * (size + len(record)) + copy
 
-    # ---- A worker's side. ----
+    # ---- A worker's side. Its calls are numbered. ----
+
+    def has_answer(self, slot: int, number: int) -> bool:
+        size, answered = self._head(slot)
+        return answered == number and size > 0
 
     def begin(self, slot: int, number: int) -> tuple[calls.Call, memoryview] | None:
-        """The slot's call of that number, with its rows; None if a dead worker had begun it."""
-        start, begun = _ANSWERS + slot * _REGION, _HEAD.pack(_BEGUN, number)
-        if self._read(start, _HEAD.size) == begun:
+        """The call, with its rows; None if a dead worker had begun it."""
+        if self._head(slot) == (_BEGUN, number):
             return None
-        self._write(start, begun)
-        size, rows_bytes = _HEAD.unpack_from(self._map, _CALL)
-        rows = self._rows(size, rows_bytes)
-        return calls.decode_call(self._map[_HEAD.size : _HEAD.size + size]), rows
+        self._write(slot, 0, _HEAD.pack(_BEGUN, number))
+        message, rows = self._call(self._words[0], self._words[1])
+        return calls.decode_call(message), rows
 
-    def answer(self, slot: int, answer: m.Answer | m.Failure) -> None:
-        start, body = _ANSWERS + slot * _REGION, m.encode(answer)
-        self._write(start + _HEAD.size, body)
-        self._write(start, _HEAD.pack(len(body), 0))
+    def answer(self, slot: int, number: int, answer: m.Answer | m.Failure) -> None:
+        if _HEAD.size + len(body := m.encode(answer)) > self._region_bytes:
+            body = m.encode(m.Failure.of(self._too_long(len(body))))
+        self._write(slot, _HEAD.size, body)
+        self._write(slot, 0, _HEAD.pack(len(body), number))
 
     def journal(self) -> Iterator[Entry]:
         """Oldest first."""
-        data, at = self._read(*_HEAD.unpack(self._read(_JOURNAL_HEAD, _HEAD.size))), 0
+        size, copy = divmod(self._words[_JOURNAL_WORD], 2)
+        data, at = bytearray(self._mapped(_JOURNALS + copy, size)), 0
         while at < len(data):
             size, rows_bytes = _HEAD.unpack_from(data, at)
             body = data[at + _HEAD.size : (at := at + _HEAD.size + size)]
             yield calls.decode_call(body), data[at : (at := at + rows_bytes)]
 
-    # ---- The file. ----
+    # ---- The file. Answers are not mapped, since each mapping would hold a descriptor. ----
 
-    def _rows(self, message_bytes: int, rows_bytes: int) -> memoryview:
-        start = round_up(_HEAD.size + message_bytes, _LINE)
-        if start + rows_bytes > len(self._map):
-            self._map = mmap.mmap(self._descriptor, 1 << (start + rows_bytes).bit_length())
-        return memoryview(self._map)[start : start + rows_bytes]
+    def _call(self, message_bytes: int, rows_bytes: int) -> tuple[memoryview, memoryview]:
+        start = round_up(_CALL_START + message_bytes, _LINE)
+        view = self._mapped(_CALL, start + rows_bytes)
+        return view[_CALL_START : _CALL_START + message_bytes], view[start:]
 
-    def _read(self, start: int, size: int) -> bytearray:
-        data, done = bytearray(size), 0
+    def _mapped(self, region: int, size: int) -> memoryview:
+        if region not in self._views or len(self._views[region]) < size:
+            if size > self._region_bytes:
+                raise self._too_long(size)
+            length = min(max(2 * size, mmap.PAGESIZE), self._region_bytes)
+            memory = mmap.mmap(self._descriptor, length, offset=region * self._region_bytes)
+            self._views[region] = memoryview(memory)
+        return self._views[region][:size]
+
+    def _head(self, slot: int) -> tuple[int, int]:
+        start = (_ANSWERS + slot) * self._region_bytes
+        return _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, start))
+
+    def _read(self, slot: int, at: int, size: int) -> bytearray:
+        data, done, start = bytearray(size), 0, (_ANSWERS + slot) * self._region_bytes + at
         while done < size:  # One call moves 2 GiB at most.
             done += os.preadv(self._descriptor, [memoryview(data)[done:]], start + done)
         return data
 
-    def _write(self, start: int, data: bytes) -> None:
-        done = 0
+    def _write(self, slot: int, at: int, data: bytes) -> None:
+        done, start = 0, (_ANSWERS + slot) * self._region_bytes + at
         while done < len(data):
             done += os.pwrite(self._descriptor, memoryview(data)[done:], start + done)
 
-    def _free(self, start: int, size: int) -> None:
-        with mmap.mmap(self._descriptor, size, offset=start) as region:
-            region.madvise(mmap.MADV_REMOVE)
+    def _free(self, region: int, size: int) -> None:
+        """All but its first page, which has its head."""
+        with mmap.mmap(self._descriptor, size, offset=region * self._region_bytes) as memory:
+            memory.madvise(mmap.MADV_REMOVE, mmap.PAGESIZE)
+
+    def _too_long(self, size: int) -> OutOfCapacity:
+        return OutOfCapacity(
+            f"a call takes {text.size(size)}, and the limit on the size of a file leaves "
+            f"{text.size(self._region_bytes)}; name fewer envs, or raise `ulimit -f`"
+        )
 
 
 def _pack(entry: Entry) -> bytes:

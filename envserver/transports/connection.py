@@ -29,7 +29,7 @@ class Connection:
         self._numbers = itertools.count()
         self._talking = threading.RLock()
         self._closers: set[int] = set()  # The threads that have called `close`.
-        self._alerted = False
+        self._alerts = 0
         self._descriptors: list[int] = []
         self._sockets = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, self._sockets.close)
@@ -77,12 +77,11 @@ class Connection:
                 if limit.is_spent():
                     return None
 
-    def take_alert(self) -> bool:
-        """Whether the pool has failed since the last call. Raises if the server is gone."""
+    def count_alerts(self) -> int:
+        """How often the server has had bad news. Raises if it is gone."""
         with self._talking:
             self._read_lifeline()
-            alerted, self._alerted = self._alerted, False
-        return alerted
+        return self._alerts
 
     def descriptors(self, count: int) -> list[int]:
         """Those that came before the latest reply. They close with this connection."""
@@ -164,7 +163,7 @@ class Connection:
                 news, descriptors = b"", []
             if not news:
                 raise self._loss()
-            self._alerted |= news == b"!"
+            self._alerts += news == b"!"
             self._descriptors += descriptors
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)

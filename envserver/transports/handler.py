@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from envserver.pool import seeds
+from envserver.pool import lookups, seeds
 from envserver.pool.dispatcher import Dispatcher
 from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
@@ -73,6 +73,8 @@ class PoolHandler:
         dispatcher.require_alive()
         if isinstance(request, calls.Call):
             rows = np.frombuffer(frames[0], np.uint8) if frames else None
+            if isinstance(request, calls.Put):
+                lookups.check_put(self._layout.plan.spec, request, rows)
             reply = dispatcher.call(request, rows)
             if isinstance(request, calls.RecordExtras):
                 self._extras_width = request.width

@@ -4,6 +4,7 @@ import bdb
 import contextlib
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from envserver.pool.forks import disown_on_fork
 from envserver.pool.transport import Done, Reply, Rows, Which
 from envserver.protocol import calls, planning, text
 from envserver.protocol import messages as m
-from envserver.protocol.errors import OutOfCapacity, WorkerCrashed
+from envserver.protocol.errors import CallOrderError, OutOfCapacity, WorkerCrashed
 from envserver.protocol.spec import Source
 from envserver.replay.schemas import pool_origin, pool_schema
 from envserver.shm import mailbox
@@ -26,6 +27,36 @@ from envserver.transports.caller import Caller
 from envserver.transports.connection import Connection
 from envserver.worker.executor import Executor
 from envserver.worker.host import load_host
+
+
+class _Busy:
+    """Held while env code runs, so that nothing frees the envs under it.
+
+    Another thread's `close` waits. One from a signal handler takes effect on leaving.
+    """
+
+    def __init__(self, owned: contextlib.ExitStack) -> None:
+        self._owned, self._lock = owned, threading.RLock()
+        self._running = self._closed = False
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._running = True
+        if self._closed:
+            self.__exit__()
+
+    def __exit__(self, *_: object) -> None:
+        self._running = False
+        self._lock.release()
+        if self._closed:
+            self.close()
+            raise CallOrderError("the pool is closed")
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            if not self._running:
+                self._owned.close()
 
 
 class InProcessTransport:
@@ -47,7 +78,8 @@ class InProcessTransport:
         if connection:
             self._owned.callback(connection.close, m.Close())
         self._owned.callback(self._envs.close)
-        self._finalizer = weakref.finalize(self, self._owned.close)
+        self._busy = _Busy(self._owned)
+        self._finalizer = weakref.finalize(self, self._busy.close)
         disown_on_fork(self)
         try:
             self._replay = None
@@ -60,7 +92,7 @@ class InProcessTransport:
             self.memory = mmap.mmap(-1, self.layout.size, mmap.MAP_PRIVATE)
             self.queue = CommandQueue(self.memory, self.layout)
             with mailbox.create(1) as file:
-                self._mailbox = mailbox.Mailbox(os.dup(file.fileno()))
+                self._mailbox = mailbox.Mailbox(os.dup(file.fileno()), 1)
             self._caller = Caller(self.layout, self.queue, self._mailbox)
             self._executor: Executor | None = self._start()
             if connection and request.replay:
@@ -74,12 +106,11 @@ class InProcessTransport:
             raise
 
     def flush(self, together: bool = True) -> None:
-        if not (executor := self._executor):
-            self.revive()
-            return self.flush()
         try:
-            while executor.serve(0):
-                pass
+            with self._busy:
+                executor = self._executor or self._replace()
+                while executor.serve(0):
+                    pass
         except EnvFailed as error:
             self._executor = None
             self.queue.abandon()
@@ -99,14 +130,20 @@ class InProcessTransport:
         return self._caller.call(call, rows, shape, self.flush)
 
     def revive(self) -> None:
+        with self._busy:
+            self._replace()
+
+    def _replace(self) -> Executor:
         """As a new worker would, it makes the envs anew."""
         self._executor = None
+        self._caller.catch_up()
         self._envs.close()
         self._host = self._reload()
         executor = self._start()
         if self._replay:
             executor.record_into(*self._replay)
         self._executor = executor
+        return executor
 
     def close(self) -> None:
         self.closed = True

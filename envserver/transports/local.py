@@ -74,12 +74,15 @@ class LocalTransport:
         self._connection = connection
         self._step_timeout = request.step_timeout
         self._start_timeout = 2 * request.step_timeout + _START_SECONDS
+        self._alerts_checked = 0
         self._timeouts: dict[int, tuple[int, Timeout]] = {}  # By slot, with its progress then.
         self.layout = Layout(m.expect(connection.ask(request, self._start_timeout), m.Opened).plan)
         self.descriptor, mailbox = connection.descriptors(2)
         self.memory = segment.adopt(os.dup(self.descriptor))
         self.queue = CommandQueue(self.memory, self.layout)
-        self._caller = Caller(self.layout, self.queue, Mailbox(os.dup(mailbox)))
+        self._caller = Caller(
+            self.layout, self.queue, Mailbox(os.dup(mailbox), self.layout.plan.slots)
+        )
 
     def flush(self, together: bool) -> None:
         pass
@@ -96,8 +99,11 @@ class LocalTransport:
 
     def check(self, late: list[int]) -> None:
         """Raise if the pool has failed, or if one of these slots has done nothing for too long."""
-        if self._connection.take_alert():
+        if (alerts := self._connection.count_alerts()) != self._alerts_checked:
             m.expect(self._connection.ask(m.Check()), m.Done)
+            self._alerts_checked = alerts
+        if not self.queue.unanswered():
+            self._caller.catch_up()
         progress, stuck = self.queue.progress(), []
         for slot in late:
             if slot not in self._timeouts or self._timeouts[slot][0] != progress[slot]:
@@ -109,6 +115,7 @@ class LocalTransport:
             m.expect(self._connection.ask(m.Abort(tuple(stuck))), m.Done)
 
     def revive(self) -> None:
+        self._caller.catch_up()
         m.expect(self._connection.ask(m.Revive(), self._start_timeout), m.Done)
 
     def close(self) -> None:

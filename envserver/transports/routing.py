@@ -34,6 +34,11 @@ class Routes:
         slots: list[int] = np.bincount(self.owners(ids)).nonzero()[0].tolist()
         return slots
 
+    def ids(self, ids: bytes | None) -> NDArray[Any]:
+        if ids is not None:
+            return np.frombuffer(ids, np.int64)
+        return np.concatenate([np.arange(index, index + count) for index, count, _ in self._runs])
+
     def owners(self, ids: bytes | None) -> NDArray[Any]:
         """The slot of each env that a call names."""
         if ids is None:

@@ -69,7 +69,7 @@ class LocalSession:
         for request in self.pending:
             if request.outcome:
                 continue
-            if not isinstance(request.message, wire.Step | wire.Collect):
+            if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
                 return  # `settle` carries it out in its turn, and nothing may overtake it.
             if isinstance(request.message, wire.Step | wire.Reset):
                 if request.number is None:
@@ -85,7 +85,7 @@ class LocalSession:
             return request.outcome
         try:
             with self._noting_failure(request):
-                if not isinstance(request.message, wire.Step | wire.Collect):
+                if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
                     request.outcome = m.Failure("WorkerCrashed", "a call was interrupted"), ()
                 elif wait_ms is not None:
                     request.outcome = handler.poll(request.message, min(wait_ms * 10**6, SLICE_NS))

@@ -11,7 +11,7 @@ from envserver.protocol import calls
 from envserver.protocol import messages as m
 from envserver.protocol.errors import EnvServerError, InvalidRequest, WorkerCrashed
 from envserver.protocol.replay_spec import Contents
-from envserver.shm.layout import Layout
+from envserver.shm.layout import COUNTS, Layout
 from envserver.shm.mailbox import Entry, Mailbox
 from envserver.worker.host import Host
 from envserver.worker.recording import Recording
@@ -64,7 +64,9 @@ class Executor:
             self._failed = True
             raise
         if why == CALLED:
-            self._mailbox.answer(self._slot, self._answer())
+            number = (self.runner.answered + 1) % COUNTS
+            if not self._mailbox.has_answer(self._slot, number):  # Its worker died just after.
+                self._mailbox.answer(self._slot, number, self._answer(number))
             self.runner.complete()
         elif why != IDLE:
             self._take_over({why})
@@ -82,9 +84,9 @@ class Executor:
         except (EnvFailed, EnvServerError) as error:
             raise InvalidRequest(f"{self._layout.plan.env} could not be set up: {error}") from None
 
-    def _answer(self) -> m.Answer | m.Failure:
+    def _answer(self, number: int) -> m.Answer | m.Failure:
         """A refusal by the env is an InvalidRequest, and the worker lives on."""
-        if not (begun := self._mailbox.begin(self._slot, self.runner.answered + 1)):
+        if not (begun := self._mailbox.begin(self._slot, number)):
             return m.Failure.of(WorkerCrashed(self._death))
         if self._replacing:
             self._take_over(set(self._replacing) if begun[0].writes_results else set())
@@ -116,11 +118,13 @@ class Executor:
         size = call.row_bytes(spec)
         try:
             match call:
-                case calls.Get(name):
-                    verb = "put" if call.sends_rows else "get"
-                    if not getattr(spec.values[name], "writable" if verb == "put" else "readable"):
-                        raise InvalidRequest(f"{spec.name} has no {verb} for {name!r}")
-                    getattr(runner, verb)(ids, rows, size, list(spec.values).index(name))
+                case calls.Get(name) if spec.values[name].readable:
+                    runner.get(ids, rows, size, list(spec.values).index(name))
+                case calls.Put(name) if spec.values[name].writable:
+                    runner.put(ids, rows, size, list(spec.values).index(name))
+                case calls.Get(name) | calls.Put(name):
+                    verb = type(call).__name__.lower()
+                    raise InvalidRequest(f"{spec.name} has no {verb} for {name!r}")
                 case calls.SetState() if size:
                     runner.set_state(ids, rows, size)
                 case calls.GetState(tag) if size:
@@ -143,5 +147,7 @@ class Executor:
                 case _:
                     return self._host.carry_out(call, runner)
         except (EnvFailed, IndexError) as error:
-            raise InvalidRequest(f"{type(call).__name__} failed on {spec.name}: {error}") from None
+            refusal = InvalidRequest(f"{type(call).__name__} failed on {spec.name}: {error}")
+            refusal.accepted = tuple(runner.accepted) if call.lasting else ()
+            raise refusal from None
         return m.Answer()

@@ -96,7 +96,10 @@ class Worker:
             number, request = self._receive()
             assert isinstance(request, m.Attach)
             _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2)
-            memory, mailbox = segment.adopt(descriptors[0]), Mailbox(descriptors[1])
+            memory, mailbox = (
+                segment.adopt(descriptors[0]),
+                Mailbox(descriptors[1], request.plan.slots),
+            )
             try:
                 layout = Layout(request.plan)
                 self._executor = executor = Executor(host, memory, layout, request.slot, mailbox)

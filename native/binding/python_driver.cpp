@@ -124,7 +124,7 @@ private:
 
     void begin(es_run *run, es_op op) {
         stepping = op == ES_STEP;
-        if (!stepping &&
+        if (run->flagged &&
             std::all_of(rows->reset, rows->reset + attribute<int64_t>(owner, "num_envs"),
                         [](uint8_t flag) { return flag == ES_RESEED; }))
             owner.attr("seed_globals")(rows->seed[run->row], env_id = run->index);

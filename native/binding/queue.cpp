@@ -114,6 +114,8 @@ public:
         }
     }
 
+    uint32_t next_call(size_t slot) { return (slots.at(slot).calls + 1) & INT32_MAX; }
+
     // Drops what is in flight; the pool then needs a reset.
     void abandon() {
         for (State &each : states)
@@ -434,6 +436,7 @@ NB_MODULE(queue, module) {
         .def("send", &Q::send, nb::arg().none(), nb::arg().none())
         .def("reset", &Q::reset)
         .def("call", &Q::call)
+        .def("next_call", &Q::next_call)
         .def("abandon", &Q::abandon)
         .def("wait", &Q::wait, nb::arg().none(), nb::arg())
         .def("wait_for_answers", &Q::wait_for_answers)

@@ -227,6 +227,7 @@ public:
 
     Segment segment;
     es_runner runner{};
+    std::vector<size_t> accepted; // The places of the envs that took the last put or load.
 
 private:
     static void require_hook(bool has_hook) {
@@ -279,11 +280,14 @@ private:
     // An env's refusal stops no other, so that the outcome is the same for any workers.
     template <typename Change> void change(nb::handle ids, const char *others, Change change) {
         std::string refusal;
+        accepted.clear();
         each(ids, [&](Env env) {
             if (!env.run.initialised)
                 check(es_runner_initialise(&runner, &env.run));
             cut(env);
-            if (const char *error = change(env); error && refusal.empty())
+            if (const char *error = change(env); !error)
+                accepted.push_back(env.place);
+            else if (refusal.empty())
                 refusal = std::string(error) + ". " + others;
         });
         flush();
@@ -296,7 +300,10 @@ private:
             each(ids, [&](Env env) { require_reset(env.run.playing); });
         change(ids, "Other envs may have been restored.", [&](Env env) {
             auto [bytes, size] = entry(env);
-            return es_runner_load(&runner, env.group, env.lane, statistics, bytes, size);
+            const char *error =
+                es_runner_load(&runner, env.group, env.lane, statistics, bytes, size);
+            env.run.playing &= !error; // Its rows may be forged, so only a reset may follow.
+            return error;
         });
         for (es_run &run : runs)
             run.playing |= ids.is_none();
@@ -367,6 +374,7 @@ NB_MODULE(runner, module) {
             nb::call_guard<nb::gil_scoped_release>())
         .def_prop_ro("has_close", [](Runner &r) { return r.runner.driver.close != nullptr; })
         .def_prop_ro("closed_envs", &Runner::closed_envs)
+        .def_ro("accepted", &Runner::accepted)
         .def_prop_ro("answered", [](Runner &r) { return r.runner.answered; })
         .def_prop_ro("width", [](Runner &r) { return int(r.runner.width); })
         .def_prop_ro("counters", [](Runner &r) {

@@ -29,6 +29,7 @@ typedef struct es_run {
     es_group *groups;
     int32_t group_count;
     uint32_t ended, completed;
+    bool flagged;  /* The command is a reset, so the `reset` and `seed` columns are current. */
     bool replaces; /* A dead worker had it, and what was set on its envs is yet to be set again. */
     bool initialised, playing, shows_restart;
     void *state;

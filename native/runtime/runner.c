@@ -91,11 +91,12 @@ const char *es_runner_execute(es_runner *runner, es_op op, es_run *run) {
     es_op actual = run->playing ? op : ES_RESET;
     const char *error = es_runner_initialise(runner, run);
     run->ended = 0;
+    run->flagged = op == ES_RESET;
     if (!error && driver->begin)
         error = driver->begin(driver->self, run, actual);
     if (!error)
-        error = actual == ES_STEP ? es_step_run(runner, run)
-                                  : es_reset_run(runner, run, op == ES_RESET);
+        error =
+            actual == ES_STEP ? es_step_run(runner, run) : es_reset_run(runner, run, run->flagged);
     if (!error && driver->end)
         error = driver->end(driver->self, run);
     if (!error && runner->recorder)

@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+import time
 
 import gymnasium
 import numpy as np
@@ -136,3 +138,25 @@ def test_a_pool_that_is_left_open_closes_each_env_once_at_exit():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (["closed"] * 2, "")
+
+
+def test_closing_from_another_thread_waits_for_the_step(client):
+    events, closers = [], []
+
+    class Slow(Countdown):
+        def step(self, action):
+            closers.append(threading.Thread(target=pool.close))
+            closers[0].start()
+            time.sleep(0.1)
+            events.append("stepped")
+            return super().step(action)
+
+        def close(self):
+            events.append("closed")
+
+    pool = client.open(Slow, 1, workers=0)
+    pool.reset()
+    with pytest.raises(CallOrderError, match="closed"):
+        pool.step([0])
+    closers[0].join()
+    assert events == ["stepped", "closed"]

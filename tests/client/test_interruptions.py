@@ -101,3 +101,17 @@ def test_no_step_goes_unrecorded_after_an_interrupted_evaluation(client):
         pool.step([FINE])
         assert len(replay) == 1
     replay.delete()
+
+
+def test_what_an_interrupted_put_set_survives_a_restart(client):
+    settings = {"workers": 1, "on_crash": "restart", "label": "put"}
+    with client.open(fixture_env("countdown"), 1, **settings) as pool:
+        pool.reset()
+        os.kill(pid := worker_pids(client, "put")[0], signal.SIGSTOP)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            pool.put("bonus", 5)
+        os.kill(pid, signal.SIGCONT)
+        assert pool.get("bonus") == 5
+        os.kill(pid, signal.SIGKILL)
+        assert pool.step([0]).restarted and pool.get("bonus") == 5

@@ -160,3 +160,19 @@ def test_first_ready_batches_feed_a_replay_true_transitions(client):
     np.testing.assert_array_equal(sample.next_obs, np.add(sample.obs, [0, 0, 1]))
     np.testing.assert_array_equal(sample.action, sample.obs.sum(1) % 3)
     replay.delete()
+
+
+@needs_workers
+def test_a_slow_reset_holds_up_no_other_buffer(client):
+    with client.open("faulty", 2, workers=2, batch_size=1, label="late") as pool:
+        pools = [each for each in client.status()["pools"] if each["label"] == "late"]
+        os.kill(stopped := pools[0]["workers"][0]["pid"], signal.SIGSTOP)
+        try:
+            pool.async_reset()
+            for step in range(20):
+                batch = pool.recv()
+                assert (batch.env_ids.tolist(), batch.obs[0, 0]) == ([1], step)
+                pool.send(batch.buffer, [FINE])
+        finally:
+            os.kill(stopped, signal.SIGCONT)
+        assert sorted(batch.obs[0, 0] for batch in pool.drain()) == [0, 20]

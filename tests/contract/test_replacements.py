@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 
-from envserver import WorkerCrashed
+from envserver import InvalidRequest, WorkerCrashed
 from tests.support import eventually, is_gone, needs_one_server, needs_workers, worker_pids
 
 pytestmark = [pytest.mark.native, needs_workers, needs_one_server]
@@ -57,3 +57,14 @@ def test_an_unrecorded_block_survives(client):
         pool.step([0, 0])
     assert len(replay) == 2
     replay.delete()
+
+
+def test_a_refused_value_does_not_replace_the_one_in_force(client):
+    with client.open("countdown", 4, workers=2, on_crash="restart", label="lasting") as pool:
+        pool.reset()
+        pool.put("bonus", 5)
+        for _ in range(100):  # Enough for the journal to be compacted.
+            with pytest.raises(InvalidRequest, match="unlucky"):
+                pool.put("bonus", [-13, 6, 7, -13])
+        replace_workers(client, pool, [0] * 4)
+        assert pool.get("bonus").tolist() == [5, 6, 7, 5]

@@ -200,3 +200,15 @@ def test_a_reset_with_no_seed_is_refused_at_open(client):
 
     with pytest.raises(InvalidRequest, match=r"takes no seed.*shimmy"):
         client.open(make, 1)
+
+
+def test_a_replacement_does_not_replay_the_global_random_stream(embedded):
+    class Global(Flaky):
+        def reset(self, *, seed=None, options=None):
+            self.drawn = np.random.rand()
+            return super().reset(seed=seed, options=options)
+
+    with embedded.open(Global, workers=1, on_crash="restart") as pool:
+        pool.reset(seed=0)
+        first = pool.get_attr("drawn")
+        assert pool.step([2]).restarted.all() and pool.get_attr("drawn") != first

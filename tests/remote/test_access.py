@@ -238,3 +238,19 @@ def test_ten_thousand_malformed_messages_harm_nobody(server, client, embedded):
     with RawClient(server, raw.token) as again:
         assert again.manage("Bye") == {"type": "Done"}
     eventually(lambda: labels(client) == ["good"])
+
+
+def test_a_forged_value_or_state_never_reaches_a_step(server):
+    with RawClient(server) as raw:
+        raw.start("MinVertexCover-v0", 1)
+        assert (
+            "values from" in raw.ask("Put", np.int32(2**30).tobytes(), name="graph")[0]["message"]
+        )
+        raw.manage("Bye")
+    with RawClient(server) as raw:
+        raw.start("ConnectFour-v0", 1)
+        row = np.frombuffer(raw.ask("GetState")[1][0], np.int32).copy()
+        row[14] = 2**30  # The player, after the tag, the counts, the stream and two returns.
+        assert "seat that it does not have" in raw.ask("SetState", row.tobytes())[0]["message"]
+        assert raw.ask("Step", b"\0", buffers=[0])[0]["type"] == "Results"
+        raw.manage("Bye")

@@ -246,3 +246,15 @@ def test_a_library_rebuilt_under_a_pool_is_never_mixed_with_the_old_one(embedded
             pool.step([SEGFAULT, FINE])
         with pytest.raises(InvalidRequest, match="after its file changes you must open a new pool"):
             pool.reset()
+
+
+def test_pools_work_under_a_limit_on_the_size_of_files():
+    with (
+        running_server(prefix=["prlimit", f"--fsize={1 << 22}"]) as server,
+        envserver.connect(server.address) as client,
+        client.open("CartPole-v1", 30_000, workers=2) as pool,
+    ):
+        pool.reset()
+        assert pool.get("state", [0]).shape == (1, 4)
+        with pytest.raises(envserver.OutOfCapacity, match="ulimit -f"):
+            pool.get("state")

@@ -34,7 +34,7 @@ _RETRY_EVERY = 16
 _INLINE_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
 
 
-class _Job(Struct):
+class _Job(Struct, eq=False):
     number: int
     request: wire.Request | EnvServerError
     frames: Sequence[Any]
@@ -66,7 +66,9 @@ class Session:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._handed_over = 0  # The latest request that went to the thread.
-        self._barrier = 0  # The latest that went there unrung: no later one may overtake it.
+        # A request such as a call, which no command may overtake, and all that came after it.
+        self._held: deque[_Job] = deque()
+        self._ringing = threading.Lock()
         self._slow_steps = 0
         self._releasing = threading.Lock()
 
@@ -81,15 +83,13 @@ class Session:
     def accept(self, request: wire.Request | EnvServerError, frames: Sequence[Any]) -> bool:
         """Take the next request. True if `try_inline` must be called for it."""
         self.received += 1
-        job, handler = _Job(self.received, request, frames), self._handler
-        if handler and isinstance(request, wire.Step) and self.answered >= self._barrier:
-            try:
-                handler.ring(request, frames)
-                job.rung, job.frames = True, ()
-            except EnvServerError as error:
-                job.request = error
+        job = _Job(self.received, request, frames)
+        if not isinstance(request, wire.Collect):
+            self._held.append(job)
+            self._ring_held()
         self._inline.append(job)
-        if job.rung and self.answered >= self._handed_over and self._is_worth_inlining():
+        is_step = job.rung and isinstance(request, wire.Step)
+        if is_step and self.answered >= self._handed_over and self._is_worth_inlining():
             return True
         self._hand_over()
         return False
@@ -116,6 +116,22 @@ class Session:
         else:
             self._report(self, 0, (m.Done(), ()))
 
+    def _ring_held(self, finished: _Job | None = None) -> None:
+        """Start each command that nothing holds back any longer. Either thread may call it."""
+        with self._ringing:
+            if self._held and self._held[0] is finished:
+                self._held.popleft()
+            while self._held and self._handler:
+                job = self._held[0]
+                if not isinstance(job.request, wire.Step | wire.Reset):
+                    return
+                self._held.popleft()
+                try:
+                    self._handler.ring(job.request, job.frames)
+                    job.rung, job.frames = True, ()
+                except EnvServerError as error:
+                    job.request = error
+
     def _is_worth_inlining(self) -> bool:
         assert self._handler
         if self._handler.transport.layout.size > _INLINE_BYTES:
@@ -129,7 +145,6 @@ class Session:
         while self._inline:
             job = self._inline.popleft()
             self._handed_over = job.number
-            self._barrier = self._barrier if job.rung else job.number
             self._jobs.put(job)
 
     # ---- On other threads. ----
@@ -161,6 +176,7 @@ class Session:
             except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
                 _log.exception("a request of %s failed", self)
                 outcome = m.Failure.of(EnvServerError(f"the gateway failed: {error!r}")), ()
+            self._ring_held(job)
             self._report(self, job.number, outcome)
             if self.ended and isinstance(job.request, m.Open | wire.Tunnel):
                 self._release()  # What it made came too late for `end`.
@@ -184,8 +200,6 @@ class Session:
             _check_answer_size(
                 request, self._handler.transport.layout.plan, self._settings.max_frame
             )
-        if isinstance(request, wire.Step | wire.Reset) and not job.rung:
-            self._handler.ring(request, job.frames)
         return self._handler.finish(request, job.frames)
 
     def _open(self, request: m.Open) -> m.Opened:

@@ -116,9 +116,9 @@ class PythonHost:
         if not trusted and name not in guards.open_names(self.spec):
             for env, each in zip(envs, sent, strict=True):
                 guards.check_access(env, name, each, setting)
-        results = []
+        results: list[bytes] = []
         for (_, env_id), env, each in zip(own, envs, sent, strict=True):
-            with _blaming(f"{name!r} of env {env_id}"):
+            with _after(own, results), _blaming(f"{name!r} of env {env_id}"):
                 if setting:
                     runner.cut(_ID.pack(env_id))
                     env.set_wrapper_attr(name, each)
@@ -171,6 +171,16 @@ def _read_options(packed: bytes) -> dict[str, Any]:
     if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
         raise InvalidRequest("options are the env's keyword arguments, so their keys are strings")
     return options
+
+
+@contextlib.contextmanager
+def _after(own: list[tuple[int, int]], results: list[bytes]) -> Iterator[None]:
+    """A refusal says which envs had taken the call before it."""
+    try:
+        yield
+    except InvalidRequest as error:
+        error.accepted = tuple(place for place, _ in own[: len(results)])
+        raise
 
 
 @contextlib.contextmanager
