@@ -30,8 +30,7 @@ bench: .venv/.bench .venv/.built
 
 # On a machine with a CUDA device: the tests that need one, then the benchmark, which fails without.
 gpu: .venv/.dev .venv/.built
-	$(PYTEST) -m gpu tests/gpu
-	.venv/bin/envserver bench Catch-v0 --device cuda:0
+	PYTHON=.venv/bin/python tests/gpu/run.sh core alone bench
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

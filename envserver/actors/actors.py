@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from envserver.actors.loop import Loop, OnExperience, log
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
+from envserver.gpu.cuda import Device, Stream, stream_handle
 from envserver.pool import arguments
 from envserver.pool.pool import Pool
 from envserver.protocol.errors import CallOrderError, InvalidRequest
@@ -38,6 +39,8 @@ class Actors:
     stops counting at that many, and the loop ends once all have. `on_experience` is called with
     each `Experience`. Any thread may call any method; an exception in the loop is raised by the
     next `pause`, `resume` or `stop`, and by every `join`.
+
+    With a device, `stream` becomes the loop's current one, and the only one that it waits for.
     """
 
     def __init__(
@@ -47,11 +50,15 @@ class Actors:
         episodes_per_env: int | None = None,
         *,
         on_experience: OnExperience | None = None,
+        stream: Stream = None,
     ) -> None:
         require_free(pool)
         if on_experience is not None and not callable(on_experience):
             raise InvalidRequest(f"on_experience must be a function, not {on_experience!r:.60}")
+        if stream_handle(stream) is not None and not pool.device:
+            raise InvalidRequest('stream is for a pool on a device; open it with device="cuda:0"')
         self.pool = pool
+        self._device, self._stream = Device(pool.device) if pool.device else None, stream
         self._quota = None if episodes_per_env is None else Quota(pool, episodes_per_env)
         self._loop = Loop(pool, combine(pool, policy), self._quota, on_experience)
         self._gate = self._loop.gate
@@ -61,6 +68,7 @@ class Actors:
 
     def start(self) -> Self:
         """Carry on from where the pool stands; one that was never reset is reset first."""
+        self._await_weights()
         with _lock:
             if self._gate.runner or self._gate.stopping:
                 raise CallOrderError("Actors run once; resume() a pause, or else make new ones")
@@ -79,7 +87,10 @@ class Actors:
 
     def resume(self) -> None:
         """Lift one pause: this thread's own if it has one, or else the oldest."""
-        self._gate.resume()
+        try:
+            self._await_weights()
+        finally:
+            self._gate.resume()
         self._raise_new_error()
 
     def stop(self, timeout: float | None = None) -> bool:
@@ -138,6 +149,8 @@ class Actors:
 
     def _run(self) -> None:
         try:
+            if self._device:
+                self._device.use(self._stream)
             self._loop.run()
         except BaseException as error:
             self._error = error
@@ -147,6 +160,12 @@ class Actors:
             _taken.discard(self.pool)
             atexit.unregister(self._stop_at_exit)
             self._ended.set()
+
+    def _await_weights(self) -> None:
+        """The loop's stream would not wait for the kernels that are writing them."""
+        if self._device and self._stream is not None:
+            with self._device.active("waiting for the policy's weights"):
+                self._device.wait(None)
 
     def _stop_at_exit(self) -> None:
         """A thread that is still inside native code as the interpreter ends would abort it."""

@@ -6,8 +6,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from envserver.gpu.cuda import is_on_device
-from envserver.gpu.transfer import device_of, download
+from envserver.gpu.cuda import device_of, is_on_device, to_host
 from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
@@ -17,11 +16,11 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, fetched from the device if that is where it lies."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
-    return numeric_array(name, download(name, value) if is_on_device(value) else value)
+    return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
 
 
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
-    """A copy of one row, of some, or of all."""
+    """A copy of one row, of some, or of all. On a device, any stream may read it at once."""
     if value is None:
         return None
     if isinstance(value, dict):
@@ -30,8 +29,9 @@ def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
         return tuple(take(part, rows) for part in value)
     if isinstance(value, np.ndarray):
         return value.copy() if rows is None else value.take(rows, axis=0)
-    with device_of(value).active("copying rows"):  # The thread's own device may be another.
-        return value.copy() if rows is None else value.take(rows, axis=0)
+    with (device := device_of(value)).computing("copying rows"):
+        part = value.copy() if rows is None else value.take(rows, axis=0)
+    return device.array(part.data, part.shape, part.dtype)
 
 
 def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
@@ -42,7 +42,7 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
     elif isinstance(target, np.ndarray):
         target[rows] = 0 if source is None else source
     elif target is not None:
-        with device_of(target).active("writing rows"):
+        with device_of(target).computing("writing rows"):
             target[rows] = 0 if source is None else source
 
 

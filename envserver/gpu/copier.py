@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from collections import deque
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -59,22 +58,24 @@ def _serve(setup: Setup, descriptor: int, lifeline: Connection, stop: threading.
         slab = device.attach(setup.slab)
     uploader = Uploader(device, memory, layout, queue, slab)
     lifeline.send_bytes(READY)
-    _follow(queue, uploader, stop)
+    with device.active("copying a batch"):
+        _follow(queue, uploader, stop)
     uploader.close()
     with device.active("closing the trainer's buffers"):
         device.detach(slab)
 
 
 def _follow(queue: CommandQueue, uploader: Uploader, stop: threading.Event) -> None:
-    """Each finished buffer's copy starts before the oldest is awaited, so that they overlap."""
-    copying: deque[tuple[int, int]] = deque()
+    """It never blocks on a copy, so no buffer's start or bell waits for another's."""
+    copying: dict[int, int] = {}  # Each buffer's count of commands.
     while not stop.is_set():
         for buffer, count in queue.newly_finished(0 if copying else SLICE_NS):
             uploader.start(buffer)
-            copying.append((buffer, count))
+            copying[buffer] = count
+        for buffer in list(filter(uploader.has_landed, copying)):
+            queue.report_staged(buffer, copying.pop(buffer))
         if copying:
-            uploader.finish(copying[0][0])
-            queue.report_staged(*copying.popleft())
+            os.sched_yield()
 
 
 def _watch_trainer(lifeline: Connection, trainer_pid: int, stop: threading.Event) -> None:

@@ -1,15 +1,17 @@
 """The slabs -> the arrays that a trainer gets: views of them, or copies that it owns."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from envserver.gpu.cuda import Device
-from envserver.gpu.staging import SlabLayout
+from envserver.gpu.staging import SlabLayout, field_bytes
 from envserver.protocol import text
-from envserver.shm.columns import Column
 from envserver.shm.layout import Layout
 
-Arrays = dict[str, Any]  # By the name of their column.
+Arrays = list[Any]  # One for each of `Slabs.columns`.
 
 
 class Slabs:
@@ -17,45 +19,75 @@ class Slabs:
 
     def __init__(self, device: Device, layout: Layout) -> None:
         self.device = device
-        self._layout = SlabLayout(layout)
-        with device.active(f"allocating {text.size(self._layout.size)} for the pool's buffers"):
-            self._slab = device.allocate(self._layout.size)
+        self._layout = places = SlabLayout(layout)
+        with device.active(f"allocating {text.size(places.size)} for the pool's buffers"):
+            slab = device.allocate(places.size)
             self._stream = device.new_stream()
-        self.pointer: int = self._slab.ptr
+        self.pointer: int = slab.ptr
+        self.columns, self.rows = places.columns, places.rows
+        self._starts = [[slab + offset for offset in offsets] for offsets in places.offsets]
+        self._forms = [
+            (each.role == "final", each.shape, np.dtype(each.dtype), each.row_bytes)
+            for each in self.columns
+        ]
+        # An owned batch keeps these in one block. Any other array frees its memory by itself.
+        self._together = [
+            index
+            for index, each in enumerate(self.columns)
+            if places.is_small[index] and each.role != "final"
+        ]
+        self._packings: dict[int, tuple[dict[int, int], int]] = {}
 
     def export(self) -> bytes:
         with self.device.active("sharing the pool's buffers"):
             return self.device.export(self.pointer)
 
-    def views(self, buffer: int, ended: int) -> Arrays:
+    def views(self, buffer: int, ended: int, stream: int | None) -> Arrays:
         """One buffer's arrays, of which those of the ended table have `ended` rows."""
-        offsets = self._layout.offsets[buffer]
-        return {
-            each.name: self._array(
-                each, self._slab + offsets[each.name], self._rows(each, buffer, ended)
+        array, rows = self.device.array, self.rows[buffer]
+        return [
+            array(start, (ended if is_final else rows, *shape), dtype, stream)
+            for start, (is_final, shape, dtype, _) in zip(
+                self._starts[buffer], self._forms, strict=True
             )
-            for each in self._layout.columns
-        }
+        ]
 
     def copies(self, buffers: Sequence[int], ended: Sequence[int], stream: int | None) -> Arrays:
         """These buffers' arrays, joined, in new memory. They are complete when this returns."""
-        device, arrays, moves = self.device, {}, []
+        device, arrays, moves = self.device, [], []
+        rows, starts = [self.rows[each] for each in buffers], [self._starts[b] for b in buffers]
+        places, size = self._packing(sum(rows))
         with device.active("copying a batch for the trainer to own"):
-            for column in self._layout.columns:
-                counts = [self._rows(column, *pair) for pair in zip(buffers, ended, strict=True)]
-                # Never a null pointer, which not every reader of DLPack takes.
-                block = device.allocate_for(stream, max(sum(counts) * column.row_bytes, 1))
-                arrays[column.name], target = self._array(column, block, sum(counts)), block.ptr
-                for buffer, count in zip(buffers, counts, strict=True):
-                    if size := count * column.row_bytes:
-                        source = self.pointer + self._layout.offsets[buffer][column.name]
-                        moves.append((target, source, size))
-                        target += size
+            # Never a null pointer, which not every reader of DLPack takes.
+            shared = device.allocate_for(stream, size or 1)
+            if as_one := len(buffers) == 1 and size:
+                moves.append((shared.ptr, starts[0][self._together[0]].ptr, size))
+            for index, (is_final, shape, dtype, row_bytes) in enumerate(self._forms):
+                total = sum(counts := ended if is_final else rows)
+                if index in places or not total * row_bytes:
+                    block = shared + places.get(index, 0)
+                else:
+                    block = device.allocate_for(stream, total * row_bytes)
+                arrays.append(device.array(block, (total, *shape), dtype, stream))
+                if not (as_one and index in places):
+                    target = block.ptr
+                    for own, count in zip(starts, counts, strict=True):
+                        if part := count * row_bytes:
+                            moves.append((target, own[index].ptr, part))
+                            target += part
             queue = self._behind_readers(stream)
             for move in moves:
                 device.copy(*move, queue)
             device.wait(queue)
         return arrays
+
+    def _packing(self, rows: int) -> tuple[dict[int, int], int]:
+        """Where the columns that share a block lie in it, as in the slab; and its size."""
+        if rows not in self._packings:
+            sizes = (field_bytes(self.columns[index], rows) for index in self._together)
+            *offsets, size = itertools.accumulate(sizes, initial=0)
+            self._packings[rows] = dict(zip(self._together, offsets, strict=True)), size
+        return self._packings[rows]
 
     def _behind_readers(self, stream: int | None) -> int:
         """A stream whose next work follows every kernel that reads the blocks just reused."""
@@ -63,9 +95,3 @@ class Slabs:
             return stream
         self.device.wait(None)
         return int(self._stream.ptr)
-
-    def _rows(self, column: Column, buffer: int, ended: int) -> int:
-        return ended if column.role == "final" else self._layout.rows[buffer]
-
-    def _array(self, column: Column, pointer: Any, rows: int) -> Any:
-        return self.device.array(pointer, (rows, *column.shape), column.dtype)

@@ -13,13 +13,15 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from envserver._native.queue import CommandQueue
 from envserver.gpu.cuda import Device, Stream, is_on_device, stream_handle
 from envserver.gpu.launch import Copier
 from envserver.gpu.slabs import Arrays, Slabs
 from envserver.gpu.staging import Uploader
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
-from envserver.protocol.timeouts import Timeout
+from envserver.protocol.timeouts import SLICE_NS, Timeout
 from envserver.shm.layout import Layout
 
 _REVIVE = "Call reset() to start the pool again."
@@ -49,6 +51,9 @@ class Stager:
         self._owning = copy
         self._readers: dict[int, Stream] = {}  # The stream that each buffer was received for.
         self._slabs = slabs = Slabs(device, layout)
+        self._fields: dict[tuple[bool, str], list[int]] = {}  # Their columns, in Ended or not.
+        for index, column in enumerate(slabs.columns):
+            self._fields.setdefault((column.role == "final", column.field), []).append(index)
         with device.active("making a stream"):
             self._download_stream = device.new_stream()
         self.uploads = (
@@ -61,42 +66,47 @@ class Stager:
 
     def collect(self, buffers: Sequence[int], stream: Stream, wait: _Wait) -> Arrays:
         """These buffers' arrays. The queue gives the batch up later, so no error here loses it."""
-        handle = stream_handle(stream)
+        handle = stream_handle(stream := self.device.named(stream))
         self.uploads.stage(buffers, wait)
         ended = [sum(self._queue.ended_counts(buffer)) for buffer in buffers]
         if self._owning or len(buffers) > 1:
             arrays = self._slabs.copies(buffers, ended, handle)
         else:
-            arrays = self._slabs.views(buffers[0], ended[0])
+            arrays = self._slabs.views(buffers[0], ended[0], handle)
             self._readers[buffers[0]] = stream
+        if not self._owning and len(buffers) > 1:
+            for buffer in buffers:
+                self._readers.pop(buffer, None)
         self.uploads.stage_ahead()
         return arrays
 
     def fill(self, batch: Any, arrays: Arrays) -> None:
         """Several columns of one field make a tuple, as they do on the host."""
-        for name, array in arrays.items():
-            column = self._layout.columns[name]
-            owner = batch.ended if column.role == "final" else batch
-            if (before := getattr(owner, column.field)) is not None:
-                array = (*before, array) if isinstance(before, tuple) else (before, array)
-            setattr(owner, column.field, array)
+        for (is_final, field), columns in self._fields.items():
+            value = arrays[columns[0]] if len(columns) == 1 else tuple(arrays[i] for i in columns)
+            setattr(batch.ended if is_final else batch, field, value)
 
     def take_back(self, buffers: Sequence[int], actions: Any, stream: Stream) -> Any:
         """The actions on the host, once the buffers may be sent again."""
-        stream_handle(stream)
-        shape = (self._layout.size_of(buffers), *self._layout.plan.spec.action.shape)
-        if is_on_device(actions) and tuple(actions.shape) != shape:  # It may be huge.
-            raise InvalidRequest(
-                f"actions must have shape {shape}, one row for each env, not {tuple(actions.shape)}"
-            )
-        actions = self.to_host(actions, stream, "actions")
+        handle = stream_handle(self.device.named(stream))
+        if is_on_device(actions):
+            rows = sum(map(self._slabs.rows.__getitem__, buffers))
+            if actions.shape != (shape := (rows, *self._layout.plan.spec.action.shape)):
+                raise InvalidRequest(  # Before it is fetched, since it may be huge.
+                    f"actions must have shape {shape}, one row for each env, not "
+                    f"{tuple(actions.shape)}"
+                )
+            with self.device.active("reading actions"):
+                actions = self.device.fetch("actions", actions, handle, self._download_stream)
+        elif type(actions) is not np.ndarray:
+            actions = self.to_host(actions, stream, "actions")
         self.release(buffers, stream)
         return actions
 
     def release(self, buffers: Sequence[int], stream: Stream) -> None:
         """Let the kernels that read these buffers' views finish, before a copy overwrites them."""
         if readers := [self._readers[each] for each in buffers if each in self._readers]:
-            handles = {stream_handle(each) for each in (stream, *readers)}
+            handles = {stream_handle(each) for each in (self.device.named(stream), *readers)}
             with self.device.active("waiting for the kernels that read a batch"):
                 for handle in [None] if None in handles else handles:
                     self.device.wait(handle)
@@ -109,27 +119,21 @@ class Stager:
             return tuple(self.to_host(part, stream, name) for part in value)
         if not is_on_device(value):
             return value
+        handle = stream_handle(self.device.named(stream))
         with self.device.active(f"reading {name}"):
-            array = self.device.borrow(name, value, self._download_stream)
-            self._await_writers(stream_handle(stream))
-            return self.device.download(array, self._download_stream.ptr)
+            return self.device.fetch(name, value, handle, self._download_stream)
 
     def close(self) -> None:
         self.uploads.close()
         with contextlib.suppress(EnvServerError), self.device.active("freeing memory"):
             self.device.free_dropped_blocks()
 
-    def _await_writers(self, stream: int | None) -> None:
-        """DLPack orders a read after its producer's current stream only, and there are others."""
-        self.device.wait(stream)
-
 
 class _Uploads:
-    """What the two ways of staging differ in."""
+    """What the two ways of staging differ in.
 
-    def stage(self, buffers: Sequence[int], wait: _Wait) -> None:
-        """Return once these buffers, which are in flight, are whole in the slab."""
-        wait(tuple(buffers))
+    Their `stage` returns once some buffers, which are in flight, are whole in the slab.
+    """
 
     def stage_ahead(self) -> None:
         """Have the other finished buffers travel while the trainer thinks."""
@@ -152,6 +156,10 @@ class _CopierUploads(_Uploads):
         queue.want_news()
         queue.awaits_copier = True
         self.copier = start()
+
+    def stage(self, buffers: Sequence[int], wait: _Wait) -> None:
+        if not self._queue.wait(which := tuple(buffers), SLICE_NS):
+            wait(which)
 
     def watch(self, done: _Done) -> _Done:
         """The transport watches the workers. The copier's time runs while it has all to do."""
@@ -190,17 +198,19 @@ class _TrainerUploads(_Uploads):
     """The trainer makes the copies, from a segment or a remote pool's mirror that it has pinned."""
 
     def __init__(self, uploader: Uploader, queue: CommandQueue, slabs: Slabs) -> None:
-        self._uploader, self._queue = uploader, queue
+        self._uploader, self._queue, self._device = uploader, queue, slabs.device
         self._finalizer = weakref.finalize(self, _unpin, uploader, slabs)
         self._started: set[int] = set()  # Those whose latest results are on their way.
         self._uploading = threading.Lock()  # Against `close` from another thread.
 
     def stage(self, buffers: Sequence[int], wait: _Wait) -> None:
         for buffer in buffers:
-            wait((buffer,))
+            if not self._queue.wait((buffer,), 0):
+                wait((buffer,))
             self._start(buffer)
-        for buffer in buffers:
-            self._uploader.finish(buffer)
+        with self._device.active("copying a batch"):
+            for buffer in buffers:
+                self._uploader.finish(buffer)
 
     def stage_ahead(self) -> None:
         for buffer in self._queue.in_flight():
@@ -220,7 +230,8 @@ class _TrainerUploads(_Uploads):
     def _start(self, buffer: int) -> None:
         with self._uploading:
             if buffer not in self._started and self._finalizer.alive:
-                self._uploader.start(buffer)
+                with self._device.active("copying a batch"):
+                    self._uploader.start(buffer)
                 self._started.add(buffer)
 
 

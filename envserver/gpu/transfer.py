@@ -1,4 +1,4 @@
-"""Arrays that belong to no pool: pinned memory -> a device, and a device -> the host."""
+"""Arrays that belong to no pool: pinned memory -> a device."""
 
 import threading
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Upload:
             finally:
                 device.wait(stream)
             pairs = zip(blocks, arrays, strict=True)
-            return [device.array(block, each.shape, each.dtype.name) for block, each in pairs]
+            return [device.array(at, each.shape, each.dtype, self._reader) for at, each in pairs]
 
     def _pin(self, array: NDArray[Any]) -> NDArray[Any]:
         if not array.size or any(np.may_share_memory(array, each) for each in self._pinned):
@@ -49,20 +49,6 @@ class Upload:
         pinned = self.take(array.nbytes).view(array.dtype).reshape(array.shape)
         pinned[...] = array
         return pinned
-
-
-def device_of(array: Any) -> Device:
-    return Device(f"cuda:{array.__dlpack_device__()[1]}")
-
-
-def download(name: str, value: Any) -> NDArray[Any]:
-    """Any library's device array, once every stream that may be computing it has."""
-    device = device_of(value)
-    with device.active(f"reading {name}"):
-        stream = _copy_stream(device)
-        array = device.borrow(name, value, stream)
-        device.wait(None)
-        return device.download(array, stream.ptr)
 
 
 def _copy_stream(device: Device) -> Stream:

@@ -228,11 +228,15 @@ class Pool:
         """A row of bytes for each env, which holds all that its future depends on."""
         snapshots.require_states(self.plan)
         self._dispatcher.require_idle("get_state()")
+        if self._stager:
+            env_ids = self.to_host(env_ids, name="env_ids")
         return self._states.fetch(self._dispatcher, arguments.packed_ids(env_ids, self.num_envs))
 
     def set_state(self, states: Any, env_ids: Any = None) -> Batch:
         """Put rows from `get_state` into any envs, and return every env, as `restore` does."""
         snapshots.require_states(self.plan)
+        if self._stager:
+            states, env_ids = self.to_host((states, env_ids), name="states and env_ids")
         ids = arguments.packed_ids(env_ids, self.num_envs)
         return self._load(*self._states.call_to_set(states, ids))
 

@@ -28,8 +28,10 @@ def simulated(simulated_cupy, embedded, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
     monkeypatch.setenv("PYTHONPATH", str(SIMULATED), prepend=os.pathsep)
     monkeypatch.setattr(cuda, "_heaps", {})
+    monkeypatch.setattr(cuda, "_devices", {})
     yield SimulatedRig(simulated_cupy)
     simulated_cupy.finish_everything()
+    simulated_cupy.slow_streams.clear()
     misuses, simulated_cupy.misuses[:] = list(simulated_cupy.misuses), []
     assert not misuses
 

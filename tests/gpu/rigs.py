@@ -1,6 +1,6 @@
 """What a trainer does on a device, on the simulated one and on a real one alike."""
 
-import functools
+import contextlib
 
 import msgspec
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 import envserver
 from tests.support import plain
 
-_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 20, 1 << 21)
+_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 20, 1 << 22)
 _SLOW_CYCLES = 400_000  # About 0.2 ms: longer than the workers and the copier take to answer.
+_LEARNER_CYCLES = 4_000_000_000  # About 2 s.
 
 
 def device_fields(batch):
@@ -83,6 +84,28 @@ def assert_same_batches(pool, twin, rig):
     assert endings
 
 
+class _Tensor:
+    """As torch's, it is exported after the work on torch's current stream."""
+
+    record_stream = None
+
+    def __init__(self, cupy, array, current_stream):
+        self._cupy, self._array, self._current, self.shape = (
+            cupy,
+            array,
+            current_stream,
+            array.shape,
+        )
+
+    def __dlpack_device__(self):
+        return 2, 1
+
+    def __dlpack__(self, *, stream):
+        if stream != -1:
+            self._cupy.order(stream, self._current)
+        return self._array
+
+
 class SimulatedRig:
     real = False
     device = "cuda:1"  # Not the thread's own, so that a call outside `active()` is refused.
@@ -90,19 +113,43 @@ class SimulatedRig:
     def __init__(self, cupy):
         self.cupy = cupy
 
+    @contextlib.contextmanager
+    def on_device(self):
+        before = self.cupy.ctxGetCurrent()
+        self.cupy.setDevice(1)
+        yield
+        self.cupy.ctxSetCurrent(before)
+
     def stream(self):
-        with self.cupy.cuda.Device(1):
+        with self.on_device():
             return self.cupy.cuda.Stream(non_blocking=True)
 
     def put(self, array):
-        with self.cupy.cuda.Device(1):
+        with self.on_device():
             return self.cupy.asarray(array)
 
     def put_late(self, array, stream):
         """An array that holds 99s until a slow kernel on `stream` has run."""
-        late = self.put(np.full_like(array, 99))
-        self.cupy.launch(stream.ptr, functools.partial(late.__setitem__, ..., array.copy()))
+        late, values = self.put(np.full_like(array, 99)), array.copy()
+        self.cupy.launch(stream.ptr, lambda: np.copyto(late.as_kernels_see_it(), values))
         return late
+
+    def start_learner(self):
+        """Queue long work on the default stream. The result says whether it has finished."""
+        finished, stream = [], self.cupy.default_stream(1)
+        self.cupy.slow_streams.add(stream)
+        self.cupy.launch(stream, lambda: finished.append(True))
+        return lambda: bool(finished)
+
+    def lean(self, obs, stream=None):
+        """CartPole's actions, as torch would compute them on `stream` or the thread's own."""
+        cupy = self.cupy
+        with self.on_device():
+            handle = (stream or cupy.get_current_stream()).ptr
+            seen = obs.__dlpack__(stream=handle or 1).as_kernels_see_it()
+            actions = cupy.asarray(np.full(len(obs), 99))
+            cupy.launch(handle, lambda: np.copyto(actions.as_kernels_see_it(), seen[:, 2] > 0))
+        return _Tensor(cupy, actions, handle if stream is None else 0)
 
     def results(self, count):
         return np.zeros(count, np.int64)
@@ -140,6 +187,14 @@ class CudaRig:
             late.copy_(values)
         values.record_stream(stream)
         return late
+
+    def start_learner(self):
+        self.torch.cuda._sleep(_LEARNER_CYCLES)
+        return self.torch.cuda.default_stream(self.device).query
+
+    def lean(self, obs, stream=None):
+        with self.torch.cuda.stream(stream):
+            return (self.torch.from_dlpack(obs)[:, 2] > 0).long()
 
     def results(self, count):
         return self.put(np.zeros(count, np.int64))

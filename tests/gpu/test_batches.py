@@ -127,7 +127,7 @@ def test_another_librarys_actions_are_read_on_the_stream_that_it_was_given(embed
         def __dlpack_device__(self):
             return 2, 1
 
-        def __dlpack__(self, stream):
+        def __dlpack__(self, *, stream):
             if self.refusal:
                 raise self.refusal
             return simulated.put_late(np.array([2, 1]), SimpleNamespace(ptr=stream))
@@ -148,13 +148,6 @@ def test_actions_on_another_device_are_refused(embedded, simulated):
         pool.reset()
         with pytest.raises(InvalidRequest, match="must be on cuda:0 or the host, not cuda:1"):
             pool.step(simulated.put(np.zeros(2)))
-
-
-def test_no_context_is_made_on_another_device(embedded, simulated, monkeypatch):
-    with simulated.cupy.cuda.Device(1), monkeypatch.context() as patch:
-        patch.setenv("SIMULATED_BUSY_DEVICE", "0")
-        with embedded.open(COUNTDOWN, 2, workers=1, device="cuda:1") as pool:
-            assert pool.reset().obs.get()[:, 0].tolist() == [0, 1]
 
 
 def test_plain_cuda_is_the_current_device_and_cpu_is_a_host_pool(embedded, simulated):

@@ -76,6 +76,7 @@ def test_a_failure_at_open_is_named(
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_really_full_device_is_named(embedded, real):
     free = real.cupy.cuda.runtime.memGetInfo()[0]
     hog = real.cupy.cuda.Memory(free - (128 << 20))
@@ -113,7 +114,7 @@ def test_a_dead_copier_is_named_spares_views_and_reset_replaces_it(embedded, rig
 
 
 def test_a_cuda_error_in_the_copier_reaches_the_trainer(embedded, simulated, monkeypatch):
-    monkeypatch.setenv("SIMULATED_FAILURE", "memcpyAsync:700:20")
+    monkeypatch.setenv("SIMULATED_FAILURE", "memcpyAsync:700:10")
     with (
         open_faulty(embedded, simulated, copy=False) as pool,
         pytest.raises(WorkerCrashed, match=r"copying a batch: cudaErrorIllegalAddress"),

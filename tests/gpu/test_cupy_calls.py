@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
-from envserver.adapters.device_vector import _each_row
 
 from envserver import EnvServerError
+from envserver.adapters.gymnasium import _each_row
 from envserver.gpu import cuda
+from envserver.gpu.arrays import UNORDERED
 
 
 def real_parameters(thing):
@@ -55,11 +56,12 @@ def test_every_name_that_envserver_takes_from_cupy_exists():
         ast.unparse(node)
         for node in ast.walk(ast.parse(inspect.getsource(cuda)))
         if isinstance(node, ast.Attribute)
-        and re.match(r"self\._(cupy|runtime)\.", ast.unparse(node))
+        and re.match(r"self\._(cupy|runtime|driver)\.", ast.unparse(node))
     }
     assert len(names) > 20
+    device = SimpleNamespace(_cupy=cupy, _runtime=cupy.cuda.runtime, _driver=cupy.cuda.driver)
     for name in names:
-        eval(name, {"self": SimpleNamespace(_cupy=cupy, _runtime=cupy.cuda.runtime)})
+        eval(name.partition("(")[0], {"self": device})
 
 
 @pytest.fixture
@@ -81,6 +83,9 @@ def made_up_pointer():
     [
         ("allocate", [2 << 20]),
         ("allocate_for", [None, 1]),
+        ("allocate_for_anyone", [0]),
+        ("is_idle", [0]),
+        ("_make_current", [1 << 42]),
         ("pin", [np.zeros(4096, np.uint8)]),
         ("unpin", [np.zeros(4096, np.uint8)]),
         ("export", [1 << 40]),
@@ -108,6 +113,9 @@ def test_real_arrays_lie_where_they_are_told_to(driverless):
     assert driverless.array(made_up_pointer(), (0, 2), "bool").shape == (0, 2)
     with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
         driverless.download(array, 0)
+    driverless._driver = SimpleNamespace(  # CuPy's finds no library to call.
+        ctxGetCurrent=lambda: 0, CUDADriverError=cupy.cuda.driver.CUDADriverError
+    )
     with pytest.raises(EnvServerError, match="cuda:0 failed while testing: cudaError"):
         driverless.active("testing").__enter__()
     with pytest.raises(EnvServerError, match="cuda:0 failed while starting: cudaError"):
@@ -115,22 +123,34 @@ def test_real_arrays_lie_where_they_are_told_to(driverless):
 
 
 def test_real_arrays_split_into_the_rows_of_final_obs(driverless):
-    obs = {"pair": (3, 2), "scalar": (3,)}
-    obs = {
-        name: driverless.array(made_up_pointer(), shape, "uint64") for name, shape in obs.items()
-    }
-    last = np.fromiter(_each_row(obs), object, 3)[2]
-    assert [(each.shape, each.data.ptr % 4096) for each in last.values()] == [((2,), 32), ((), 16)]
-    assert type(np.fromiter(_each_row(obs["scalar"]), object, 3)[2]) is cupy.ndarray
+    for shape, offset in [((3, 2), 32), ((3,), 16)]:
+        obs = driverless.array(made_up_pointer(), shape, "uint64")
+        last = _each_row(obs, SimpleNamespace(is_leaf=True))[2]
+        assert (type(last), last.shape, last.data.ptr % 4096) == (type(obs), shape[1:], offset)
 
 
-def test_numpy_reads_a_real_pinned_pointer():
+def test_a_real_arrays_parts_are_guarded_but_inherit_no_promise(driverless):
+    pointer = driverless._pointer(cuda._Handle(1 << 40), 4096)
+    array = driverless.array(pointer + 256, (3, 2), np.dtype("uint64"), 77)
+    assert isinstance(array, cupy.ndarray) and cuda.ordinal_of(array) == 0
+    assert (array.only_stream, array[1:].only_stream) == (77, UNORDERED)
+    assert array.view("uint32").shape == (3, 4)
+    for export in (lambda: array.__dlpack__(stream=77), lambda: array.__cuda_array_interface__):
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+            export()
+
+
+def test_the_real_cupy_takes_a_capsule():
+    with pytest.raises(RuntimeError, match="backend that backs the incoming"):
+        cupy.from_dlpack(np.zeros(3).__dlpack__())
+
+
+def test_numpy_reads_a_real_pinned_pointer(driverless, monkeypatch):
     host = np.arange(8, dtype=np.uint8)
     pinned = cupy.cuda.PinnedMemoryPointer(SimpleNamespace(ptr=host.ctypes.data, size=8), 0)
-    assert (pinned.ptr, np.frombuffer(pinned, np.uint8, 3).tolist()) == (
-        host.ctypes.data,
-        [0, 1, 2],
-    )
+    monkeypatch.setattr(cupy.cuda, "alloc_pinned_memory", lambda size: pinned)
+    raw = driverless.allocate_pinned(3)
+    assert (raw.ctypes.data, raw.tolist(), raw.flags.writeable) == (pinned.ptr, [0, 1, 2], True)
 
 
 def test_real_streams_give_their_handles():

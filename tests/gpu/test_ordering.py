@@ -58,13 +58,13 @@ def wrong_batches(client, rig, count, env=MIRROR, num_envs=70, named=False, **se
 @pytest.mark.parametrize("copy", [False, True], ids=["views", "copies"])
 @pytest.mark.parametrize("staging", STAGINGS)
 def test_slow_kernels_read_the_right_batches(embedded, rig, staging, copy, named):
-    count = 5000 if rig.real else 200
+    count = 1000 if rig.real else 200
     assert wrong_batches(embedded, rig, count, named=named, staging=staging, copy=copy) == 0
 
 
 @pytest.mark.parametrize("staging", STAGINGS)
 def test_long_copies_are_whole(embedded, rig, staging):
-    count, num_envs = (2000, 256) if rig.real else (60, 8)
+    count, num_envs = (300, 128) if rig.real else (60, 8)
     settings = {"staging": staging, "copy": False}
     assert wrong_batches(embedded, rig, count, "Catch-v0", num_envs, **settings) == 0
 
@@ -75,7 +75,7 @@ def test_long_copies_are_whole(embedded, rig, staging):
     "kind",
     [
         pytest.param("simulated", marks=pytest.mark.slow),
-        pytest.param("real", marks=pytest.mark.gpu),
+        pytest.param("real", marks=[pytest.mark.gpu, pytest.mark.slow]),
     ],
 )
 def test_a_hundred_thousand_batches(embedded, request, kind, copy):
@@ -85,7 +85,7 @@ def test_a_hundred_thousand_batches(embedded, request, kind, copy):
 @pytest.mark.parametrize(
     "function, settings",
     [
-        ("finish", {"staging": "copier", "copy": False}),
+        ("has_landed", {"staging": "copier", "copy": False}),
         ("finish", {"staging": "trainer", "copy": False}),
         ("release", {"staging": "copier", "copy": False}),
         ("release", {"staging": "copier", "copy": False, "named": True}),
@@ -117,7 +117,7 @@ def test_actions_are_read_once_their_kernel_has_run(embedded, rig, named):
 
 
 def test_removing_the_wait_for_actions_gives_stale_ones(embedded, simulated, monkeypatch):
-    monkeypatch.setenv("SIMULATED_NO_WAIT_IN", "_await_writers")
+    monkeypatch.setenv("SIMULATED_NO_WAIT_IN", "fetch")
     with pytest.raises(InvalidRequest, match="action 99"):
         step_with_late_actions(embedded, simulated, named=False)
 

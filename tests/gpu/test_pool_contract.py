@@ -18,8 +18,9 @@ from tests.contract.test_stepping import *  # noqa: F403
 from tests.gpu.rigs import fetched
 from tests.remote_support import listening_server
 
-pytestmark = pytest.mark.timeout(900)  # Each copier on a real device takes seconds to start.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # A real copier takes seconds to start.
 
+_TRANSPORTS = {"copier": "shm", "trainer": "shm", "tcp": "tcp"}
 _DEVICE_DTYPES = [np.dtype(name) for name in ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8")]
 
 
@@ -31,18 +32,18 @@ def server():
 
 @pytest.fixture(
     params=[
-        pytest.param(("simulated", "copier"), marks=pytest.mark.slow),
-        pytest.param(("simulated", "trainer"), marks=pytest.mark.slow),
-        pytest.param(("simulated", "tcp"), marks=pytest.mark.slow),
-        pytest.param(("real", "tcp"), marks=pytest.mark.gpu),
-        pytest.param(("real", "copier"), marks=pytest.mark.gpu),
-        pytest.param(("real", "trainer"), marks=pytest.mark.gpu),
+        *(("simulated", path) for path in _TRANSPORTS),
+        *(pytest.param(("real", path), marks=pytest.mark.gpu) for path in _TRANSPORTS),
     ],
     ids="-".join,
 )
 def route(request, monkeypatch):
     """The keywords of connect(), and of open()."""
-    rig, path = request.getfixturevalue(request.param[0]), request.param[1]
+    kind, path = request.param
+    for mark in request.node.iter_markers("not_on"):
+        if _TRANSPORTS[path] in mark.args:
+            pytest.skip(mark.kwargs["reason"])
+    rig = request.getfixturevalue(kind)
     take_back, await_batch = Pool._take_back, Pool._await
 
     def send_from_device(pool, stager, buffer, actions, stream):

@@ -37,4 +37,4 @@ def test_a_vector_env_keeps_final_observations_on_the_device(rig):
     with envserver.make_vec("gym:Blackjack-v1", 2, **settings) as envs:
         envs.reset(seed=0)
         info = envs.step([0, 0])[4]
-        assert [type(part) for part in info["final_obs"][1]] == [rig.cupy.ndarray] * 3
+        assert [isinstance(part, rig.cupy.ndarray) for part in info["final_obs"][1]] == [True] * 3

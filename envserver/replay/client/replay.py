@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from envserver._native.replay import Outdated, Store
-from envserver.gpu.cuda import Device, is_on_device
-from envserver.gpu.transfer import Upload, download
+from envserver.gpu.cuda import Device, is_on_device, to_host
+from envserver.gpu.transfer import Upload
 from envserver.pool import arguments
 from envserver.pool.transport import Backend, Frame
 from envserver.protocol import messages as m
@@ -168,7 +168,7 @@ class Replay:
     def update(self, ids: Any, errors: Any) -> int:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
         which = arguments.numeric_array("ids", ids)
-        errors = download("errors", errors) if is_on_device(errors) else errors
+        errors = to_host(errors, "errors") if is_on_device(errors) else errors
         if which.ndim != 1 or (which.size and which.dtype.kind not in "iu"):
             raise InvalidRequest(
                 f"ids must be a sample's `ids`, as integers, not {which.dtype} of shape "

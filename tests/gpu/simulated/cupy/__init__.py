@@ -7,10 +7,12 @@ for it. Calls that CUDA would refuse are refused. test_cupy_calls.py holds it to
 $SIMULATED_FAILURE=CALL:STATUS[:N] makes a call fail, after N successes.
 $SIMULATED_BUSY_DEVICE=N refuses a context on that device, as when another process holds it alone.
 $SIMULATED_NO_WAIT_IN=FUNCTION takes the wait out of one of envserver's functions.
+$SIMULATED_STALL=PATH stalls the next upload once that empty file exists, until it is removed.
 """
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -22,7 +24,9 @@ import random
 import struct
 import sys
 import threading
+import time
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,6 +46,9 @@ ERRORS = {
 
 misuses = []  # What CUDA leaves undefined without an error. Tests check that this stays empty.
 registered = set()
+contexts = set()  # The devices on which this process has one.
+slow_streams = set()  # They get no further until something waits for them.
+copies = collections.Counter()  # By kind.
 
 _pid = os.getpid()
 _lock = threading.RLock()
@@ -52,6 +59,7 @@ _starts, _regions = [], {}  # A region is its size, and a device's ordinal or PI
 _queues = {}  # Of the streams that have work.
 _handles = itertools.count(16)
 _stream_devices = {}
+_stalls = {}
 _files, _attached = {}, {}
 
 
@@ -59,6 +67,10 @@ class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
         self.status = status
         super().__init__(f"{ERRORS[status]}: simulated")
+
+
+class CUDADriverError(RuntimeError):
+    pass
 
 
 class OutOfMemoryError(MemoryError):
@@ -74,6 +86,8 @@ def _api(function):
             _calls[name] += 1
             if _calls[name] > int((*rule, 0)[1]):
                 raise CUDARuntimeError(int(rule[0]))
+        if function.__name__ != "getDeviceCount":
+            setDevice(getDevice())  # Nearly every call makes a context, if the thread has none.
         with _lock:
             return function(*arguments, **keywords)
 
@@ -117,14 +131,23 @@ def getDeviceCount():
 
 
 def getDevice():
-    return getattr(_current, "device", 0)
+    return max(ctxGetCurrent() - 1, 0)
+
+
+def ctxGetCurrent():
+    return getattr(_current, "context", 0)
+
+
+def ctxSetCurrent(ctx):
+    _current.context = ctx
 
 
 def setDevice(device):
     """Since CUDA 12 this makes a context there."""
     if str(device) == os.environ.get("SIMULATED_BUSY_DEVICE"):
         raise CUDARuntimeError(46)
-    _current.device = device
+    contexts.add(device)
+    ctxSetCurrent(device + 1)
 
 
 class Device:
@@ -145,28 +168,70 @@ class Stream:
         assert non_blocking
         self.ptr = next(_handles)
         _stream_devices[self.ptr] = getDevice()
+        weakref.finalize(self, _destroy).atexit = False
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls.__new__(cls)
+        stream.ptr = obj.__cuda_stream__()[1]
+        return stream
 
     def __cuda_stream__(self):
         return 0, self.ptr
 
     def use(self):
-        assert _stream_devices[self.ptr] == getDevice(), "the stream is another device's"
+        assert _stream_devices[_own(self.ptr)] == getDevice(), "the stream is another device's"
         vars(_current)[f"stream {getDevice()}"] = self
 
 
+def _destroy():
+    contexts.add(getDevice())
+
+
+def default_stream(device):
+    """Its key among the queues. Callers know it as 0 or 1, on the current device."""
+    _stream_devices[key := f"default {device}"] = device
+    return key
+
+
+def _own(stream):
+    return default_stream(getDevice()) if stream in (0, 1, None) else stream
+
+
 def get_current_stream(device_id=-1):
-    return vars(_current).get(f"stream {getDevice()}") or Stream(non_blocking=True)
+    default = Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, 0)))
+    return vars(_current).get(f"stream {getDevice()}", default)
 
 
 def launch(stream, work):
     """Queue a kernel, which is any function. Meanwhile some stream may get a little further."""
     with _lock:
-        if _queues and _rng.random() < 0.2:
-            _advance(_rng.choice(list(_queues)))
-        _queues.setdefault(stream, collections.deque()).append(work)
+        quick = [each for each in _queues if each not in slow_streams and not _is_stalled(each)]
+        if quick and _rng.random() < 0.2:
+            _advance(_rng.choice(quick))
+        _queues.setdefault(_own(stream), collections.deque()).append(work)
+
+
+def order(stream, after):
+    """Have `stream` wait for what is queued on `after` now, as with an event."""
+    stream, after, reached = _own(stream), _own(after), []
+
+    def wait():
+        while not reached:
+            _advance(after)
+
+    if stream != after:
+        launch(after, lambda: reached.append(True))
+        launch(stream, wait)
+
+
+def _is_stalled(stream):
+    return stream in _stalls and _stalls[stream].exists()
 
 
 def _advance(stream):
+    while _is_stalled(stream):
+        time.sleep(0.01)
     work = _queues[stream].popleft()
     if not _queues[stream]:
         del _queues[stream]
@@ -186,9 +251,19 @@ def _wait_is_removed():
 
 @_api
 def streamSynchronize(stream):
+    stream = _own(stream)
     assert stream in _stream_devices
     while stream in _queues and not _wait_is_removed():
         _advance(stream)
+
+
+@_api
+def streamQuery(stream):
+    if _wait_is_removed():
+        return 0
+    if stream in _queues and not _is_stalled(stream):
+        _advance(stream)
+    return 600 if stream in _queues else 0
 
 
 @_api
@@ -204,8 +279,13 @@ def memcpyAsync(dst, src, size, kind, stream):
     """Pageable memory is refused too: CUDA would take it, and quietly be slow."""
     here = getDevice()
     ends = {TO_DEVICE: (here, PINNED), TO_HOST: (PINNED, here), WITHIN: (here, here)}[kind]
-    if (_place(dst, size), _place(src, size)) != ends or _stream_devices[stream] != here:
+    if (_place(dst, size), _place(src, size)) != ends or _stream_devices[_own(stream)] != here:
         raise CUDARuntimeError(1)
+    copies[kind] += 1
+    stall = Path(os.environ.get("SIMULATED_STALL", "/"))
+    if kind == TO_DEVICE and stall.is_file() and not stall.read_text():
+        _stalls[stream] = stall
+        stall.write_text("stalled")
 
     def move(start, stop):
         if (_place(dst, size), _place(src, size)) == ends:
@@ -224,7 +304,7 @@ def memcpyAsync(dst, src, size, kind, stream):
 class Memory:
     @_api
     def __init__(self, size):
-        file = os.memfd_create("simulated-device")
+        file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
         os.ftruncate(file, size)
         mapping = mmap.mmap(file, size)
         self.ptr, self.device_id = _address(mapping), getDevice()
@@ -236,6 +316,7 @@ class Memory:
 def _free(pointer, _mapping):
     if os.getpid() != _pid:
         return
+    contexts.add(getDevice())
     finish_everything()  # As cudaFree does.
     _drop_region(pointer)
     with open(_files.pop(pointer), "rb") as file:
@@ -245,9 +326,15 @@ def _free(pointer, _mapping):
             misuses.append("memory was freed while another process had it mapped")
 
 
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        assert _place(ptr, size) == device_id
+        self.ptr, self.device_id, self._owner = ptr, device_id, owner
+
+
 class MemoryPointer:
     def __init__(self, mem, offset):
-        self.mem, self.ptr = mem, mem.ptr + offset
+        self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
     def __add__(self, offset):
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
@@ -348,14 +435,36 @@ def ipcCloseMemHandle(devPtr):
 _default_pool = MemoryPool()
 
 
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    before, _current.allocator = getattr(_current, "allocator", None), allocator
+    try:
+        yield
+    finally:
+        _current.allocator = before
+
+
+def _kernel(work, *arrays):
+    """Queue work on the current stream. As a real kernel, it does not keep its arrays alive."""
+    assert all(array.data.device_id == getDevice() for array in arrays)
+    launch(
+        get_current_stream().ptr, functools.partial(work, *map(ndarray.as_kernels_see_it, arrays))
+    )
+
+
 class ndarray:
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         self.shape, self.dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
         self.nbytes = self.size * self.dtype.itemsize
-        self.data = memptr or _default_pool.malloc(self.nbytes)
+        self.data = memptr or (getattr(_current, "allocator", None) or _default_pool.malloc)(
+            self.nbytes
+        )
         rows = (math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
         self.strides = tuple(rows) if strides is None else strides
-        self.__cuda_array_interface__ = {"data": (self.data.ptr, False)}
+
+    @property
+    def __cuda_array_interface__(self):
+        return {"data": (self.data.ptr, False)}
 
     def as_kernels_see_it(self):
         """The memory as it is at any moment, with no wait. It does not keep the memory alive."""
@@ -370,13 +479,17 @@ class ndarray:
         return self.get().tolist()
 
     def copy(self):
-        return asarray(self.get())
+        _kernel(np.copyto, result := ndarray(self.shape, self.dtype), self)
+        return result
 
     def take(self, indices, axis=None):
-        return asarray(self.get().take(indices, axis))
+        indices = np.array(indices)
+        result = ndarray((*indices.shape, *self.shape[1:]), self.dtype)
+        _kernel(lambda out, whole: np.copyto(out, whole.take(indices, axis)), result, self)
+        return result
 
-    def __or__(self, other):
-        return asarray(self.get() | other.get())
+    def view(self, dtype):
+        return type(self)(self.as_kernels_see_it().view(dtype).shape, dtype, self.data)
 
     def __len__(self):
         return self.shape[0]
@@ -385,21 +498,31 @@ class ndarray:
         whole = self.as_kernels_see_it()
         part = whole[(*key, ...) if isinstance(key, tuple) else (key, ...)]
         start = self.data + (part.ctypes.data - whole.ctypes.data)
-        return ndarray(part.shape, self.dtype, start, part.strides)
+        return type(self)(part.shape, self.dtype, start, part.strides)
 
     def __setitem__(self, key, value):
-        self.as_kernels_see_it()[key] = value.get() if isinstance(value, ndarray) else value
+        if isinstance(value, ndarray):
+            _kernel(lambda whole, part: whole.__setitem__(key, part), self, value)
+        else:
+            _kernel(lambda whole: whole.__setitem__(key, value), self)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def __dlpack_device__(self):
-        return 2, self.data.mem.device_id
+        contexts.add(getDevice())
+        return 2, self.data.device_id
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        """An ndarray stands in for the capsule."""
+        if stream != -1:
+            order(stream, get_current_stream().ptr)
+        return ndarray(self.shape, self.dtype, self.data, self.strides)
 
 
 def asarray(a):
     array = ndarray(a.shape, a.dtype)
-    array[...] = a
+    array.as_kernels_see_it()[...] = a
     return array
 
 
@@ -408,8 +531,8 @@ def asnumpy(a):
 
 
 def from_dlpack(array, *, device=None, copy=None):
-    """Another library's array gives its ndarray in place of a capsule."""
-    return array if isinstance(array, ndarray) else array.__dlpack__(get_current_stream().ptr)
+    assert isinstance(array, ndarray)
+    return array
 
 
 def _named(*things, **others):
@@ -417,12 +540,13 @@ def _named(*things, **others):
 
 
 cuda = _named(
-    *(Device, Stream, Memory, MemoryPointer, MemoryPool),
-    *(alloc_pinned_memory, get_current_stream),
+    *(Device, Stream, Memory, UnownedMemory, MemoryPointer, MemoryPool),
+    *(alloc_pinned_memory, get_current_stream, using_allocator),
+    driver=_named(CUDADriverError, ctxGetCurrent, ctxSetCurrent),
     memory=_named(OutOfMemoryError),
     runtime=_named(
         *(CUDARuntimeError, getDeviceCount, getDevice, setDevice),
-        *(deviceSynchronize, streamSynchronize),
+        *(deviceSynchronize, streamSynchronize, streamQuery),
         *(hostRegister, hostUnregister, memcpyAsync),
         *(ipcGetMemHandle, ipcOpenMemHandle, ipcCloseMemHandle),
         memcpyHostToDevice=TO_DEVICE,
