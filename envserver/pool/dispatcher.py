@@ -22,6 +22,7 @@ from envserver.protocol.errors import (
 from envserver.shm.arrays import column_arrays
 
 _Result = TypeVar("_Result")
+_SET_AGAIN = "What put() or set_attr() set stays set; if that is the cause, set it anew first."
 
 
 class Dispatcher:
@@ -32,6 +33,7 @@ class Dispatcher:
         self.queue, self.layout = transport.queue, transport.layout
         self.columns = column_arrays(transport.memory, transport.layout)
         self.failure: EnvServerError | None = None
+        self._has_set = False
         self.watch: Callable[[Done], Done] = lambda done: done
 
     def flush(self, together: bool) -> None:
@@ -61,6 +63,10 @@ class Dispatcher:
         return self.guarded(self.transport.wait, self.watch(done), which)  # type: ignore[no-any-return]
 
     def call(self, call: calls.Call, rows: Rows | None = None) -> Reply:
+        if isinstance(call, calls.Put | calls.SetAttr):
+            self._has_set = True
+            if self.failure:  # The value that it replaces may be what every new worker dies of.
+                self.start_over()
         self.require_alive()
         size, given = call.row_bytes(self.layout.plan.spec), 0 if rows is None else rows.size
         count, odd = (self.layout.num_envs, 0) if call.ids is None else divmod(len(call.ids), 8)
@@ -116,4 +122,6 @@ class Dispatcher:
         self.queue.abandon()
         if self.transport.closed:
             raise CallOrderError("the pool is closed") from None
+        if self._has_set and isinstance(error, WorkerCrashed) and _SET_AGAIN not in str(error):
+            error.args = (f"{error} {_SET_AGAIN}",)
         self.failure = type(error)(*error.args)

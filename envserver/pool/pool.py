@@ -338,6 +338,8 @@ class Pool:
     def _checked(self, buffer: int | None) -> int | None:
         if buffer is None:
             return None
+        if isinstance(buffer, np.ndarray | list) and np.ndim(buffer):
+            raise InvalidRequest("buffer must be an integer: call send(batch.buffer, actions)")
         buffer = arguments.whole("buffer", buffer, 0, len(self.buffer_slices) - 1)
         if not self._queue.buffers_of(buffer):
             self._dispatcher.require_playing("stepping")

@@ -55,7 +55,7 @@ def require_states(plan: Plan) -> None:
         return
     if plan.spec.has_attributes:
         raise InvalidRequest(
-            "a Python env's snapshot is a pickle, which a shared server never takes from a "
+            "a Python env's state or snapshot is a pickle, which a shared server never takes from a "
             "client; connect with no address"
         )
     why = (

@@ -41,24 +41,39 @@ class States:
     def call_to_set(self, states: Any, ids: bytes | None) -> tuple[calls.Call, Rows | None]:
         """Checked, and not yet made."""
         count = self._plan.num_envs if ids is None else len(ids) // 8
-        rows = np.ascontiguousarray(states) if isinstance(states, np.ndarray | list) else None
+        rows = _as_rows(states)
         if rows is None or rows.dtype != np.uint8 or rows.ndim != 2 or len(rows) != count:
             given = f"{rows.dtype} of shape {rows.shape}" if rows is not None else type(states)
             raise InvalidRequest(
-                f"states must be uint8 rows from get_state(), one for each of {count} envs, not "
-                f"{given}"
+                f"states must be uint8 rows from get_state(), one for each of {count} envs, so of "
+                f"shape ({count}, bytes), not {given}"
             )
         width = rows.shape[1]
         fits = width == self._row_bytes if self._row_bytes else width >= 2 * _WORD
         if not fits or (rows[:, :_WORD].view(np.uint64) != self._tag).any():
             raise InvalidRequest(
-                f"not every row is a state of {self._plan.env} with this pool's options; take them "
+                f"not every row is a state of {self._plan.env} with this pool's options (and for a Python "
+                "env, its max_episode_steps); take them "
                 "from get_state() of a pool that was opened with the same"
             )
         if self._row_bytes:
             return calls.SetState(ids=ids), rows
         sizes = rows[:, _WORD : 2 * _WORD].view(np.uint64).ravel().tolist()
         if max(sizes, default=0) > width - 2 * _WORD:
-            raise InvalidRequest("a state is cut short; to join rows, pad the shorter with zeros")
+            raise InvalidRequest("a state is cut short; give its whole row")
         items = tuple(row[2 * _WORD :][:n].tobytes() for row, n in zip(rows, sizes, strict=True))
         return calls.Load(statistics=False, ids=ids, items=items), None
+
+
+def _as_rows(states: object) -> Rows | None:
+    """The rows in a list may differ in width."""
+    if isinstance(states, np.ndarray):
+        return np.ascontiguousarray(states)
+    if not isinstance(states, list | tuple) or not all(
+        isinstance(row, np.ndarray) and row.ndim == 1 and row.dtype == np.uint8 for row in states
+    ):
+        return None
+    rows = np.zeros((len(states), max(map(len, states), default=0)), np.uint8)
+    for row, state in zip(rows, states, strict=True):
+        row[: len(state)] = state
+    return rows

@@ -26,7 +26,7 @@ from envserver.shm.layout import Layout
 from envserver.transports.caller import Caller
 from envserver.transports.connection import Connection
 from envserver.worker.executor import Executor
-from envserver.worker.host import load_host
+from envserver.worker.host import Host, load_host
 
 
 class _Busy:
@@ -154,10 +154,16 @@ class InProcessTransport:
 
     def _start(self) -> Executor:
         executor = Executor(self._host, self.memory, self.layout, 0, self._mailbox)
-        self._envs.callback(executor.runner.close)
+        self._envs.callback(_close_envs, executor, self._host)
         self._envs.callback(executor.stop_recording)
         executor.start()
         return executor
+
+
+def _close_envs(executor: Executor, host: Host) -> None:
+    executor.runner.close()
+    if isinstance(interruption := host.take_exception(), KeyboardInterrupt):
+        raise interruption
 
 
 def _require_memory(layout: Layout) -> None:

@@ -147,7 +147,7 @@ class Executor:
                 case _:
                     return self._host.carry_out(call, runner)
         except (EnvFailed, IndexError) as error:
-            refusal = InvalidRequest(f"{type(call).__name__} failed on {spec.name}: {error}")
+            refusal = InvalidRequest(f"{spec.name}: {error}")
             refusal.accepted = tuple(runner.accepted) if call.lasting else ()
             raise refusal from None
         return m.Answer()

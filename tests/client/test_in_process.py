@@ -123,7 +123,7 @@ def test_a_python_envs_state_goes_into_any_env(client):
         pool.reset(seed=0)
         states = pool.get_state()
         expected = pool.step([1] * 3).obs[2]
-        pool.set_state(states[[2, 2]], [0, 1])
+        pool.set_state([states[2], np.pad(states[2], (0, 8))], [0, 1])
         np.testing.assert_array_equal(pool.step([1] * 3).obs[:2], [expected] * 2)
         with pytest.raises(InvalidRequest, match="cut short"):
             pool.set_state(states[:, :-64])
@@ -160,3 +160,12 @@ def test_closing_from_another_thread_waits_for_the_step(client):
         pool.step([0])
     closers[0].join()
     assert events == ["stepped", "closed"]
+
+
+def test_ctrl_c_within_an_envs_close_is_raised(client):
+    class Interrupted(Countdown):
+        def close(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        client.open(Interrupted, 1, workers=0).close()

@@ -212,3 +212,21 @@ def test_a_replacement_does_not_replay_the_global_random_stream(embedded):
         pool.reset(seed=0)
         first = pool.get_attr("drawn")
         assert pool.step([2]).restarted.all() and pool.get_attr("drawn") != first
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_value_that_crashes_every_reset_can_be_replaced(embedded, workers):
+    class Levelled(Flaky):
+        level = 0
+
+        def reset(self, *, seed=None, options=None):
+            assert self.level < 2
+            return super().reset(seed=seed, options=options)
+
+    with embedded.open(Levelled, workers=workers) as pool:
+        pool.set_attr("level", 9)
+        with pytest.raises(WorkerCrashed, match="set it anew"):
+            pool.reset()
+        pool.set_attr("level", 1)
+        pool.reset()
+        assert pool.get_attr("level") == (1,)
