@@ -72,5 +72,7 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
 endif()
 install(TARGETS atari LIBRARY DESTINATION envserver/_native/envs/atari)
 
+add_subdirectory(native/envs/mujoco)
+
 install(DIRECTORY native/include DESTINATION envserver/_native)
 install(DIRECTORY native/pufferlib DESTINATION envserver/_native OPTIONAL)

@@ -18,10 +18,10 @@ def envs(
 ) -> None:
     """List the envs that can be opened by name."""
     from envserver._native.library import Library
-    from envserver.envs import atari, basic
-    from envserver.envs.family import LIBRARIES
+    from envserver.envs import atari, basic, mujoco, registry
 
-    builtins = {name: Library(str(LIBRARIES / f"{name}.so")) for name in basic.names()}
+    described = [*basic.names(), *mujoco.names()]
+    builtins = {name: Library(registry.require(name, b"\x80").target) for name in described}
     names = [*builtins, *atari.names()]
     if address:
         with envserver.connect(address, key) as client:

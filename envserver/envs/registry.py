@@ -1,11 +1,11 @@
 """An id -> the built-in env behind it."""
 
-from envserver.envs import atari, basic
+from envserver.envs import atari, basic, mujoco
 from envserver.envs.family import Family
 from envserver.protocol import text
 from envserver.protocol.spec import Source
 
-FAMILIES: tuple[Family, ...] = (basic, atari)
+FAMILIES: tuple[Family, ...] = (basic, mujoco, atari)
 
 
 def names() -> list[str]:

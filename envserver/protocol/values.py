@@ -80,14 +80,19 @@ def unpack(data: bytes, *, trusted: bool = False) -> Any:
         raise InvalidRequest(f"a value is not well-formed msgpack: {error}") from None
 
 
-def without(data: bytes, key: str) -> bytes:
-    """A packed dict, less one key. Its values are not decoded."""
+def entries(data: bytes) -> dict[Any, msgspec.Raw]:
+    """A packed dict, with its values not decoded."""
     try:
-        entries = msgspec.msgpack.decode(data, type=dict[Any, msgspec.Raw])
+        return msgspec.msgpack.decode(data, type=dict[Any, msgspec.Raw])
     except msgspec.DecodeError as error:
         raise InvalidRequest(f"the options are not a well-formed dict: {error}") from None
-    entries.pop(key, None)
-    return msgspec.msgpack.encode(entries)
+
+
+def without(data: bytes, key: str) -> bytes:
+    """A packed dict, less one key."""
+    kept = entries(data)
+    kept.pop(key, None)
+    return msgspec.msgpack.encode(kept)
 
 
 def _is_plain_array(array: Any) -> bool:

@@ -1,0 +1,32 @@
+"""Gymnasium's MuJoCo tasks: a library for each id, none of which needs MuJoCo."""
+
+import re
+
+from envserver.envs.family import LIBRARIES
+from envserver.protocol import values
+from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import Source
+
+TITLE = "MuJoCo tasks"
+
+_FOLDER = LIBRARIES / "mujoco"
+_ID = re.compile(r"(\w+)-v[45]")
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.so"))
+
+
+def find(name: str, options: bytes) -> Source | None:
+    built_in = names()
+    instead = f"open 'gym:{name}', which runs MuJoCo itself and needs gymnasium[mujoco] installed"
+    if name in built_in:
+        if "xml_file" in values.entries(options):
+            raise InvalidRequest(f"{name} is compiled for its own model; for xml_file, {instead}")
+        return Source("c", str(_FOLDER / f"{name}.so"))
+    if parts := _ID.fullmatch(name):
+        if parts[1] == "Pusher":
+            raise InvalidRequest(f"{name} is not built in; {instead}")
+        if (newer := f"{parts[1]}-v5") in built_in:
+            raise InvalidRequest(f"{name} is not built in, but {newer} is; or {instead}")
+    return None
