@@ -149,9 +149,13 @@ def main(args: Args) -> envserver.Evaluation:
     return scores
 
 
-if __name__ == "__main__":
+def parse(settings: type[Args]) -> Args:
     parser = argparse.ArgumentParser(description="PPO on envserver")
-    for field in dataclasses.fields(Args):
+    for field in dataclasses.fields(settings):
         flag = "--" + field.name.replace("_", "-")
         parser.add_argument(flag, type=field.type, default=field.default, help="%(default)s")
-    main(Args(**vars(parser.parse_args())))
+    return settings(**vars(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main(parse(Args))

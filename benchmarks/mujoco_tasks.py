@@ -1,0 +1,138 @@
+"""The MuJoCo tasks beside EnvPool's: `python -m benchmarks.mujoco_tasks [TASK...] [ENVS...]`.
+
+envserver is stepped through `make_vec`, under its defaults. A ratio is to the best of EnvPool's
+modes. Only the calls to the envs are timed, not the choice of actions, which favours EnvPool's
+asynchronous mode: its threads work on meanwhile.
+
+Each contender first plays 150 steps, so that its envs are spread over their episodes. EnvPool gets
+at most half a second for that; its large pools are timed nearer their starts, with fewer contacts.
+"""
+
+import os
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The policy's idle threads would spin on the envs' cores.
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import envpool
+import numpy as np
+
+import envserver
+from benchmarks.harness import Measure, Report, chosen_cases
+from benchmarks.policies import trained_policy
+
+Policy = Callable[[np.ndarray], np.ndarray]
+
+TARGETS = {
+    "HalfCheetah": 10,
+    "Hopper": 10,
+    "Walker2d": 10,
+    "Ant": 8,
+    "Humanoid": 5,
+    "HumanoidStandup": 5,
+    "Swimmer": 5,
+    "Reacher": 5,
+    "InvertedPendulum": 5,
+    "InvertedDoublePendulum": 5,
+}
+SMALL_TARGET = 2
+SMALL, LARGE = (1, 8), (64, 1024)
+WARM_STEPS, ENVPOOL_WARM_S = 150, 0.5
+
+
+class Player:
+    """Envs that are stepped `len(obs)` at a time."""
+
+    def __init__(self, step: Callable[[np.ndarray], np.ndarray], obs: np.ndarray, envs: int):
+        self._step, self._obs, self._envs = step, obs, envs
+
+    def play(self, policy: Policy, seconds: float, steps: float = np.inf) -> float:
+        """Until that time has been spent in the envs, or each has had so many steps."""
+        done, spent = 0, 0.0
+        while done < self._envs or (spent < seconds and done < steps * self._envs):
+            actions = policy(self._obs)
+            start = time.perf_counter()
+            self._obs = self._step(actions)
+            spent += time.perf_counter() - start
+            done += len(actions)
+        return done / spent
+
+    def measure(self, policy: Policy) -> Measure:
+        def rate(seconds: float) -> float:
+            self.play(policy, 0)  # Not timed: it collects what was stepped between the turns.
+            return self.play(policy, seconds, 2000)
+
+        return rate
+
+
+@contextlib.contextmanager
+def envpool_player(env_id: str, envs: int, batch: int, threads: int) -> Iterator[Player]:
+    warnings.filterwarnings("ignore", ".*precision lowered")  # Of the bounds of its Box.
+    pool = envpool.make_gymnasium(env_id, num_envs=envs, batch_size=batch, num_threads=threads)
+    with contextlib.closing(pool):
+        pool.async_reset()
+        obs, *_, info = pool.recv()
+
+        def step(actions: np.ndarray) -> np.ndarray:
+            nonlocal info
+            pool.send(actions, info["env_id"])
+            obs, *_, info = pool.recv()
+            return obs
+
+        yield Player(step, obs, envs)
+
+
+def envpool_modes(envs: int) -> dict[str, tuple[int, int]]:
+    """Batch sizes and threads. Fewer threads than cores can be best only for a few envs."""
+    cores = len(os.sched_getaffinity(0))
+    batches = {"sync": envs} | ({"async": envs // 2} if envs > 1 else {})
+    counts = {min(cores, envs), *([1] if envs in SMALL else [])}
+    return {
+        f"EnvPool, {mode}, threads={threads}": (batch, threads)
+        for mode, batch in batches.items()
+        for threads in sorted(counts)
+    }
+
+
+def compare(report: Report, task: str, envs: int) -> None:
+    env_id, rng = f"{task}-v5", np.random.default_rng(0)
+    with contextlib.ExitStack() as stack:
+        ours = stack.enter_context(envserver.make_vec(env_id, envs))
+        players = {
+            name: stack.enter_context(envpool_player(env_id, envs, *mode))
+            for name, mode in envpool_modes(envs).items()
+        }
+        peers = list(players)
+        players["envserver"] = Player(lambda x: ours.step(x)[0], ours.reset(seed=0)[0], envs)
+        high = ours.single_action_space.high
+
+        def at_random(obs: np.ndarray) -> np.ndarray:
+            return high * (2 * rng.random((len(obs), len(high)), np.float32) - 1)
+
+        policies = {"random actions": at_random}
+        if envs in LARGE:
+            policies["trained policy"] = trained_policy(env_id)
+        for label, policy in policies.items():
+            for name, player in players.items():
+                player.play(policy, ENVPOOL_WARM_S if name in peers else np.inf, WARM_STEPS)
+            case = f"{task}, {envs:,} env{'s' * (envs > 1)}, {label}"
+            contenders = {name: player.measure(policy) for name, player in players.items()}
+            rates = report.compare(case, contenders, rounds=3, seconds=0.05)
+            ratio = rates["envserver"] / max(rates[name] for name in peers)
+            report.at_least(case, ratio, TARGETS[task] if envs in LARGE else SMALL_TARGET)
+
+
+def main() -> None:
+    chosen = chosen_cases("mujoco_tasks", [*TARGETS, *map(str, SMALL + LARGE)])
+    report = Report("mujoco_tasks")
+    for task in [name for name in chosen if name in TARGETS] or TARGETS:
+        for envs in [int(name) for name in chosen if name.isdigit()] or SMALL + LARGE:
+            compare(report, task, envs)
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
