@@ -26,7 +26,9 @@ def test_every_link_has_its_file_and_its_heading():
     assert not broken
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pools.md", "docs/masks.md", "docs/replay.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/pools.md", "docs/masks.md", "docs/mujoco.md", "docs/replay.md"]
+)
 def test_the_first_example_runs_as_written(page, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
