@@ -55,8 +55,8 @@ def require_states(plan: Plan) -> None:
         return
     if plan.spec.has_attributes:
         raise InvalidRequest(
-            "a Python env's state or snapshot is a pickle, which a shared server never takes from a "
-            "client; connect with no address"
+            "a Python env's state or snapshot is a pickle, which a shared server never takes from "
+            "a client; connect with no address"
         )
     why = (
         NOT_HOSTED if plan.spec.resets_itself else "a C env needs .plain_state, or .save and .load"

@@ -52,9 +52,8 @@ class States:
         fits = width == self._row_bytes if self._row_bytes else width >= 2 * _WORD
         if not fits or (rows[:, :_WORD].view(np.uint64) != self._tag).any():
             raise InvalidRequest(
-                f"not every row is a state of {self._plan.env} with this pool's options (and for a Python "
-                "env, its max_episode_steps); take them "
-                "from get_state() of a pool that was opened with the same"
+                f"not every row is a state of {self._plan.env} with this pool's options (and for a "
+                "Python env, its max_episode_steps); take them from get_state() of such a pool"
             )
         if self._row_bytes:
             return calls.SetState(ids=ids), rows
