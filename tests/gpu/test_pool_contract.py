@@ -52,7 +52,8 @@ def route(request, monkeypatch):
         return take_back(pool, stager, buffer, actions, stream)
 
     def deliver_to_host(pool, buffer, stream):
-        return fetched(await_batch(pool, buffer, stream), writeable=pool._stager._owning)
+        stager, batch = pool._stager, await_batch(pool, buffer, stream)
+        return fetched(batch, writeable=stager._owning) if stager else batch
 
     monkeypatch.setattr(Pool, "_take_back", send_from_device)
     monkeypatch.setattr(Pool, "_await", deliver_to_host)
