@@ -70,6 +70,10 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
                               "${threaded};$<$<NOT:$<BOOL:${ENVSERVER_SANITIZE}>>:-O2>")
   target_compile_options(atari PRIVATE -fno-var-tracking-assignments)
 endif()
+if(ENVSERVER_SANITIZE)
+  # Instrumenting every inlined copy of the handlers would take minutes.
+  target_compile_definitions(atari PRIVATE always_inline=unused flatten=unused)
+endif()
 install(TARGETS atari LIBRARY DESTINATION envserver/_native/envs/atari)
 
 add_subdirectory(native/envs/mujoco)

@@ -10,6 +10,7 @@ from envserver.envs import atari
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 IDS = {rom: name for name, rom in atari.GAMES.items()}
+COUNTS = ("lives", "frame_number", "episode_frame_number")
 SINGLE_FRAMES = {
     "frameskip": 1,
     "obs_type": "ram",
@@ -37,7 +38,7 @@ class Twins:
     def __init__(self, pool, ale, seed):
         self.pool, self.ale = pool, ale
         self.legal = ale.getLegalActionSet()
-        self.over, self.endings, self.rewards, self.lives = False, 0, set(), set()
+        self.over, self.endings, self.rewards = False, 0, set()
         ale.reset_game()
         self._compare(pool.reset(seed=seed), 0)
 
@@ -62,22 +63,19 @@ class Twins:
                 self.reset()
 
     def _compare(self, batch, reward):
+        """Plain comparisons, since this runs millions of times."""
         ale, info = self.ale, batch.info
-        self.over = ale.game_over()
-        numbers = ale.getFrameNumber(), ale.getEpisodeFrameNumber()
-        assert batch.obs.tobytes().hex(" ") == ale.getRAM().tobytes().hex(" "), numbers
-        assert (batch.reward[0], batch.terminated[0], info["lives"][0]) == (
-            np.float32(reward),
-            self.over,
-            ale.lives(),
-        ), numbers
-        assert (info["frame_number"][0], info["episode_frame_number"][0]) == numbers
-        ours, theirs = self.pool.get("screen")[0], ale.getScreen()
-        if ours.tobytes() != theirs.tobytes():
-            raise AssertionError(f"at {numbers}, pixels differ: {np.argwhere(ours != theirs)}")
+        self.over, lives = ale.game_over(), ale.lives()
+        theirs = reward, self.over, lives, ale.getFrameNumber(), ale.getEpisodeFrameNumber()
+        ours = batch.reward, batch.terminated, *(info[name] for name in COUNTS)
+        ours = tuple(each.item() for each in ours)
+        ram, screen = batch.obs[0, 0], self.pool.get("screen")[0]
+        if ours != theirs or ram.tobytes() != ale.getRAM().tobytes():
+            raise AssertionError(f"{ours} and {theirs}; RAM {np.argwhere(ram != ale.getRAM())}")
+        if screen.tobytes() != ale.getScreen().tobytes():
+            raise AssertionError(f"{ours}: pixels {np.argwhere(screen != ale.getScreen())}")
         self.endings += self.over
         self.rewards.add(reward)
-        self.lives.add(ale.lives())
 
 
 def load_ale(path, seed=0, stickiness=0.0):

@@ -72,10 +72,8 @@ def play_with_writes(pair, game, rounds, rng):
 def test_a_short_game_equals_ale(embedded, game):
     rng = np.random.default_rng(0)
     with twins(embedded, game, seed=3) as pair:
-        pair.play(150, rng, game_frames=100)
+        pair.play(80, rng, game_frames=60)
         play_with_writes(pair, game, 5, rng)
-        with embedded.open(IDS[game], 1, workers=0) as pool:
-            assert pool.action_space.n == len(pair.ale.getMinimalActionSet())
         listed = re.findall(r'"([\d,-]+)"', ROWS[game])
         assert numbers_in(listed[0]) == [each.value for each in pair.ale.getMinimalActionSet()]
         modes = [

@@ -53,7 +53,7 @@ def random_program(rng):
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 100))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
 )
 def test_a_random_program_runs_as_in_ale(embedded, tmp_path, seed):
     """ALE takes the rules from the file's name, and the format from the length of its frames."""

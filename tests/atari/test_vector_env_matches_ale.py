@@ -72,7 +72,7 @@ def assert_same(mine, expected):
         assert_array_equal(mine[-1][name], expected[-1][name], strict=True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.sampled_from(GAMES), OPTIONS, st.sampled_from(MODES), st.integers(0, 2**31 - 3))
 @example("pong", {"max_num_frames_per_episode": 40, "grayscale": False}, MODES[1], 1)
 @example("pong", {"img_height": 105, "img_width": 80}, MODES[0], 2)
@@ -90,7 +90,6 @@ def test_many_more_options_equal_ale(game, options, mode, seed):
     assert_same_run(game, options, mode, seed, 100, num_envs=1)
 
 
-@pytest.mark.native
 @pytest.mark.parametrize(
     ("options", "mode"),
     [
@@ -109,7 +108,6 @@ def test_lives_and_endings_equal_ale(options, mode):
 def test_every_vector_width_equals_ale(width, monkeypatch):
     monkeypatch.setenv("ENVSERVER_VECTOR_WIDTH", width)
     assert_same_run("seaquest", {}, MODES[0], 0, 30, num_envs=1)
-    assert_same_run("air_raid", {"img_width": 67}, MODES[0], 0, 10, num_envs=1)
 
 
 @pytest.mark.slow

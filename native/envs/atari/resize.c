@@ -201,20 +201,19 @@ ES_INLINE bool rows_differ(const uint8_t *a, const uint8_t *b) {
 ES_INLINE void shrink(const resizer *r, const uint8_t *source, uint8_t *target,
                       row_shrinker *shrink_one, int width, int taps) {
     const int padded = (width + 31) & ~31;
-    _Alignas(64) float shrunk[WIDTH] = {0}, sums[WIDTH];
+    _Alignas(64) float shrunk[WIDTH] = {0}, sums[WIDTH] = {0};
     _Alignas(64) uint8_t bytes[WIDTH];
     const uint8_t *held = source;
     shrink_one(r, held, shrunk, width, taps);
     for (int y = 0; y < r->rows.size; y++, target += width) {
         const uint8_t *row = source + r->rows.first[y] * WIDTH;
-        for (int x = 0; x < padded; x++)
-            sums[x] = 0;
-        for (int tap = r->rows.start[y]; tap < r->rows.start[y + 1]; tap++, row += WIDTH) {
+        const int first = r->rows.start[y];
+        for (int tap = first; tap < r->rows.start[y + 1]; tap++, row += WIDTH) {
             if (row != held && rows_differ(row, held))
                 shrink_one(r, row, shrunk, width, taps);
             held = row;
             for (int x = 0; x < padded; x++)
-                sums[x] += r->rows.weights[tap] * shrunk[x];
+                sums[x] = (tap > first ? sums[x] : 0) + r->rows.weights[tap] * shrunk[x];
         }
         for (int x = 0; x < padded; x++)
             bytes[x] = round_to_byte(sums[x]);
