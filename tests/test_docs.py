@@ -27,7 +27,15 @@ def test_every_link_has_its_file_and_its_heading():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/pools.md", "docs/masks.md", "docs/mujoco.md", "docs/replay.md"]
+    "page",
+    [
+        "README.md",
+        "docs/pools.md",
+        "docs/atari.md",
+        "docs/masks.md",
+        "docs/mujoco.md",
+        "docs/replay.md",
+    ],
 )
 def test_the_first_example_runs_as_written(page, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]

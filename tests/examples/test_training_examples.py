@@ -66,3 +66,9 @@ def test_self_play_beats_a_random_player_from_both_seats(rounds, least):
 )
 def test_tree_search_beats_a_random_player(games, simulations, least):
     assert load("mcts").main(games, simulations, seed=0) >= least
+
+
+def test_atari_ppo_trains_through_a_truncation_and_scores_its_games():
+    ppo = load("ppo_atari")
+    args = ppo.Args(total_steps=16, num_envs=2, num_steps=8, epochs=1, max_frames=24)
+    assert ppo.main(args).lengths.tolist() == [[6, 6]] * 2
