@@ -1,4 +1,4 @@
-"""PPO on Atari in one file, with CleanRL's network and settings. Needs PyTorch and envserver[atari].
+"""PPO on Atari in one file, in the style of CleanRL. Needs PyTorch and envserver[atari].
 
     python examples/ppo_atari.py --env ALE/Breakout-v5 --device cuda
 

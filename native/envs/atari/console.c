@@ -146,8 +146,9 @@ static bool video_is_sound(const video *v, const television *tv) {
     for (int reg = 0; reg < TIA_ADDRESSES; reg++)
         if (v->reg[reg] & ~tia_write_rules[reg].bits)
             return false;
-    bool in_window =
-        v->line >= v->top && v->line < tv->first_line + tv->height && v->x >= 0 && v->x <= WIDTH;
+    if (v->line < 0 || v->line >= tv->first_line + tv->height)
+        return false;
+    bool in_window = v->line >= v->top && v->x >= 0 && v->x <= WIDTH;
     return (v->top == 0 || v->top == tv->first_line) && v->phase <= BELOW_WINDOW &&
            (v->phase == IN_WINDOW ? in_window : v->x == 0) && v->stars <= 4 &&
            (v->reflected | v->bar | v->next_bar | v->colourless) <= 1 &&

@@ -30,8 +30,8 @@
     X(BPL, BRANCH) X(BMI, BRANCH) X(BVC, BRANCH) X(BVS, BRANCH) X(BCC, BRANCH) X(BCS, BRANCH)      \
     X(BNE, BRANCH) X(BEQ, BRANCH)                                                                  \
     X(PHA, STACK) X(PHP, STACK) X(PLA, STACK) X(PLP, STACK) X(RTS, STACK) X(JMP, JUMP)             \
-    X(JSR, JUMP) X(JMP, VECTOR) X(LDA, TIA_ABY) \
-    X(LDA, INPUT) X(LDX, INPUT) X(LDY, INPUT) X(AND, INPUT) X(ORA, INPUT) X(BIT, INPUT) X(CMP, INPUT)                                                                                   \
+    X(JSR, JUMP) X(JMP, VECTOR) X(LDA, TIA_ABY) X(LDA, INPUT) X(LDX, INPUT) X(LDY, INPUT)          \
+    X(AND, INPUT) X(ORA, INPUT) X(BIT, INPUT) X(CMP, INPUT)                                        \
     X(LDA, TIMER_LOOP) X(LDX, TIMER_LOOP) X(LDY, TIMER_LOOP) X(BIT, TIMER_LOOP)                    \
     X(DEX, COUNT_LOOP) X(DEY, COUNT_LOOP) X(SBC, DIVIDE_LOOP)
 

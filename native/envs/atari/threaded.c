@@ -63,14 +63,14 @@ __attribute__((noinline)) static const handler *interpret(board *b) {
     NEXT;
     SINGLES(CODE1) PAIRS(CODE2) TRIPLES(CODE3) QUADS(CODE4)
 leave:
-        // clang-format on
-        b->m.cpu.pc = (uint16_t)program_counter(&c);
+    b->m.cpu.pc = (uint16_t)program_counter(&c);
     b->m.r = c.r;
     b->next_event = c.next_event;
     b->last_access = c.last_access;
     b->time = c.time;
     return NULL;
 }
+// clang-format on
 
 const handler *cpu_handlers(void) { return interpret(NULL); }
 
