@@ -88,7 +88,11 @@ public:
     }
 
     Library(const Library &) = delete;
-    ~Library() { std::free(library.old_state); }
+    ~Library() {
+        if (definition->teardown && library.shared)
+            definition->teardown(library.shared);
+        std::free(library.old_state);
+    }
 
     nb::list options() const {
         static const char *const kinds[] = {"number", "integer", "string", "arrays"};

@@ -240,6 +240,9 @@ typedef struct es_definition {
     /* With plain_state: the state has just come from a client, who may have forged it. Say what is
      * wrong with it unless every other hook is safe on it; the old state is then put back. */
     const char *(*check_state)(const es_env *env);
+    /* Frees what setup made, once the envs are closed. It matters under workers=0, where the
+     * process outlives the pool. */
+    void (*teardown)(void *shared);
 
     es_spec spec; /* Last, so that both it and the hooks can grow. */
 } es_definition;

@@ -1,6 +1,7 @@
 """Ids, ROMs, and what every built-in env offers."""
 
 import ast
+import gc
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import ale_py
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 import envserver
@@ -141,3 +143,14 @@ def test_without_ale_py_the_error_says_what_to_install(monkeypatch):
     assert "ALE/Pong-v5" not in registry.names()
     with pytest.raises(InvalidRequest, match=r"pip install 'envserver\[atari\]'"):
         registry.find("ALE/Pong-v5")
+
+
+def test_a_pool_in_the_trainers_process_gives_its_memory_back(embedded):
+    def resident_after(pools):
+        for _ in range(pools):
+            embedded.open("ALE/Crossbow-v5", 1, workers=0).close()
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    before = resident_after(10)
+    assert resident_after(30) - before < 30 * 150_000  # Its decoded ROM alone is 280 kB.

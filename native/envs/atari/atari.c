@@ -97,18 +97,23 @@ static const char *setup(const es_value *options, es_spec *spec, void **shared) 
     const char *error = check_options(options, r);
     if (error)
         return error;
-    char *memory = calloc(1, sizeof(arcade) + _Alignof(arcade)); /* Unused pages cost nothing. */
-    if (!memory)
+    arcade *a = aligned_alloc(_Alignof(arcade), sizeof *a);
+    if (!a)
         return "there is not enough memory";
-    arcade *a = (arcade *)(memory + -(uintptr_t)memory % _Alignof(arcade));
+    memset(a, 0, offsetof(arcade, camera.canvases)); /* Pages that stay untouched cost nothing. */
     if ((error = open_title(&a->title, options, r, es_pick_width()))) {
-        free(memory);
+        free(a);
         return error;
     }
     read_options(a, options);
     describe(a, options, spec);
     *shared = a;
     return NULL;
+}
+
+static void teardown(void *shared) {
+    title_close(&((arcade *)shared)->title);
+    free(shared);
 }
 
 /* Not zeroed: most of a player is room for pixels, which few games ever touch. */
@@ -197,5 +202,6 @@ ES_EXPORT(
         .render_width = WIDTH, .plain_seeds = true, .keeps_score = true,
     },
     .setup = setup, .init = init, .close = close_env, .reset = player_reset, .step = player_step,
-    .get = get, .put = put, .render = render, .save = player_save, .load = player_load);
+    .get = get, .put = put, .render = render, .save = player_save, .load = player_load,
+    .teardown = teardown);
 // clang-format on

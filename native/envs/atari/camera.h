@@ -23,7 +23,7 @@ typedef struct exposure {
     bool drawn;
 } exposure;
 
-/* `c` is zeroed. */
+/* `c` is zeroed, up to its canvases. */
 void camera_prepare(camera *c, const display *d, bool grey, int height, int width);
 void camera_shoot(camera *c, const exposure *exposures, int count, uint8_t *frame);
 /* The screen as it is, in RGB. */

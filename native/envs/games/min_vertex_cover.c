@@ -188,5 +188,6 @@ ES_EXPORT(.name = "MinVertexCover-v0", .summary = "Cover every edge of a graph w
                        .help = "Chooses the generated graphs"},
                       {"graphs", ES_ARRAYS, .dtype = ES_INT64,
                        .help = "Your own (E, 2) edge arrays, in place of generated graphs"}},
-          .setup = setup, .init = init, .reset = reset, .step = step, .mask = mask, .get = get,
-          .put = put, .render = render, .plain_state = true, .check_state = check_state);
+          .setup = setup, .teardown = free, .init = init, .reset = reset, .step = step,
+          .mask = mask, .get = get, .put = put, .render = render, .plain_state = true,
+          .check_state = check_state);
