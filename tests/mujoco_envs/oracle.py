@@ -29,8 +29,7 @@ mujoco.set_mju_user_warning(lambda text: None)  # It would write a log file.
 
 def converge(env):
     option = env.model.opt
-    option.solver, option.tolerance, option.ls_tolerance = mujoco.mjtSolver.mjSOL_NEWTON, 0, 1e-6
-    option.iterations = option.ls_iterations = 100
+    option.solver, option.tolerance, option.iterations = mujoco.mjtSolver.mjSOL_NEWTON, 1e-15, 100
 
 
 def gymnasium_env(name, converged=True, **options):

@@ -159,6 +159,21 @@ def test_a_foot_that_has_passed_through_the_torso(client):
         assert_close(oracle.step_errors(pool, env, states, np.zeros((1, 3), np.float32)))
 
 
+def test_a_foot_that_lies_along_the_torso(client):
+    """Capsules that are parallel within 1e-4 have two contacts."""
+    rng = np.random.default_rng(0)
+    states = np.zeros((200, 12))
+    states[:, 1:5] = rng.uniform(-0.15, 0.15, (200, 4)) + np.array([1, 0, -1.71, -2.2])
+    states[:, 5] = -1.5 * np.pi - states[:, 3] - states[:, 4] + rng.uniform(-2e-4, 2e-4, 200)
+    env, doubled = oracle.gymnasium_env("Hopper-v5"), 0
+    for state in states:
+        oracle.place(env, state)
+        doubled += env.data.contact.geom.tolist().count([1, 4]) == 2
+    assert doubled > 30
+    with client.open("Hopper-v5", 200, autoreset="next_step", workers=0) as pool:
+        assert_close(oracle.step_errors(pool, env, states, np.zeros((200, 3), np.float32)))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", oracle.IDS)

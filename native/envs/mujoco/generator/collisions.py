@@ -39,6 +39,7 @@ from .tree import WORLD, Tree
 
 UP = IDENTITY[2]
 _CROSSING = 1e-13  # Segments that are closer than this are apart only by rounding.
+_PARALLEL = 1e-8  # MuJoCo's bound on the squared sine of the angle between two capsules.
 Pair = tuple[int, int]
 
 
@@ -211,34 +212,61 @@ def write_pairs(program: Program, scene: Scene, pairs: list[Pair]) -> None:
     pair = program.constants("pair", rows, "i")
 
     first, second = (scene.capsules.row(f"pair_geom_{side}[i]") for side in "ab")
-    on_a, on_b = _closest_points(first, pair["half_a"], second, pair["half_b"])
-    apart = subtract(on_b, on_a)
-    distance = length(apart) - pair["radii"]
-    gap = distance - pair["margin"]
+    segments = _Segments(first, pair["half_a"], second, pair["half_b"])
+    closest = segments.closest()
+    gap = length(segments.between(*closest)) - pair["radii"] - pair["margin"]
     program.kernel("pair_gap", "int i").returns(gap)
 
+    # Parallel capsules have two contacts, one for each `end`. Others have the same one for both.
+    skew, at_end = 1 - segments.cosine * segments.cosine, segments.at_end(expression("splat(end)"))
+    s, t = (if_below(skew, _PARALLEL, x, y) for x, y in zip(at_end, closest, strict=True))
+    program.kernel("pair_is_parallel", "int i").returns(if_below(skew, _PARALLEL, 1.0, 0.0))
+
     # Where the axes cross, as a planar model's can, the way out is across both.
+    apart = segments.between(s, t)
     away = zip(direction(cross(first[3:], second[3:])), direction(apart), strict=True)
     normal = [if_below(length(apart), _CROSSING, across, along) for across, along in away]
-    point = add(on_a, scale(pair["radius_a"] + distance * 0.5, normal))
+    distance = length(apart) - pair["radii"]
+    point = add(first[:3], scale(s, first[3:]), scale(pair["radius_a"] + distance * 0.5, normal))
     push = wrench_at(point, normal)  # On b, and its opposite on a.
     moving_a, moving_b = (scene.velocities.row(f"geom_link[pair_geom_{side}[i]]") for side in "ab")
-    kernel = program.kernel("touch_pair", "int i, real *push, row *out")
+    velocity = dot(push, subtract(moving_b, moving_a))
+    kernel = program.kernel("touch_pair", "int i, int end, real *push, row *out")
     kernel.assign_array("push", push)
-    set_row(kernel, "(*out)", pair, gap, dot(push, subtract(moving_b, moving_a)))
+    set_row(kernel, "(*out)", pair, distance - pair["margin"], velocity)
 
     _write_jacobian(program, scene, pairs)
     _write_travel(program, scene)
 
 
-def _closest_points(a: Vector, half_a: Scalar, b: Vector, half_b: Scalar) -> tuple[Vector, Vector]:
-    """Of two segments: solve for the lines, then clamp each end in turn."""
-    apart, cosine = subtract(b[:3], a[:3]), dot(a[3:], b[3:])
-    along_a, along_b = dot(a[3:], apart), dot(b[3:], apart)
-    s = (along_a - cosine * along_b) / greatest(1 - cosine * cosine, TINY)
-    t = clamp(cosine * clamp(s, -half_a, half_a) - along_b, -half_b, half_b)
-    s = clamp(along_a + cosine * t, -half_a, half_a)
-    return add(a[:3], scale(s, a[3:])), add(b[:3], scale(t, b[3:]))
+class _Segments:
+    """The axes of two capsules. A point is at s along the first, or at t along the second."""
+
+    def __init__(self, a: Vector, half_a: Scalar, b: Vector, half_b: Scalar) -> None:
+        self._axis_a, self._half_a, self._axis_b, self._half_b = a[3:], half_a, b[3:], half_b
+        self._apart = subtract(b[:3], a[:3])
+        self._along_a, self._along_b = dot(a[3:], self._apart), dot(b[3:], self._apart)
+        self.cosine = dot(a[3:], b[3:])
+
+    def between(self, s: Scalar, t: Scalar) -> Vector:
+        return add(self._apart, scale(t, self._axis_b), scale(-s, self._axis_a))
+
+    def closest(self) -> tuple[Scalar, Scalar]:
+        """Solve for the lines, then clamp to each segment in turn."""
+        skew = greatest(1 - self.cosine * self.cosine, TINY)
+        s = (self._along_a - self.cosine * self._along_b) / skew
+        return self._nearest_from(clamp(s, -self._half_a, self._half_a))
+
+    def at_end(self, end: Scalar) -> tuple[Scalar, Scalar]:
+        """One end, 1 or -1, of the stretch along which they lie side by side."""
+        return self._nearest_from(end * self._half_a)
+
+    def _nearest_from(self, s: Scalar) -> tuple[Scalar, Scalar]:
+        """The second's nearest point to s. If that is an end, s moves to be nearest to it."""
+        on_line = self.cosine * s - self._along_b
+        t = clamp(on_line, -self._half_b, self._half_b)
+        moved = clamp(self._along_a + self.cosine * t, -self._half_a, self._half_a)
+        return if_below(magnitude(on_line), self._half_b, s, moved), t
 
 
 def _moving(scene: Scene, geom: int) -> set[int]:

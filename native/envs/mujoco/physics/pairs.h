@@ -35,13 +35,14 @@ static pair_contact *open_pair_contact(workspace *w) {
     return c;
 }
 
-/* Gives each lane in `waiting` a contact at pair i, in its first free row. */
-static void add_pair_contact(workspace *w, int i, mask waiting) {
+/* Gives each lane in `waiting` the contact at one end of pair i, in its first free row. */
+static void add_pair_contact(workspace *w, int i, int end, mask waiting) {
     const int a = pair_geom_a[i], b = pair_geom_b[i];
     real push[6];
     row found;
-    touch_pair(w, i, push, &found);
-    for (int n = 0; n < PAIRS && any(waiting); n++) {
+    touch_pair(w, i, end, push, &found);
+    waiting &= found.weight > 0;
+    for (int n = 0; n < PAIR_ROWS && any(waiting); n++) {
         pair_contact *c = n < w->pair_count ? &w->pairs[n] : open_pair_contact(w);
         mask here = waiting & (c->row.weight == 0);
         waiting &= ~here;
@@ -58,6 +59,7 @@ static void add_pair_contact(workspace *w, int i, mask waiting) {
             c->signs[j] = choose(here, sign, c->signs[j]);
         }
     }
+    w->unsolved |= waiting;
 }
 
 /* A pair is measured again only once its geoms have travelled far enough to close its gap. */
@@ -76,8 +78,12 @@ static void find_pair_contacts(workspace *w) {
         w->clear_until[i] = travel_of_pair(w, i) + gaps[i] - CLEARANCE_ROUNDING;
         NOTE_IF(any(gaps[i] < 0), i, touching);
     }
-    EACH_PRESENT (i, touching)
-        add_pair_contact(w, i, gaps[i] < 0);
+    EACH_PRESENT (i, touching) {
+        add_pair_contact(w, i, 1, gaps[i] < 0);
+        mask twice = (gaps[i] < 0) & (pair_is_parallel(w, i) > 0);
+        if (any(twice))
+            add_pair_contact(w, i, -1, twice);
+    }
     for (int n = 0; n < w->pair_count; n++)
         find_jacobian(w, &w->pairs[n]);
 }
@@ -96,12 +102,12 @@ ES_INLINE real inner_product(const real *a, const real *b) {
  * shortfall that the rows have without them. The matrix is factored as L D L'. A slack row gets an
  * inverse pivot of zero, which takes it out of the system. */
 static void solve_pair_contacts(workspace *w) {
-    real inverse_pivots[PAIRS];
+    real inverse_pivots[PAIR_ROWS];
 #define L(i, j) w->pair_matrix[(i) * ((i) + 1) / 2 + (j)]
     for (int i = 0; i < w->pair_count; i++) {
         pair_contact *c = &w->pairs[i];
         reduce_jacobian(w, c);
-        real entries[PAIRS];
+        real entries[PAIR_ROWS];
         for (int j = 0; j < NV; j++)
             c->response[j] = c->net_force[j] * w->inverse_inertia[j];
         c->force = c->row.target - inner_product(c->response, w->net_force);

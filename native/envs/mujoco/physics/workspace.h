@@ -9,6 +9,9 @@
 #define FLOOR_ROWS 1
 #endif
 
+/* A lane with more contacts between bodies than this counts as diverged. */
+#define PAIR_ROWS (PAIRS < 32 ? 2 * PAIRS : 64)
+
 /* One direction in which a constraint can push; generator/constraints.py has the law. */
 typedef struct row {
     real weight; /* Zero in lanes that do not have the constraint. */
@@ -72,8 +75,8 @@ typedef struct workspace {
     real geom_before[NGEOM][6], travel[NGEOM];
     real clear_until[PAIRS]; /* A pair is apart until its geoms' travels add up to this. */
     int pair_count, pairs_used;
-    pair_contact pairs[PAIRS];
-    real pair_matrix[PAIRS * (PAIRS + 1) / 2];
+    pair_contact pairs[PAIR_ROWS];
+    real pair_matrix[PAIR_ROWS * (PAIR_ROWS + 1) / 2];
 #endif
 } workspace;
 
