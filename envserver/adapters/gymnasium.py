@@ -10,6 +10,7 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
+from envserver._native.unbatch import RowSpreader
 from envserver.client import addresses, sources
 from envserver.client.client import Client, connect_beside
 from envserver.pool import arguments, infos, spaces
@@ -89,6 +90,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.pool = pool
         self._client = client
         self._same_step = pool.plan.autoreset == "same_step"
+        self._spreader = RowSpreader()
         self.num_envs = pool.num_envs
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
@@ -212,7 +214,10 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             masks[ended.rows] = self.pool.to_host(ended.mask)
             final_info |= {"action_mask": masks, "_action_mask": which.copy()}
         info: _Info = {"final_info": final_info, "_final_info": which}
-        if ended.obs is not None:
+        if type(obs := ended.obs) is np.ndarray and obs.ndim > 1 and obs.dtype != object:
+            info["final_obs"] = self._spreader.spread(obs, ended.rows, self.num_envs)
+            info["_final_obs"] = which.copy()
+        elif obs is not None:
             final_obs = np.empty(self.num_envs, object)
             final_obs[ended.rows] = _each_row(ended.obs, self.pool.plan.spec.observation)
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -19,12 +19,12 @@ except ModuleNotFoundError as error:
     error.add_note("envserver.adapters.sb3 needs Stable-Baselines3: pip install 'envserver[sb3]'")
     raise
 
+from envserver._native.unbatch import DictMaker
 from envserver.actors import rows
 from envserver.client import addresses, sources
 from envserver.client.client import Client, connect_beside
 from envserver.pool import arguments
-from envserver.pool.batch import Batch
-from envserver.pool.infos import one_env
+from envserver.pool.batch import Batch, Ended
 from envserver.pool.pool import Pool
 from envserver.protocol import text, values
 from envserver.protocol.errors import CallOrderError, InvalidRequest
@@ -33,8 +33,10 @@ from envserver.worker.hosts.gymnasium.making import make_registered
 
 _FIXED = ("autoreset", "batch_size", "buffers", "copy", "device", "staging")
 _MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.
+_CUT = "TimeLimit.truncated"
 
 _Info = dict[str, Any]
+_Column = tuple[Any, Any, NDArray[np.bool_] | None]  # As DictMaker takes it.
 _Wrapper = Callable[..., gymnasium.Env[Any, Any]]
 
 
@@ -121,7 +123,8 @@ class PoolVecEnv(VecEnv):
         self._info_masks = bool(traits and values.unpack(traits.description)["offers_masks"])
         self._allow_early_resets = allow_early_resets
         self._info_keywords = tuple(info_keywords)
-        self._current_infos: list[_Info] = []  # Those that go with `_obs`.
+        self._dicts, self._never = DictMaker(), [False] * pool.num_envs
+        self._info: _Info = {}  # The batched one that goes with `_obs`.
         self._obs: Any = None
         self._start = time.time()
         super().__init__(
@@ -150,10 +153,10 @@ class PoolVecEnv(VecEnv):
             own = next(filter(None, self._options))  # A C env refuses it, by name.
             options = {EACH_ENV_OPTION: self._options} if self._python else own
         batch = self.pool.reset(self._seeds[0], options=options)
-        infos = self._each_info(batch)
         self._reset_seeds()
         self._reset_options()
-        self.reset_infos, self._current_infos = infos, infos.copy()
+        self._info = batch.info or {}
+        self.reset_infos = self._dicts.make(_columns(self._info, self.num_envs), self.num_envs)
         self._obs = self._shaped(batch.obs)
         return self._obs
 
@@ -163,12 +166,12 @@ class PoolVecEnv(VecEnv):
     def step_wait(self) -> tuple[Any, NDArray[np.float32], NDArray[np.bool_], list[_Info]]:
         batch = self.pool.recv(0)
         dones = batch.terminated | batch.truncated
-        self._current_infos = self._each_info(batch)
-        infos = self._current_infos.copy()
-        for env, info in self._endings(batch):
-            self.reset_infos[env], infos[env] = infos[env], info
-        for info, cut in zip(infos, (batch.truncated & ~batch.terminated).tolist(), strict=True):
-            info["TimeLimit.truncated"] = cut
+        self._info = batch.info or {}
+        columns = [*_columns(self._info, self.num_envs), (_CUT, self._never, ~dones)]
+        infos, reset_infos = self._dicts.make(columns, self.num_envs), self.reset_infos
+        if len(batch.ended.rows) or batch.restarted is not None:
+            for env, info in zip(*self._endings(batch), strict=True):
+                reset_infos[env], infos[env] = infos[env], info
         self._obs = self._shaped(batch.obs)
         return self._obs, batch.reward, dones, infos
 
@@ -179,14 +182,14 @@ class PoolVecEnv(VecEnv):
         if self.pool.plan.shows_mask or not self._python:
             return self.pool.action_masks()
         masks = np.ones((self.num_envs, self.pool.plan.spec.mask_size), bool)
-        for env, info in enumerate(self._current_infos):
-            if (mask := info.get("action_mask")) is not None:
+        for env in np.flatnonzero(self._info.get("_action_mask", False)):
+            if (mask := self._info["action_mask"][env]) is not None:
                 masks[env] = np.hstack(mask) if isinstance(mask, tuple | list) else np.ravel(mask)
         return masks
 
     def has_attr(self, attr_name: str) -> bool:
         if attr_name == "action_masks":
-            self._info_masks |= any("action_mask" in info for info in self._current_infos)
+            self._info_masks |= "action_mask" in self._info
             return self._own_masks or self._info_masks or self.pool.plan.shows_mask
         if self._python:
             return self._env_has(attr_name)
@@ -231,28 +234,36 @@ class PoolVecEnv(VecEnv):
             self._writer.close()
         self._client.close()
 
-    def _endings(self, batch: Batch) -> Iterator[tuple[int, _Info]]:
-        """Each env whose episode is over, with the info of its last step."""
-        ended = batch.ended
-        final_obs, seconds = self._shaped(ended.obs), round(time.time() - self._start, 6)
-        scores = zip(
-            ended.rows.tolist(), ended.returns.tolist(), ended.lengths.tolist(), strict=True
-        )
-        for row, (env, total, length) in enumerate(scores):
-            info = one_env(ended.info, row) if ended.info else {}
-            if final_obs is not None:
-                info["terminal_observation"] = rows.take(final_obs, row)
-            # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
-            unseen = "episode" not in info and length == self.pool.plan.max_episode_steps
-            goes_on = ended.game_over is not None and not ended.game_over[row]
-            if not (self._own_monitor or goes_on) or (unseen and not ended.terminated[row]):
-                info["episode"] = {"r": round(total, 6), "l": length, "t": seconds}
+    def _endings(self, batch: Batch) -> tuple[list[int], list[_Info]]:
+        """The envs whose episodes are over, and the info of each one's last step."""
+        ended, envs = batch.ended, batch.ended.rows.tolist()
+        columns = _columns(ended.info or {}, len(envs))
+        if (final_obs := self._shaped(ended.obs)) is not None:
+            if not isinstance(final_obs, np.ndarray):
+                final_obs = [rows.take(final_obs, row) for row in range(len(envs))]
+            columns.append(("terminal_observation", final_obs, None))
+        seconds = round(time.time() - self._start, 6)
+        if (scored := self._scored(ended)) is None or scored.any():
+            columns.append(("episode", _episodes(ended, seconds), scored))
+        columns.append((_CUT, (~ended.terminated).tolist(), None))
+        infos = DictMaker().make(columns, len(envs))
+        for info in infos if self._writer or self._info_keywords else ():
             if "episode" in info:
                 self._log_episode(info, seconds)
-            yield env, info
         for env in () if batch.restarted is None else np.flatnonzero(batch.restarted).tolist():
             # Bootstrapping from the last state seen keeps a crash from looking like a defeat.
-            yield env, {"restarted": True, "terminal_observation": rows.take(self._obs, env)}
+            last_seen = rows.take(self._obs, env)
+            envs.append(env)
+            infos.append({"restarted": True, "terminal_observation": last_seen, _CUT: True})
+        return envs, infos
+
+    def _scored(self, ended: Ended) -> NDArray[np.bool_] | None:
+        """The endings that get the pool's score; None for all."""
+        if not self._own_monitor:
+            return ended.game_over  # type: ignore[no-any-return]
+        # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
+        cut: NDArray[np.bool_] = ended.lengths == self.pool.plan.max_episode_steps
+        return cut & ~(ended.terminated | ended.info.get("_episode", False))
 
     def _log_episode(self, info: _Info, seconds: float) -> None:
         episode = info["episode"]
@@ -266,11 +277,6 @@ class PoolVecEnv(VecEnv):
             row = {name: episode[name] for name in ("r", "l", *self._info_keywords)}
             self._writer.write_row(row | {"t": seconds})
 
-    def _each_info(self, batch: Batch) -> list[_Info]:
-        if batch.info:
-            return [one_env(batch.info, env) for env in range(self.num_envs)]
-        return [{} for _ in range(self.num_envs)]
-
     def _shaped(self, obs: Any) -> Any:
         return _fit(self.observation_space, obs) if self._reshapes and obs is not None else obs
 
@@ -280,6 +286,25 @@ class PoolVecEnv(VecEnv):
 
     def _env_has(self, name: str) -> bool:
         return self._python and self.pool.has_attr(name, [0])[0]
+
+
+def _columns(info: _Info, count: int) -> list[_Column]:
+    """A batched info of `count` rows."""
+    columns: list[_Column] = []
+    for key, column in info.items():
+        if (present := info.get(f"_{key}")) is not None:
+            if isinstance(column, dict):
+                column = DictMaker().make(_columns(column, count), count)
+            columns.append((key, column, present))
+    return columns
+
+
+def _episodes(ended: Ended, seconds: float) -> list[_Info]:
+    """As a Monitor has them. Python's rounding is slow, and NumPy's is not quite the same."""
+    return [
+        {"r": total if total.is_integer() else round(total, 6), "l": length, "t": seconds}
+        for total, length in zip(ended.returns.tolist(), ended.lengths.tolist(), strict=True)
+    ]
 
 
 def _read_monitor_kwargs(given: Mapping[str, Any]) -> _Info:

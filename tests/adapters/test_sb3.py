@@ -86,6 +86,26 @@ def test_a_python_env_gives_what_sb3s_own_function_gives(make, name, keywords):
     assert is_masking_supported(ours) == (name == "Taxi-v4")
 
 
+def test_a_c_envs_declared_infos_reach_each_envs_dict(make):
+    envs = make(fixture_env("informer"), 2, seed=5, workers=0)
+    envs.reset()
+    for _ in range(4):  # Nothing is kept, so the dicts are used again.
+        for t in (1, 2):
+            assert loose(envs.step(np.array([0, 1]))[3]) == [
+                {"doubled": [t, t], "seed": 5 + i, "action": i, "TimeLimit.truncated": False}
+                for i in (0, 1)
+            ]
+        assert loose(envs.step(np.array([0, 1]))[3][1]) == {
+            "doubled": [3, 3],
+            "seed": 6,
+            "action": 1,
+            "TimeLimit.truncated": False,
+            "terminal_observation": [3],
+            "episode": {"r": 7, "l": 3},
+        }
+        assert loose(envs.reset_infos) == [{"doubled": [0, 0], "seed": seed} for seed in (5, 6)]
+
+
 def test_reset_options_go_to_their_own_envs_once(make):
     ours = make("gym:CartPole-v1", 3, seed=1, workers=1)
     theirs = env_util.make_vec_env("CartPole-v1", 3, seed=1)
