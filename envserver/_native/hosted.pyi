@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 class Hosted:
@@ -5,7 +6,7 @@ class Hosted:
     def declared(self) -> dict[str, Any]: ...
     def configure(
         self,
-        kwargs: dict[str, float],
+        kwargs: Mapping[str, tuple[float, str, tuple[float, ...]]],
         agents: int,
         observation_size: int,
         action_size: int,

@@ -14,7 +14,7 @@ def build(
         typer.Argument(
             exists=True,
             dir_okay=False,
-            help="The env's source or PufferLib binding, then any more sources, objects, archives.",
+            help="The env's source, or its PufferLib binding.c or header; then any more inputs.",
         ),
     ],
     output: Annotated[

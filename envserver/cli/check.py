@@ -8,7 +8,7 @@ import typer
 from envserver.cli._env_options import EnvOptions, read_options
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import Source
+from envserver.protocol.spec import ENV_FILES, Source
 
 _COLOURS = {"ok": "green", "note": "yellow", "FAULT": "red"}
 
@@ -36,13 +36,13 @@ def check(
 
 def _find_source(env: str, options: bytes) -> Source:
     from envserver.envs import registry
-    from envserver.toolchain.compiler import cached_library
+    from envserver.toolchain.compiler import library_at
 
-    if not env.endswith((".c", ".so")):
+    if not env.endswith(ENV_FILES):
         if source := registry.find(env, options):
             return source
         raise text.unknown("env", env, registry.names(), "For your own, give its .c or .so file.")
     path = Path(env).expanduser().absolute()
     if not path.is_file():
         raise InvalidRequest(f"there is no file {str(path)!r}")
-    return Source("c", str(cached_library(path) if path.suffix == ".c" else path))
+    return Source("c", str(library_at(path)))

@@ -13,7 +13,7 @@ import gymnasium
 
 from envserver.protocol import pickles
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import Source
+from envserver.protocol.spec import ENV_FILES, Source
 
 Factory = Callable[..., Any]
 Env = str | os.PathLike[str] | Factory | Sequence[Factory]
@@ -49,13 +49,13 @@ def functions(env: Env) -> list[Factory]:
 
 
 def _named_source(name: str, in_process: bool) -> Source | None:
-    if name.endswith((".c", ".so")):
+    if name.endswith(ENV_FILES):
         path = Path(name).expanduser().absolute()
         if not path.is_file():
             raise InvalidRequest(f"there is no file {str(path)!r}")
-        from envserver.toolchain.compiler import cached_library
+        from envserver.toolchain.compiler import library_at
 
-        return Source("c", str(cached_library(path) if path.suffix == ".c" else path))
+        return Source("c", str(library_at(path)))
     if name.startswith("gym:"):
         surroundings = ((), ()) if in_process else (_search_path(), _registry())
         return Source("gym", name.removeprefix("gym:"), (), *surroundings)

@@ -21,6 +21,9 @@ MAX_MASK_SIZE = 1 << 24
 VECTOR_OPTION = "envserver.make_vec"
 EACH_ENV_OPTION = "envserver-each-env"  # In the SB3 adapter's reset options: a list, by env id.
 
+# How an env's path ends. A .h is PufferLib 5.0's; the last two are refused by their version.
+ENV_FILES = (".c", ".so", ".h", ".cu", ".pyx")
+
 NOT_HOSTED = "a PufferLib env offers its host no way to"
 
 ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {

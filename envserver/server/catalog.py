@@ -12,7 +12,7 @@ from envserver.envs import registry
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Open
-from envserver.protocol.spec import Source
+from envserver.protocol.spec import ENV_FILES, Source
 from envserver.toolchain import compiler
 
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
@@ -58,7 +58,7 @@ class Catalog:
             return builtin
         if gym_id := _GYM_ID.fullmatch(request.env):
             return Source("gym", gym_id[1])
-        if request.source or request.env.endswith((".c", ".so")) or ":" in request.env:
+        if request.source or request.env.endswith(ENV_FILES) or ":" in request.env:
             raise InvalidRequest(f"cannot open {request.env!r:.200}: {_ONLY_EMBEDDED}")
         raise text.unknown("env", request.env, self.names, "For a Gymnasium env, write gym:ID.")
 
@@ -66,11 +66,11 @@ class Catalog:
 def _read_entry(entry: str) -> tuple[str, Source]:
     named = _NAMED.fullmatch(entry)
     name, target = named.groups() if named else ("", entry)
-    if target.endswith((".c", ".so")):
+    if target.endswith(ENV_FILES):
         path = Path(target).expanduser().absolute()
         if not path.is_file():
             raise InvalidRequest(f"--env: there is no file {str(path)!r}")
-        library = compiler.cached_library(path) if path.suffix == ".c" else path
+        library = compiler.library_at(path)
         return name or compiler.default_name(path), Source("c", str(library))
     if not _FACTORY.fullmatch(target):
         raise InvalidRequest(f"--env {entry!r}: give [NAME=]FILE.c, FILE.so or MODULE:FACTORY")

@@ -44,15 +44,15 @@ def build(
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".build-") as directory:
             built = Path(directory, "env.so").absolute()
-            if pufferlib.is_binding(_read(source)):
-                main, kind, hint = built.with_suffix(".i"), pufferlib.FLAGS, pufferlib.LINK_HINT
+            if version := pufferlib.version_of(source, _read(source)):
+                main, kind = built.with_suffix(".i"), pufferlib.FLAGS
                 flags = pufferlib.search_flags(NATIVE_DIRECTORY, flags, inputs)
                 main.write_bytes(expanded := _preprocess(source, flags))
                 pufferlib.require_real_headers(expanded, [*inputs, *flags])
             else:
-                main, kind, hint, flags = source, _OWN_FLAGS, "", [_OWN_INCLUDE, *flags]
+                main, kind, flags = source, _OWN_FLAGS, [_OWN_INCLUDE, *flags]
             arguments = [*kind, *_LINK_FLAGS, "-o", str(built), str(main), *inputs, *flags, "-lm"]
-            warnings = _run(source, arguments, hint).stderr
+            warnings = _run(source, arguments, version).stderr
             with built.open("rb") as file:
                 os.fsync(file.fileno())
             built.replace(output)
@@ -77,6 +77,11 @@ def cached_library(source: Path) -> Path:
     return cached
 
 
+def library_at(path: Path) -> Path:
+    """The library itself, or the one that is built from a source."""
+    return path if path.suffix == ".so" else cached_library(path)
+
+
 def default_name(source: Path) -> str:
     """PufferLib calls every env's source binding.c, in a directory that has the env's name."""
     return source.resolve().parent.name if source.stem == "binding" else source.stem
@@ -94,7 +99,7 @@ def imported_names(path: Path) -> set[str]:
 def _key(source: Path) -> str:
     version = _run(source, ["--version"]).stdout, platform.machine(), platform.libc_ver()
     settings = _compiler(), _FLAGS, _OWN_FLAGS, _LINK_FLAGS, pufferlib.FLAGS
-    hosted = pufferlib.is_binding(_read(source))
+    hosted = pufferlib.version_of(source, _read(source))
     flags = pufferlib.search_flags(NATIVE_DIRECTORY) if hosted else [_OWN_INCLUDE]
     contents = repr((version, settings)).encode() + _preprocess(source, flags)
     return hashlib.sha256(contents).hexdigest()[:32]
@@ -103,16 +108,20 @@ def _key(source: Path) -> str:
 def _preprocess(source: Path, flags: Sequence[str]) -> bytes:
     text = _read(source)
     arguments = ["-E", "-fno-working-directory", *_NO_CLOCK, *flags]
-    if not pufferlib.is_binding(text):
+    if not (version := pufferlib.version_of(source, text)):
         return _run(source, [*arguments, str(source)]).stdout
     with tempfile.TemporaryDirectory() as directory:
         # Deep enough that a relative include finds nothing beside the copy.
         copy = Path(directory, "a", "b", "c", "binding.c")
         copy.parent.mkdir(parents=True)
-        copy.write_bytes(pufferlib.redirect(text, source, default_name(source)))
-        arguments += [*pufferlib.FLAGS, "-iquote", str(source.parent)]
-        expanded = _run(source, [*arguments, str(copy)]).stdout
-    return pufferlib.mark_restarts(expanded.replace(os.fsencode(copy), b"binding.c"), source)
+        copy.write_bytes(pufferlib.redirect(text, source, default_name(source), version))
+        arguments += [*pufferlib.FLAGS, *pufferlib.own_flags(source, version), str(copy)]
+        expanded = _run(source, arguments, version).stdout
+        if learnt := pufferlib.learnt_flags(expanded, source, version):
+            expanded = _run(source, [*arguments, *learnt], version).stdout
+    return pufferlib.mark_restarts(
+        expanded.replace(os.fsencode(copy), b"binding.c"), source, version
+    )
 
 
 def _read(source: Path) -> bytes:
@@ -130,7 +139,7 @@ def _compiler() -> list[str]:
 
 
 def _run(
-    source: Path, arguments: Sequence[str], link_hint: str = ""
+    source: Path, arguments: Sequence[str], pufferlib_version: int | None = None
 ) -> "subprocess.CompletedProcess[bytes]":
     command = [*_compiler(), *_FLAGS, *arguments]
     try:
@@ -141,6 +150,7 @@ def _run(
         ) from None
     if result.returncode:
         errors = result.stderr.decode(errors="replace").rstrip()
-        hint = f"\n{link_hint}" if link_hint and "undefined reference" in errors else ""
-        raise InvalidRequest(f"{source} did not compile:\n{errors}{hint}")
+        if pufferlib_version:
+            errors += "\n" + pufferlib.hint(pufferlib_version, errors)
+        raise InvalidRequest(f"{source} did not compile:\n{errors}")
     return result

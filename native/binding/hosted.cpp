@@ -2,6 +2,7 @@
 #include "segment.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/tuple.h>
 
 #include <dlfcn.h>
 
@@ -16,6 +17,8 @@ namespace {
 
 class Hosted {
 public:
+    using Option = std::tuple<double, std::string, std::vector<double>>; // As options.py has it.
+
     explicit Hosted(const std::string &path) {
         void *handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL); // For the life of the process.
         void *found = handle ? dlsym(handle, "envserver_pufferlib") : nullptr;
@@ -39,24 +42,29 @@ public:
         out["action_dtype"] = env.action_dtype;
         out["observation_size"] = env.observation_size;
         out["action_sizes"] = std::vector(env.action_sizes, env.action_sizes + env.action_count);
-        out["has_mask"] = env.mask_size > 0;
+        out["has_mask"] = env.has_mask;
+        out["defaults"] = env.defaults ? env.defaults : "{}";
         return out;
     }
 
-    void configure(std::map<std::string, double> given, int32_t agents, int32_t observation_size,
+    void configure(std::map<std::string, Option> given, int32_t agents, int32_t observation_size,
                    int32_t action_size, double action_low, double action_high) {
         kwargs = std::move(given);
-        hosted.seed = kwargs.count("seed") ? int64_t(kwargs["seed"]) : 0;
+        hosted.seed = kwargs.count("seed") ? int64_t(std::get<0>(kwargs["seed"])) : 0;
         if (hosted.definition->contract == 3)
-            kwargs.emplace("seed", 0);
+            kwargs.emplace("seed", Option());
         if (hosted.definition->share)
-            kwargs.emplace("state", 0);
+            kwargs.emplace("state", Option());
         auto *items = static_cast<es_item *>(std::calloc(kwargs.size() + 1, sizeof(es_item)));
         if (!items)
             throw std::bad_alloc();
-        hosted.kwargs = {items, 0, int(kwargs.size())};
-        for (const auto &[key, value] : kwargs)
-            items[hosted.kwargs.size++] = {key.c_str(), value, nullptr};
+        hosted.kwargs = {items, 0, int(kwargs.size()), "env"};
+        for (auto &[key, option] : kwargs) {
+            auto &[value, text, list] = option;
+            items[hosted.kwargs.size++] = {
+                key.c_str(),     value, nullptr, text.c_str(), list.empty() ? nullptr : list.data(),
+                int(list.size())};
+        }
         hosted.agents = agents;
         hosted.observation_size = observation_size;
         hosted.action_size = action_size;
@@ -95,7 +103,7 @@ public:
 
 private:
     es_driver driver{};
-    std::map<std::string, double> kwargs;
+    std::map<std::string, Option> kwargs;
     std::vector<std::string> names;
     std::vector<const char *> values;
 };

@@ -1,4 +1,4 @@
-/* Dicts of numbers, as the env's side of both contracts keeps and reads them. */
+/* Dicts of numbers, as the env's side of every contract keeps and reads them. */
 #ifndef ES_DICT_H
 #define ES_DICT_H
 
@@ -31,7 +31,7 @@ static inline es_item *es_require(es_dict *dict, const char *key) {
     es_item *item = es_find(dict, key);
     if (item)
         return item;
-    stand_in = (es_item){key, es_host.missing(es_host.self, key), NULL};
+    stand_in = (es_item){.key = key, .value = es_host.missing(es_host.self, key)};
     return &stand_in;
 }
 
@@ -45,7 +45,7 @@ static inline es_item *es_place(es_dict *dict, const char *key) {
         dict->items = es_allocated(realloc(dict->items, (size_t)dict->capacity * sizeof *item));
     }
     item = &dict->items[dict->size++];
-    *item = (es_item){strcpy(es_allocated(malloc(strlen(key) + 1)), key), 0, NULL};
+    *item = (es_item){.key = strcpy(es_allocated(malloc(strlen(key) + 1)), key)};
     return item;
 }
 

@@ -1,4 +1,4 @@
-/* What a PufferLib env's library exports, once env_binding.h or vecenv.h has wrapped it. */
+/* What a PufferLib env's library exports, once the header for its version has wrapped it. */
 #ifndef ES_PUFFERLIB_H
 #define ES_PUFFERLIB_H
 
@@ -6,17 +6,21 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define ES_PUFFER_ABI_VERSION 1
+#define ES_PUFFER_ABI_VERSION 2
 
 typedef struct es_item {
     const char *key;
     double value;
     void *ptr;
+    const char *str; /* These three are 5.0's. A list has `len` values. */
+    double *values;
+    int len;
 } es_item;
 
 typedef struct es_dict {
     es_item *items;
     int size, capacity;
+    const char *name;
 } es_dict;
 
 /* Hears what an env does with the kwargs that it was given. */
@@ -37,18 +41,21 @@ typedef struct es_puffer_step {
     const float *actions;
     float *rewards;
     uint8_t *terminals;
-    uint8_t *restarted; /* Per env: c_step called c_reset. */
+    uint8_t *restarted;   /* Per env: c_step called c_reset. */
+    void *const *buffers; /* Those that the first env is bound to. */
 } es_puffer_step;
 
 /* Hooks that the env lacks are NULL. A returned dict is valid until the next call. */
 typedef struct es_puffer_definition {
     uint32_t abi_version;
-    int32_t contract; /* 3 or 4. */
+    int32_t contract; /* PufferLib's major version: 3, 4 or 5. */
     const char *name;
+    const char *defaults; /* As toolchain/pufferlib_ini.py writes them, or NULL. */
     size_t env_bytes, log_floats;
     size_t item_bytes[ES_PUFFER_BUFFERS];
     const char *observation_dtype, *action_dtype; /* NumPy's names. */
-    int32_t observation_size, mask_size;          /* These and the next two: 4.0 only. */
+    int32_t observation_size, mask_size;          /* These and the next three: from 4.0 on. */
+    bool has_mask;
     int32_t action_count;
     const int *action_sizes;
     es_puffer_host *host; /* The host fills it in before any call. */

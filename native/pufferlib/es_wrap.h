@@ -1,4 +1,4 @@
-/* What both contracts do alike with an `Env`. ES_CONTRACT says which one is in use. */
+/* What the contracts do alike with an `Env`. ES_CONTRACT says which one is in use. */
 #ifndef ES_WRAP_H
 #define ES_WRAP_H
 
@@ -17,7 +17,11 @@
 /* `envserver build` has c_reset set this. */
 bool es_puffer_restarted;
 
+#if ES_CONTRACT < 5
 #define ES_FIELD(name) (((Env *)0)->name)
+#else
+#define ES_FIELD(name) (((Agent *)0)->name)
+#endif
 #define ES_DTYPE(name)                                                                             \
     _Generic(ES_FIELD(name)[0],                                                                    \
         float: "float32",                                                                          \
@@ -35,6 +39,7 @@ bool es_puffer_restarted;
         long long: "int64",                                                                        \
         unsigned long long: "uint64")
 
+#if ES_CONTRACT < 5
 static void es_bind(void *state, void *const *buffers) {
     Env *env = state;
     env->observations = buffers[ES_OBSERVATIONS];
@@ -73,6 +78,27 @@ static void es_step(const es_puffer_step *step) {
 
 static void es_reset(void *env) { c_reset(env); }
 static void es_close(void *env) { c_close(env); }
+#endif
+
+#if ES_CONTRACT > 3 && defined(MY_VEC_INIT)
+Env *my_vec_init(int *count, int *starts, int *counts, es_dict *vec_kwargs, es_dict *kwargs);
+static void *es_make_all(es_dict *kwargs, int32_t rows, int32_t *count) {
+    es_item items[] = {{"total_agents", rows},
+                       {"num_buffers", 1},
+                       {"num_threads", 1},
+                       {"num_policies", 1},
+                       {"hist_policy_percent", 0}};
+    const int size = sizeof items / sizeof *items;
+    int starts[2] = {0}, counts[2] = {0};
+    return my_vec_init(count, starts, counts, &(es_dict){items, size, size}, es_kwargs = kwargs);
+}
+#endif
+
+#if ES_CONTRACT > 3 && defined(MY_VEC_CLOSE)
+void my_vec_close(Env *envs);
+static void es_close_all(void *envs) { my_vec_close(envs); }
+#endif
+
 static float *es_log_of(void *env) { return (float *)&((Env *)env)->log; }
 
 static void es_call_my_log(Log *means, es_dict *out);
@@ -88,7 +114,7 @@ static const es_dict *es_read_log(const double *sums, double *count) {
     return out;
 }
 
-#define ES_PUFFER_EXPORT __attribute__((visibility("default"))) const es_puffer_definition
+#define ES_PUFFER_EXPORT __attribute__((visibility("default"))) es_puffer_definition
 #define ES_PUFFER_COMMON                                                                           \
     .abi_version = ES_PUFFER_ABI_VERSION, .contract = ES_CONTRACT, .name = ES_PUFFER_NAME,         \
     .env_bytes = sizeof(Env), .log_floats = sizeof(Log) / sizeof(float),                           \

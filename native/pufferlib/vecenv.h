@@ -28,25 +28,42 @@ static inline void dict_set_ptr(Dict *dict, const char *key, void *ptr) {
 void my_init(Env *env, Dict *kwargs);
 void my_log(Log *log, Dict *out);
 
+/* Early bindings, which have OBS_TYPE, may lack the field. `envserver build` looks for it. */
+#if !defined(OBS_TYPE) || defined(ES_PUFFER_HAS_RNG)
 static void es_seed(void *env, uint32_t seed) { ((Env *)env)->rng = seed; }
+#else
+#define es_seed NULL
+#endif
+
 static int32_t es_agents(const void *env) { return ((const Env *)env)->num_agents; }
 static void es_call_my_log(Log *means, es_dict *out) { my_log(means, out); }
 
-#ifdef MY_VEC_INIT
-Env *my_vec_init(int *count, int *buffer_starts, int *buffer_counts, Dict *vec_kwargs,
-                 Dict *kwargs);
-static void *es_make_all(es_dict *kwargs, int32_t rows, int32_t *count) {
-    DictItem items[] = {{"total_agents", rows, NULL}, {"num_buffers", 1, NULL}};
-    int starts[2] = {0}, counts[2] = {0};
-    return my_vec_init(count, starts, counts, &(Dict){items, 2, 2}, es_kwargs = kwargs);
-}
-#else
+#ifndef MY_VEC_INIT
 static void es_init(void *env, es_dict *kwargs) { my_init(env, es_kwargs = kwargs); }
 #endif
 
-#ifdef MY_VEC_CLOSE
-void my_vec_close(Env *envs);
-static void es_close_all(void *envs) { my_vec_close(envs); }
+/* An env with MY_USES_PERM finds its agents' rows in this, which here has that env's alone. */
+typedef struct StaticVec {
+    void *observations;
+    float *actions, *rewards, *terminals;
+    unsigned char *action_mask;
+    int *agent_perm; /* NULL: the rows are in the agents' order. */
+} StaticVec;
+
+static inline size_t obs_element_size(void) { return sizeof *ES_FIELD(observations); }
+
+#ifdef MY_USES_PERM
+void my_setup_perm(StaticVec *vec, Env *env, int slot_base);
+static void es_bind_agents(void *env, void *const *buffers) {
+    es_bind(env, buffers);
+    if (!es_agents(env)) /* It has yet to be through my_init. */
+        return;
+    StaticVec *vec = es_allocated(malloc(sizeof *vec)); /* The env may keep it. */
+    *vec = (StaticVec){buffers[ES_OBSERVATIONS], buffers[ES_ACTIONS], buffers[ES_REWARDS],
+                       buffers[ES_TERMINALS],    buffers[ES_MASK],    NULL};
+    my_setup_perm(vec, env, 0);
+}
+#define es_bind es_bind_agents
 #endif
 
 #ifdef MY_SHARED
@@ -88,6 +105,7 @@ ES_PUFFER_EXPORT envserver_pufferlib = {
     .agents = es_agents,
 #ifdef MY_ACTION_MASK
     .mask_size = MY_ACTION_MASK,
+    .has_mask = true,
 #endif
 #ifdef MY_VEC_INIT
     .make_all = es_make_all,

@@ -95,10 +95,15 @@ static void *env_at(const es_hosted *hosted, const es_env_array *array, int64_t 
     return array->envs + (size_t)number * hosted->definition->env_bytes;
 }
 
-static void bind(const es_hosted *hosted, const es_env_array *array, int64_t number) {
-    void *buffers[ES_PUFFER_BUFFERS];
+static void find_buffers(const es_hosted *hosted, const es_env_array *array, int64_t number,
+                         void **buffers) {
     for (int i = 0; i < ES_PUFFER_BUFFERS; i++)
         buffers[i] = array->buffers[i] + (size_t)number * es_hosted_bytes(hosted, i);
+}
+
+static void bind(const es_hosted *hosted, const es_env_array *array, int64_t number) {
+    void *buffers[ES_PUFFER_BUFFERS];
+    find_buffers(hosted, array, number, buffers);
     hosted->definition->bind(env_at(hosted, array, number), buffers);
 }
 
@@ -138,13 +143,14 @@ static void make_array(es_hosted *hosted, const es_run *run) {
         array->envs = zeroed(hosted, array->count, definition->env_bytes);
     }
     for (int64_t i = 0; i < array->count && !error_of(hosted); i++) {
-        bind(hosted, array, i);
+        if (definition->init && definition->contract < 5)
+            bind(hosted, array, i);
         if (definition->init)
             es_hosted_init(hosted, env_at(hosted, array, i), run->index / hosted->agents + i);
-        if (definition->contract == 4)
-            bind(hosted, array, i);
         if (definition->agents && definition->agents(env_at(hosted, array, i)) != hosted->agents)
             set_error(hosted, "its envs differ in num_agents; a pool needs them all alike");
+        if (definition->contract > 3 && !error_of(hosted))
+            bind(hosted, array, i);
     }
     if (!error_of(hosted)) {
         array->next = hosted->arrays;
@@ -236,9 +242,11 @@ ES_INLINE void step_envs(es_hosted *hosted, es_group *group, es_turn *turn, int3
         memset(array->buffers[ES_TERMINALS] + (size_t)first * bytes, 0,
                (size_t)(stop - first) * bytes);
     }
+    void *buffers[ES_PUFFER_BUFFERS];
+    find_buffers(hosted, array, first, buffers);
     hosted->definition->step(&(es_puffer_step){
         env_at(hosted, array, first), stop - first, agents, hosted->action_size, array->actions,
-        array->rewards + row, array->terminals + row, array->restarted + first});
+        array->rewards + row, array->terminals + row, array->restarted + first, buffers});
     note_endings(array, first, stop, agents);
 
     memcpy(turn->reward, array->rewards + offset, (size_t)count * sizeof(float));
@@ -275,6 +283,8 @@ static const char *reset(void *self, es_group *group, int lane, const uint64_t *
     uint8_t *seeded = (uint8_t *)group->state + lane;
     if (seed || !*seeded)
         seed_env(hosted, env, seed ? *seed : es_random(&group->rng[lane]));
+    if (seed && !*seed && hosted->definition->contract == 5)
+        hosted->definition->seed(env, (uint32_t)es_hash(1)); /* A xorshift would stay at 0. */
     *seeded = true;
     for (int i = ES_REWARDS; i <= ES_TERMINALS; i++) {
         size_t bytes = es_hosted_bytes(hosted, i);
@@ -326,7 +336,7 @@ static const char *put(void *self, es_group *group, int lane, int32_t value, con
     *hosted->message = '\0';
     hosted->put_target = env_of(hosted, group, lane);
     if (!setjmp(hosted->escape))
-        hosted->definition->put(hosted->put_target, &(es_dict){&item, 1, 1});
+        hosted->definition->put(hosted->put_target, &(es_dict){&item, 1, 1, NULL});
     if (hosted->putting)
         set_error(hosted, "my_put does not read it");
     hosted->putting = NULL;
@@ -361,7 +371,7 @@ es_driver es_hosted_driver(es_hosted *hosted) {
                        .begin = begin,
                        .step = step,
                        .reset = reset,
-                       .mask = definition->mask_size ? mask : NULL,
+                       .mask = definition->has_mask ? mask : NULL,
                        .get = definition->get ? get : NULL,
                        .put = definition->put ? put : NULL};
 }

@@ -78,7 +78,7 @@ static void bind_fenced(const es_hosted *hosted, void *env, void **buffers) {
 /* Each part's first legal choice. */
 static void choose(const es_hosted *hosted, const char *mask, float *actions) {
     const es_puffer_definition *definition = hosted->definition;
-    for (int64_t i = 0; definition->mask_size && i < hosted->agents * hosted->action_size; i++) {
+    for (int64_t i = 0; definition->has_mask && i < hosted->agents * hosted->action_size; i++) {
         int size = definition->action_sizes[i % hosted->action_size], action = 0;
         while (action < size - 1 && !mask[action])
             action++;
@@ -109,7 +109,8 @@ static void play(const es_hosted *hosted, void *env, void *const *buffers) {
                            actions,
                            zeroed(agents * sizeof(float)),
                            zeroed(agents),
-                           zeroed(1)};
+                           zeroed(1),
+                           buffers};
     dprintf(report, "in c_reset\n");
     hosted->definition->reset(env);
     dprintf(report, "in c_step\n");
@@ -148,7 +149,7 @@ void es_hosted_trial(es_hosted *hosted, int out) {
     if (has_failed)
         return;
     dprintf(report, "agents %d\n", hosted->agents);
-    if (definition->contract == 4) {
+    if (definition->contract > 3) {
         int32_t choices = 0;
         for (int32_t i = 0; i < definition->action_count; i++)
             choices += definition->action_sizes[i];

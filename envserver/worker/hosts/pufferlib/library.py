@@ -3,7 +3,9 @@
 import difflib
 import hashlib
 import math
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from envserver._native.hosted import Hosted
@@ -12,13 +14,14 @@ from envserver.protocol.errors import InvalidRequest, WorkerCrashed
 from envserver.protocol.spec import EnvSpec, Space, Value
 from envserver.shm.layout import Layout
 from envserver.worker.forked import Outcome, run_forked
-from envserver.worker.hosts.pufferlib.options import NAMES, Settings, read_options
+from envserver.worker.hosts.pufferlib.options import NAMES, Settings, own_names, read_options
 
 _NUMBER = Space("box", "float64", (), (-math.inf,), (math.inf,))
 _BUFFERS = ("observations", "actions", "rewards", "terminals", "action mask")
 _REMEDIES = {
     3: ("observation_shape or agents", "actions or agents", "agents", "agents"),
     4: ("OBS_SIZE", "NUM_ATNS", "num_agents", "num_agents", "MY_ACTION_MASK"),
+    5: ("OBS_SIZE", "NUM_ATNS", "num_agents", "num_agents", "ACT_SIZES"),
 }
 
 _Report = dict[str, list[str]]  # The lines of trial.c, by their first word.
@@ -35,7 +38,7 @@ class PufferLibrary:
         declared = self._library.declared()
         try:
             settings = read_options(declared, options)
-            report = self._run_trial(declared, settings)
+            report = self._run_trial(declared, settings, options)
         except InvalidRequest as error:
             raise InvalidRequest(f"{declared['name']}: {error}") from None
         except WorkerCrashed as error:  # The server opens the sentence with "a worker".
@@ -67,24 +70,31 @@ class PufferLibrary:
 
     def take_log(self) -> dict[str, tuple[float, float]]:
         """Each field's sum and count since the last call."""
-        return self._library.take_log()
+        return {name: sums for name, sums in self._library.take_log().items() if name != "n"}
 
-    def _run_trial(self, declared: dict[str, Any], settings: Settings) -> _Report:
+    def _run_trial(
+        self, declared: dict[str, Any], settings: Settings, given: Iterable[str]
+    ) -> _Report:
         sizes = settings.observation.size, settings.action.size
         self._library.configure(settings.kwargs, settings.agents, *sizes, *settings.clip)
         outcome = run_forked(self._library.trial)
         report: _Report = defaultdict(list)
         for line in outcome.written.decode(errors="replace").splitlines():
             kind, _, rest = line.partition(" ")
+            if declared["contract"] == 5 and kind in ("in", "failed-option"):
+                rest = re.sub(r"^(c|my)_(?=init|reset|step)", "puf_", rest)
             report[kind].append(rest)
-        _check_report(report, outcome, declared["contract"], settings)
+        report["option"] += own_names(declared)
+        _check_report(report, outcome, declared["contract"], settings, given)
         return report
 
 
-def _check_report(report: _Report, outcome: Outcome, contract: int, settings: Settings) -> None:
+def _check_report(
+    report: _Report, outcome: Outcome, contract: int, settings: Settings, given: Iterable[str]
+) -> None:
     known = [name for name in dict.fromkeys(report["option"]) if name != "state"]
     known += NAMES[contract]
-    unread = [name for name in settings.kwargs if name not in known]
+    unread = [name for name in given if name not in known]
     if missing := list(dict.fromkeys(report["missing-option"])):
         misspelt = [name for name in unread if difflib.get_close_matches(name, missing)]
         strays = f"; it does not read {', '.join(map(repr, misspelt))}" if misspelt else ""

@@ -1,7 +1,9 @@
 """A trainer's options -> the spaces that a 3.0 binding leaves to Python, and the env's kwargs."""
 
+import contextlib
+import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -12,6 +14,7 @@ from envserver.worker.hosts.c.spec import whole_range
 NAMES = {
     3: ("observation_shape", "actions", "box_actions", "action_bounds", "agents", "seed"),
     4: ("observation_shape", "agents", "seed"),
+    5: ("observation_shape", "agents", "seed"),
 }
 _MOST = 1 << 24  # Actions reach the env by way of a float.
 _SPACES_NEEDED = (
@@ -21,19 +24,34 @@ _SPACES_NEEDED = (
 )
 
 
+class Option(NamedTuple):
+    """As a 5.0 env sees it. Earlier ones see only the number."""
+
+    number: float
+    text: str = ""
+    several: tuple[float, ...] = ()
+
+
 class Settings(Struct, frozen=True):
     observation: Space
     action: Space
     agents: int  # 0 where the env is to say.
     clip: tuple[float, float]
-    kwargs: dict[str, float]
+    kwargs: dict[str, Option]
 
 
 def read_options(declared: dict[str, Any], given: dict[str, Any]) -> Settings:
     """`declared` is what the binding's Hosted.declared returns."""
     ours = {*NAMES[declared["contract"]]} - {"seed"}
-    kwargs = {name: _number(name, value) for name, value in given.items() if name not in ours}
-    _whole("seed", kwargs.get("seed", 0), 0, 2**31 - 1)
+    ini = json.loads(declared["defaults"])
+    defaults = ini.get("shared", {}) | ini.get("own", {})
+    kwargs = {name: _parsed(text, 0.0) for name, text in defaults.items()}
+    for name, value in given.items():
+        if name not in ours:
+            kwargs[name] = (
+                _option(name, value) if declared["contract"] == 5 else Option(_number(name, value))
+            )
+    _whole("seed", kwargs.get("seed", Option(0)).number, 0, 2**31 - 1)
     clip, size = (-math.inf, math.inf), declared["observation_size"]
     if declared["contract"] == 3:
         if "observation_shape" not in given or ("actions" in given) == ("box_actions" in given):
@@ -53,9 +71,35 @@ def read_options(declared: dict[str, Any], given: dict[str, Any]) -> Settings:
     if size not in (0, math.prod(shape)) or math.prod(shape) >= 2**31:
         wanted = f"OBS_SIZE = {size}" if size else "fewer than 2**31"
         raise InvalidRequest(f"option 'observation_shape' must have {wanted} elements")
-    return Settings(
-        _observations(declared["observation_dtype"], shape), action, agents, clip, kwargs
-    )
+    observation = _observations(declared["observation_dtype"], shape)
+    return Settings(observation, action, agents, clip, dict(sorted(kwargs.items())))
+
+
+def own_names(declared: dict[str, Any]) -> list[str]:
+    """The options that the env's own .ini file lists."""
+    return list(json.loads(declared["defaults"]).get("own", ()))
+
+
+def _option(name: str, value: object) -> Option:
+    """A number, a text or a list of numbers."""
+    plain = _plain(value)
+    if isinstance(plain, str) and plain.isprintable():
+        _number(name, 0)
+        return _parsed(plain, math.nan)
+    several = isinstance(plain, list | tuple) and plain
+    numbers = tuple(_number(name, each) for each in (plain if several else [plain]))
+    text = ",".join(repr(number).removesuffix(".0") for number in numbers)
+    return Option(numbers[0], text, numbers if several else ())
+
+
+def _parsed(text: str, otherwise: float) -> Option:
+    """A value as an .ini file has it. A list's number is its first."""
+    bare = "".join(text.lower().replace("_", "").split())
+    with contextlib.suppress(ValueError):
+        words = {"true": "1", "false": "0"}.get(bare, bare).removesuffix(",").split(",")
+        numbers = tuple(float.fromhex(word) if "0x" in word else float(word) for word in words)
+        return Option(numbers[0], text, numbers if "," in text else ())
+    return Option(otherwise, text)
 
 
 def _given_actions(given: dict[str, Any]) -> Space:
