@@ -1,38 +1,137 @@
 """`envserver envs`: the envs that can be opened by name."""
 
-from typing import Annotated
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import envserver
+from envserver.cli._env_options import EnvOptions, read_options
 from envserver.cli._options import Key
 from envserver.protocol import text
+from envserver.protocol.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from envserver._native.library import Library
+    from envserver.protocol.spec import Source
+
+_MOST_SUMMARIES = 12  # A longer list has only its ids.
+_OTHERS = "gym:ID opens any Gymnasium env. `envserver envs ID` shows an env's spaces and options."
 
 
 def envs(
+    word: Annotated[
+        str, typer.Argument(help="An env's id, to show that env; or a word to search for.")
+    ] = "",
+    options: EnvOptions = None,
     address: Annotated[
         str | None,
-        typer.Option(envvar="ENVSERVER_ADDRESS", help="List this server's catalog instead."),
+        typer.Option(envvar="ENVSERVER_ADDRESS", help="Use this server's catalog instead."),
     ] = None,
     key: Key = None,
 ) -> None:
-    """List the envs that can be opened by name."""
-    from envserver._native.library import Library
-    from envserver.envs import atari, basic, mujoco, registry
+    """List or search the envs that can be opened by name, or show one."""
+    from envserver.envs import registry
 
-    described = [*basic.names(), *mujoco.names()]
-    builtins = {name: Library(registry.require(name, b"\x80").target) for name in described}
-    names = [*builtins, *atari.names()]
+    names = registry.names()
     if address:
         with envserver.connect(address, key) as client:
             names = client.envs()
-    lines = {text.plain(name): "Added by the operator." for name in names}
-    for name in lines.keys() & builtins.keys():
-        options = ", ".join(option["name"] for option in builtins[name].options())
-        lines[name] = f"{builtins[name].summary}." + (f" Options: {options}." if options else "")
-    if atari.GAMES.keys() & lines.keys():
-        lines = {name: line for name, line in lines.items() if name not in atari.GAMES}
-        lines["ALE/Pong-v5"] = f"One of {len(atari.GAMES)} Atari games, under ale-py's ids."
-    lines["gym:ID"] = "Any Gymnasium env, such as gym:Taxi-v4."
-    for name, line in lines.items():
-        typer.echo(f"{name:<{max(map(len, lines))}}  {line}")
+    if word in names or ":" in word:
+        lines = list(_describe(word, read_options(options), address, key))
+    elif options:
+        raise InvalidRequest("--option goes with one env's whole id")
+    elif not (lines := list(_list(names, word))):
+        registry.find(word)  # It may know what to install, or which id to use instead.
+        raise text.unknown("env", word, names, "For a Gymnasium env, write gym:ID.")
+    else:
+        lines += _wrapped("", _OTHERS)
+    typer.echo("\n".join(map(text.plain, lines)))
+
+
+def _list(names: Sequence[str], word: str) -> Iterator[str]:
+    """By family, those that have the word in their id, their family's title or their summary."""
+    from envserver.envs import registry
+
+    groups = {family.TITLE: set(family.names()) for family in registry.FAMILIES}
+    groups["Added by the operator"] = set(names).difference(*groups.values())
+    for title, members in groups.items():
+        summaries = {name: _summary(name) for name in names if name in members}
+        found = [
+            name
+            for name, summary in summaries.items()
+            if word.casefold() in f"{name}\n{title}\n{summary}".casefold()
+        ]
+        if not found:
+            continue
+        yield f"{title} ({len(found)})"
+        width = max(map(len, found)) + 2
+        if len(found) <= _MOST_SUMMARIES:
+            for name in found:
+                yield from _wrapped(f"  {name:<{width}}", summaries[name])
+        else:
+            step = -(-len(found) // max(1, _columns() // width))
+            for row in range(step):
+                yield "  " + "".join(name.ljust(width) for name in found[row::step]).rstrip()
+        yield ""
+
+
+def _describe(
+    name: str, options: dict[str, Any], address: str | None, key: str | None
+) -> Iterator[str]:
+    with envserver.connect(address, key) as client:
+        pool = client.open(name, options=options, workers=None if address else 0)
+    plan, spec = pool.plan, pool.plan.spec
+    facts = {
+        "observations": _space(pool.observation_space),
+        "actions": _space(pool.action_space) + (", with masks" if spec.has_mask else ""),
+        "seats": spec.seats if spec.seats > 1 else None,
+        "step limit": plan.max_episode_steps,
+        "info": ", ".join(field.name for field in spec.info),
+        "values": ", ".join(spec.values),
+    }
+    yield from _wrapped(f"{name}  ", _summary(name))
+    for label, fact in facts.items():
+        if fact:
+            yield from _wrapped(f"  {label:<14}", str(fact))
+    if built_in := _built_in(name):
+        source, library = built_in
+        settable = [each for each in library.options() if each["name"] not in source.fixed]
+        heads = [f"  {each['name']}={_default(each, source)}" for each in settable]
+        yield from ["", "Options, with their defaults"] if settable else []
+        for head, option in zip(heads, settable, strict=True):
+            yield from _wrapped(head.ljust(max(map(len, heads)) + 2), option["help"])
+
+
+def _built_in(name: str) -> "tuple[Source, Library] | None":
+    from envserver._native.library import Library
+    from envserver.envs import registry
+
+    source = registry.find(name) if name in registry.names() else None
+    return source and (source, Library(source.target))
+
+
+def _summary(name: str) -> str:
+    built_in = _built_in(name)
+    return built_in[1].summary if built_in else ""
+
+
+def _default(option: dict[str, Any], source: "Source") -> str:
+    own = {"string": option["text"], "arrays": ()}.get(option["kind"], option["number"])
+    default = source.defaults.get(option["name"], own)
+    return f"{default:.12g}" if isinstance(default, float) else repr(default)
+
+
+def _space(space: Any) -> str:
+    return textwrap.shorten(str(space), 400)
+
+
+def _wrapped(head: str, words: str) -> list[str]:
+    lines = textwrap.wrap(words, max(30, _columns() - len(head))) or [""]
+    return [(head + lines[0]).rstrip(), *(" " * len(head) + line for line in lines[1:])]
+
+
+def _columns() -> int:
+    return min(shutil.get_terminal_size((100, 24)).columns, 120)
