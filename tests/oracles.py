@@ -34,3 +34,17 @@ def sync_countdown(num_envs, mode, period=4, limit=0):
         return TimeLimit(env, limit) if limit else env
 
     return SyncVectorEnv([lambda i=i: make(i) for i in range(num_envs)], autoreset_mode=mode)
+
+
+def countdown_advantages(index, actions, worth, gamma, decay, limit=3):
+    """GAE for one Countdown env under a time limit, where a state's value is `obs @ worth`."""
+    env, errors, advantages = Countdown(index), [], [0]
+    obs, _ = env.reset()
+    for action in actions:
+        following, reward, terminated, _, _ = env.step(action)
+        over = terminated or env.t == limit
+        errors.append((reward + gamma * (following @ worth) * (not terminated) - obs @ worth, over))
+        obs = env.reset()[0] if over else following
+    for error, over in reversed(errors):
+        advantages.insert(0, error + gamma * decay * advantages[0] * (not over))
+    return advantages[:-1]

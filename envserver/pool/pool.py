@@ -189,6 +189,11 @@ class Pool:
         """The buffers that have been sent and not yet received."""
         return self._queue.in_flight()
 
+    @property
+    def turns(self) -> int:
+        """For envserver's own use: a count that grows with each step, reset and load."""
+        return self._queue.turns
+
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
         """Keep the steps that are sent within this block out of the pool's replay.

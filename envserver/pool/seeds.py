@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver._native.runner import hash_seeds
@@ -10,7 +11,14 @@ from envserver.pool.arguments import whole
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import EnvSpec
 
-Seed = int | Sequence[int | None] | NDArray[np.integer] | None
+
+class Shares(Struct):
+    """A seed for each of some equal shares of a pool, which start as pools of their own would."""
+
+    seeds: Sequence[int]
+
+
+Seed = int | Sequence[int | None] | NDArray[np.integer] | Shares | None
 
 KEEP, CARRY_ON, RESEED = 0, 1, 2  # es_reset_flag
 _MAX_SEED = 2**63 - 1
@@ -24,6 +32,9 @@ def plan_reset(
     Hashed seeds keep runs with neighbouring seeds from sharing a stream. The other rules are
     Gymnasium's and PufferLib's.
     """
+    if isinstance(seed, Shares):
+        plans = [plan_reset(each, num_envs // len(seed.seeds), spec) for each in seed.seeds]
+        return np.concatenate([p[0] for p in plans]), np.concatenate([p[1] for p in plans])
     flags = np.full(num_envs, CARRY_ON if seed is None else RESEED, np.uint8)
     seeds = np.zeros(num_envs, np.uint64)
     if isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim):
@@ -47,6 +58,8 @@ def plan_reset(
 
 def require_whole_envs(flags: NDArray[np.uint8], agents: int) -> None:
     """An env's agents can only be reset together."""
+    if agents == 1:
+        return
     kept = (flags == KEEP).reshape(-1, agents)
     if len(split := np.flatnonzero(kept.any(axis=1) != kept.all(axis=1))):
         first = split[0] * agents

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import envserver
-from tests.oracles import Countdown
+from tests.oracles import countdown_advantages
 from tests.support import fixture_env
 
 
@@ -25,20 +25,9 @@ def test_ppo_bootstraps_a_truncation_from_its_final_observation():
         args = ppo.Args(num_steps=steps, gamma=gamma, gae_lambda=decay)
         _, (_, actions, _, advantages, _) = ppo.collect(envs, agent, obs, args)
 
-    def value(obs):
-        return obs @ [1, 7, 31]
-
     for index in range(4):
-        env, errors, expected = Countdown(index), [], [0]
-        obs, _ = env.reset()
-        for action in actions[index::4].tolist():
-            following, reward, terminated, _, _ = env.step(action)
-            over = terminated or env.t == 3
-            errors.append((reward + gamma * value(following) * (not terminated) - value(obs), over))
-            obs = env.reset()[0] if over else following
-        for error, over in reversed(errors):
-            expected.insert(0, error + gamma * decay * expected[0] * (not over))
-        assert advantages[index::4].tolist() == pytest.approx(expected[:-1], abs=1e-3)
+        wanted = countdown_advantages(index, actions[index::4].tolist(), [1, 7, 31], gamma, decay)
+        assert advantages[index::4].tolist() == pytest.approx(wanted, abs=1e-3)
 
 
 def test_ppo_runs_with_box_actions():
