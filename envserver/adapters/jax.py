@@ -153,7 +153,7 @@ class JaxEnv:
             self._require_seeds(math.prod(words.shape[:axes]))
             outputs, inputs = _joined(outputs, axes), _joined(inputs, axes)
             with self._lock:
-                batch = work(np.asarray(words).tobytes(), tree.unflatten(inputs))
+                batch = work(np.asarray(words).tobytes(), jax.tree.unflatten(tree, inputs))
                 self._write(batch, names, outputs)
 
         def on_cpu(*given: Any) -> Any:
@@ -172,9 +172,9 @@ class JaxEnv:
 
         state, *arrays = jax.lax.platform_dependent(words, inputs, cpu=on_cpu, default=elsewhere)
         fields, arrays = dict(zip(names, arrays, strict=False)), arrays[len(names) :]
-        fields["obs"] = obs_tree.unflatten(arrays[: len(obs)])
+        fields["obs"] = jax.tree.unflatten(obs_tree, arrays[: len(obs)])
         if self._has_final_obs:
-            fields["final_obs"] = obs_tree.unflatten(arrays[len(obs) :])
+            fields["final_obs"] = jax.tree.unflatten(obs_tree, arrays[len(obs) :])
         return state, step._replace(**fields)
 
     # ---- On the host, as the computation runs. ----
@@ -232,7 +232,7 @@ def _seed_words(seed: Any) -> Any:
     if not isinstance(seed, jax.Array):
         return np.array([arguments.whole("seed", seed, 0, 2**63 - 1)]).view(np.uint32)
     is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    if (is_key and not seed.shape) or (seed.shape, seed.dtype) == ((2,), np.uint32):
+    if (is_key and not seed.shape) or (seed.shape == (2,) and seed.dtype == np.uint32):
         return jax.random.bits(seed, (2,), jnp.uint32) >> np.array([0, 1], np.uint32)
     if seed.shape or not jnp.issubdtype(seed.dtype, jnp.integer):
         raise InvalidRequest(

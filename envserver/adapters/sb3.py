@@ -263,7 +263,8 @@ class PoolVecEnv(VecEnv):
             return ended.game_over  # type: ignore[no-any-return]
         # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
         cut: NDArray[np.bool_] = ended.lengths == self.pool.plan.max_episode_steps
-        return cut & ~(ended.terminated | ended.info.get("_episode", False))
+        seen: NDArray[np.bool_] = ended.terminated | ended.info.get("_episode", False)
+        return cut & ~seen
 
     def _log_episode(self, info: _Info, seconds: float) -> None:
         episode = info["episode"]

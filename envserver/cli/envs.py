@@ -110,7 +110,7 @@ def _built_in(name: str) -> "tuple[Source, Library] | None":
     from envserver.envs import registry
 
     source = registry.find(name) if name in registry.names() else None
-    return source and (source, Library(source.target))
+    return (source, Library(source.target)) if source else None
 
 
 def _summary(name: str) -> str:
