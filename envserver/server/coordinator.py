@@ -161,11 +161,13 @@ class Lease:
             case m.Feed():
                 return await self._feed(request)
             case m.Close():
+                if self._pool and not self._releasing and not self._is_open():
+                    raise CallOrderError("the pool is still opening; hang up to give it up")
                 await asyncio.wait([releasing := self._release()], timeout=_CLOSE_SLICE_SECONDS)
                 if not releasing.done():
                     return m.Later()
                 return m.Failure.of(error) if (error := releasing.result()) else m.Done()
-        if not self._pool or self._pool.number not in self._coordinator.pools:
+        if not self._pool or not self._is_open():
             raise CallOrderError("this connection has no open pool")
         match request:
             case m.Abort():
@@ -212,6 +214,9 @@ class Lease:
         assert replay.segment
         socket.send_fds(self._lifeline, [b"s"], [replay.segment.fileno()])
         return m.Feeding(replace(replay.contents, origin=None))
+
+    def _is_open(self) -> bool:
+        return self._pool is not None and self._pool.number in self._coordinator.pools
 
     def _alert(self) -> None:
         with contextlib.suppress(OSError):  # The trainer is gone, or has unread alerts.

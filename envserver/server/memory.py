@@ -7,19 +7,30 @@ import time
 from pathlib import Path
 
 _RECENT_SECONDS = 5.0
+# A line of /proc/PID/maps. The server's files have no name, which shows as "#", or have its own.
+_ENVS_SHARED = re.compile(
+    r"^(\w+)-(\w+) ...s .* /(?:dev/zero|SYSV|(?:dev/shm/|memfd:)(?!#|envserver-))", re.MULTILINE
+)
 
 
 def used_by(pid: int) -> int:
-    """The private bytes of a process and its descendants, with those that are swapped out."""
+    """The bytes of a process and its descendants, with those that are swapped out."""
     family = [pid]
     for member in family:
         with contextlib.suppress(OSError):  # It has just ended.
             for thread in Path(f"/proc/{member}/task").iterdir():
                 family += map(int, _read(f"{thread}/children").split())
     if len(family) == 1:
-        return _add_up(f"/proc/{pid}/status", "RssAnon|VmSwap") << 10
+        return _used(pid, "status", "RssAnon|VmSwap", "RssShmem")
     # Forks share pages, which only this slower file counts once.
-    return sum(_add_up(f"/proc/{each}/smaps_rollup", "Pss_Anon|SwapPss") for each in family) << 10
+    return sum(_used(each, "smaps_rollup", "Pss_Anon|SwapPss", "Pss_Shmem") for each in family)
+
+
+def _used(pid: int, file: str, private: str, shared: str) -> int:
+    """With shared memory of the env's own. The server's segments are counted elsewhere."""
+    path, spans = f"/proc/{pid}/{file}", _ENVS_SHARED.findall(_read(f"/proc/{pid}/maps"))
+    mapped = sum(int(end, 16) - int(start, 16) for start, end in spans)
+    return (_add_up(path, private) << 10) + (mapped and min(mapped, _add_up(path, shared) << 10))
 
 
 def sacrifice_first(pid: int) -> None:

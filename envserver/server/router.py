@@ -1,5 +1,6 @@
 """A server's local sockets: the ZeroMQ ROUTER, the lifelines' listener, and the lock on both."""
 
+import asyncio
 import contextlib
 import fcntl
 import logging
@@ -55,6 +56,7 @@ class Router:
                     self._handlers[token](*frames[-2:])
                 except Exception:  # One peer's message must not end the server.
                     _log.exception("a message could not be handled")
+            await asyncio.sleep(0)  # A queued message is received without a pause for other tasks.
 
 
 @contextlib.contextmanager

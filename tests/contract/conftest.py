@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import envserver
+from envserver import Client
 from tests.remote_support import listening_server
 from tests.support import FIXTURES, running_server
 
@@ -55,10 +56,9 @@ def _in_process(open_pool):
 
 @pytest.fixture
 def client(where, embedded):
-    if not where:
-        yield embedded
-        return
-    with envserver.connect(**where) as client:
+    with (
+        envserver.connect(**where) if where else Client(embedded._backend, borrowed=True) as client
+    ):
         yield client
 
 

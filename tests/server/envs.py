@@ -1,6 +1,7 @@
 """Envs that are slow to close, loud or greedy. Their servers serve them by their class names."""
 
 import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -86,6 +87,8 @@ class Greedy(Plain):
         if action == 1:
             self.kept.append(b"x" * (32 << 20))
             time.sleep(0.1)
+        elif action == 3:
+            self.kept.append(mmap.mmap(-1, 32 << 20, mmap.MAP_SHARED | mmap.MAP_POPULATE))
         elif action == 2 and not os.fork():
             self.kept.append(b"x" * (64 << 20))
             time.sleep(60)

@@ -87,9 +87,11 @@ def test_status_counts_what_workers_and_their_children_use_and_shared_pages_once
     before = used()
     pool.step([1])
     assert before > 100 and used() == pytest.approx(before + 32, abs=4)
+    pool.step([3])
+    assert used() == pytest.approx(before + 64, abs=4)
     pool.step([2])
-    eventually(lambda: used() > before + 90)
-    assert used() == pytest.approx(before + 96, abs=16)
+    eventually(lambda: used() > before + 112)
+    assert used() == pytest.approx(before + 128, abs=16)
 
 
 def test_admission_counts_it_and_a_leak_costs_only_the_pool_that_leaks(client):

@@ -31,8 +31,10 @@ class MemoryMonitor:
         """Runs until cancelled."""
         least = _ENFORCING_SECONDS if self._settings.enforce_memory else _WATCHING_SECONDS
         while True:
-            await asyncio.sleep(max(least, self._cpu_seconds / _MOST_CPU_SHARE))
-            await self.measure()
+            pause = min(self._cpu_seconds / _MOST_CPU_SHARE, _WATCHING_SECONDS)
+            await asyncio.sleep(max(least, pause))
+            with contextlib.suppress(RuntimeError):  # No thread could be started; try again.
+                await self.measure()
 
     async def measure(self) -> None:
         async with self._measuring:
@@ -78,10 +80,14 @@ class MemoryMonitor:
         return sizes
 
     def _kill_the_largest(self) -> None:
-        """The largest worker of a pool that is starting, or else of the one that has grown most."""
+        """The largest worker of a starting pool that does not fit, or of the one most grown."""
         excess_of = self._budget.excess_of
         if grown := list(filter(excess_of, self._pools)):
-            pool = max(grown, key=lambda each: (each in self._starting, excess_of(each)))
+            overshoot = self._budget.memory_used - self._settings.memory
+            unfit = [
+                each for each in grown if each in self._starting and excess_of(each) >= overshoot
+            ]
+            pool = max(unfit or grown, key=excess_of)
             if workers := [worker for worker in pool.living if not worker.killed]:
                 self._killed_in.add(pool)
                 largest = max(workers, key=lambda worker: worker.memory_bytes)
