@@ -40,11 +40,11 @@ class Twins:
         self.legal = ale.getLegalActionSet()
         self.over, self.endings, self.rewards = False, 0, set()
         ale.reset_game()
-        self._compare(pool.reset(seed=seed), 0)
+        self._compare(pool.reset(seed=seed))
 
     def reset(self):
         self.ale.reset_game()
-        self._compare(self.pool.reset(), 0)
+        self._compare(self.pool.reset())
 
     def act(self, action):
         self._compare(self.pool.step([action]), self.ale.act(self.legal[action]))
@@ -62,12 +62,12 @@ class Twins:
             if self.over or (game_frames and frame % game_frames == 0):
                 self.reset()
 
-    def _compare(self, batch, reward):
+    def _compare(self, batch, reward=None):
         """Plain comparisons, since this runs millions of times."""
         ale, info = self.ale, batch.info
-        self.over, lives = ale.game_over(), ale.lives()
+        self.over, reward, lives = reward is not None and ale.game_over(), reward or 0, ale.lives()
         theirs = reward, self.over, lives, ale.getFrameNumber(), ale.getEpisodeFrameNumber()
-        ours = batch.reward, batch.terminated, *(info[name] for name in COUNTS)
+        ours = batch.exact_reward, batch.terminated, *(info[name] for name in COUNTS)
         ours = tuple(each.item() for each in ours)
         ram, screen = batch.obs[0, 0], self.pool.get("screen")[0]
         if ours != theirs or ram.tobytes() != ale.getRAM().tobytes():

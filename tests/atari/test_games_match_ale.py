@@ -23,6 +23,7 @@ ENDINGS = {
         dict.fromkeys(range(28), 0) | {14: 15, 1: 256 - 15},
     ],
     "klax": [dict.fromkeys(range(51, 76), 1) | {40: 4}],
+    "pitfall2": [{71: 0x19, 72: 0x90, 73: 0}],
     "othello": [{64: 0}],
     "tic_tac_toe_3d": [dict.fromkeys(range(26, 90), 1)],
     "video_checkers": [dict.fromkeys(range(35), 0x10), dict.fromkeys(range(35), 0x90)],
@@ -94,7 +95,7 @@ def numbers_in(text):
 def test_20000_frames_equal_ale(embedded, game, stickiness):
     seed = int(stickiness * 100)
     with twins(embedded, game, seed, stickiness) as pair:
-        pair.play(20_000, np.random.default_rng(seed), game_frames=8_000)
+        pair.play(20_000, np.random.default_rng(seed), game_frames=9_000)
 
 
 @pytest.mark.slow
@@ -117,6 +118,9 @@ def test_scores_lives_and_endings_equal_ale_under_written_ram(embedded, game):
                 play_with_writes(pair, game, 40, rng)
                 pair.reset()
                 pair.play(150, rng)
+        for _ in range(20):  # A few games overwrite at once whatever their rules read.
+            if not pair.endings or len(pair.rewards) < 2:
+                pair.play(1000, rng)
         assert pair.endings and len(pair.rewards) > 1
 
 

@@ -196,10 +196,11 @@ ES_EXPORT(
             [LIVES] = {.name = "lives", .dtype = ES_INT32},
             [FRAME_NUMBER] = {.name = "frame_number", .dtype = ES_INT32},
             [EPISODE_FRAME_NUMBER] = {.name = "episode_frame_number", .dtype = ES_INT32},
-            [RAW_REWARD] = {.name = "raw_reward", .dtype = ES_FLOAT32, .step_only = true},
+            [RAW_REWARD] = {.name = "raw_reward", .dtype = ES_FLOAT64, .step_only = true},
             [GAME_OVER] = {.name = "game_over", .dtype = ES_BOOL, .step_only = true},
         },
         .render_width = WIDTH, .plain_seeds = true, .keeps_score = true,
+        .exact_rewards = true, /* A score that wraps can be too large for float32. */
     },
     .setup = setup, .init = init, .close = close_env, .reset = player_reset, .step = player_step,
     .get = get, .put = put, .render = render, .save = player_save, .load = player_load,

@@ -120,8 +120,8 @@ void player_step(es_env *env) {
     env->terminated = over || (tells_lives && lost_life(p));
     env->truncated = ended && !env->terminated;
     env->game_goes_on = env->terminated && !ended;
-    *env->reward = (float)(!a->clips_rewards ? env->score : (env->score > 0) - (env->score < 0));
-    *(float *)env->info[RAW_REWARD] = (float)env->score;
+    *env->exact_reward = a->clips_rewards ? (env->score > 0) - (env->score < 0) : env->score;
+    *(double *)env->info[RAW_REWARD] = env->score;
     *(bool *)env->info[GAME_OVER] = over;
 
     uint8_t *stack = env->obs[0];
