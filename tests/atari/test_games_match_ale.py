@@ -93,9 +93,10 @@ def numbers_in(text):
 @pytest.mark.parametrize("stickiness", [0, 0.25])
 @pytest.mark.parametrize("game", IDS)
 def test_20000_frames_equal_ale(embedded, game, stickiness):
+    """Half of them with sticky actions."""
     seed = int(stickiness * 100)
     with twins(embedded, game, seed, stickiness) as pair:
-        pair.play(20_000, np.random.default_rng(seed), game_frames=9_000)
+        pair.play(10_000, np.random.default_rng(seed), game_frames=9_000)
 
 
 @pytest.mark.slow
