@@ -1,5 +1,6 @@
 """Python envs for tests, and the comparison with Gymnasium's SyncVectorEnv."""
 
+import copy
 import os
 import signal
 
@@ -120,6 +121,58 @@ class Flaky(gymnasium.Env):
 
     def blow_a_gasket(self):
         raise RuntimeError("the gasket blew")
+
+
+class Colours(spaces.Space):
+    """A custom space."""
+
+    def sample(self, mask=None, probability=None):
+        return {"colour": ["red", "green"][self.np_random.integers(2)], "shades": [1, 2.5]}
+
+    def contains(self, x):
+        return x["colour"] in ("red", "green")
+
+    def __eq__(self, other):
+        return isinstance(other, Colours)
+
+
+class Parrot(gymnasium.Env):
+    """It observes a sample of its space at first, and then each action."""
+
+    def __init__(self, space=None):
+        self.observation_space = copy.deepcopy(spaces.Text(8) if space is None else space)
+        self.action_space = copy.deepcopy(self.observation_space)
+        self.steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        over = bool(self.np_random.random() < 0.4)
+        return _as_observed(self.action_space, action), 1.0, over, False, {"action": [action]}
+
+
+def _as_observed(space, value):
+    """A Discrete's value as an int, and a Box's as an array, as Gymnasium's envs give them."""
+    if isinstance(space, spaces.Dict):
+        return {key: _as_observed(part, value[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_as_observed, space, value))
+    if isinstance(space, spaces.Box):
+        return np.asarray(value)
+    return int(value) if isinstance(space, spaces.Discrete) else value
+
+
+def graphs():
+    graph = spaces.Graph(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
+    return Parrot(spaces.Dict(n=spaces.Discrete(5), what=spaces.OneOf([graph, spaces.Text(3)])))
+
+
+def paints():
+    return Parrot(Colours())
 
 
 def assert_same(ours, theirs):

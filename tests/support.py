@@ -18,6 +18,7 @@ from gymnasium.vector.utils import batch_space
 import envserver
 
 FIXTURES = Path(__file__).parent / "fixtures"
+FACTORIES = [f"tests.python_envs:{name}" for name in ("Parrot", "graphs", "paints")]
 FINE, SEGFAULT, HANG, ERROR, SLOW, FINISH = range(6)  # The actions of fixtures/faulty.c.
 
 
@@ -44,6 +45,7 @@ def running_server(*flags, prefix=()):
     """`envserver serve` with a state directory of its own, and every fixtures/NAME.c as NAME."""
     with tempfile.TemporaryDirectory(prefix="es-") as name, Path(name, "log").open("w") as log:
         envs = [f"--env={path}" for path in sorted(FIXTURES.glob("*.c"))]
+        envs += [f"--env={factory}" for factory in FACTORIES]
         command = [*prefix, sys.executable, "-m", "envserver", "serve", "--state-dir", name]
         server = Server(subprocess.Popen([*command, *envs, *flags], stderr=log), Path(name))
         try:

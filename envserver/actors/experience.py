@@ -24,7 +24,7 @@ class Experience(Struct, eq=False, kw_only=True):
     mask_bits: Any
     player: Any
     """The seat that acted, whose view `obs` is."""
-    action: NDArray[Any]
+    action: Any
     reward: Any
     """With a last axis by seat where there are several."""
     terminated: Any

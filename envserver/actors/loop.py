@@ -37,6 +37,7 @@ class Loop:
         self._pool, self._policy, self._quota = pool, policy, quota
         self._on_experience = on_experience and unblocked_by_stop(on_experience, self.gate)
         self._mode = pool.plan.autoreset
+        self._action_space = pool.plan.spec.action.stands_for or pool.plan.spec.action
         self._tracing = False
         self._sent = SentByEnv(pool.num_envs) if pool.batch_size else SentByBuffer()
 
@@ -146,7 +147,7 @@ class Loop:
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
         actions, extras = self._split(self._policy(batch))
         if decision:
-            actions = decision.action = rows.on_host("actions", actions).copy()
+            actions = decision.action = rows.copy_actions(actions, self._action_space)
         self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)

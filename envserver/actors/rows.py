@@ -1,5 +1,6 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from envserver.gpu.cuda import device_of, is_on_device, to_host
 from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
+from envserver.pool.spaces import Objects
+from envserver.protocol.spec import Space
 
 
 def on_host(name: str, value: Any) -> NDArray[Any]:
@@ -19,10 +22,29 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
 
 
+def copy_actions(actions: Any, space: Space) -> Any:
+    """On the host, as `take` would give them. What fits no space is left for the pool to refuse."""
+    if space.is_leaf or (space.parts and isinstance(actions, np.ndarray)):
+        return on_host("actions", actions).copy()
+    if space.is_object and isinstance(actions, list | tuple | np.ndarray):
+        return _object_array(actions)
+    if space.names and isinstance(actions, Mapping) and set(actions) == set(space.names):
+        parts = zip(space.names, space.parts, strict=True)
+        return {name: copy_actions(actions[name], part) for name, part in parts}
+    if space.kind == "tuple" and isinstance(actions, tuple) and len(actions) == len(space.parts):
+        return tuple(map(copy_actions, actions, space.parts))
+    return actions
+
+
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
-    """A copy of one row, of some, or of all. On a device, any stream may read it at once."""
+    """A copy of one row, of some, or of all. On a device, any stream may read it at once.
+
+    Text and the like come as object arrays.
+    """
     if value is None:
         return None
+    if isinstance(value, Objects):
+        value = _object_array(value)
     if isinstance(value, dict):
         return {name: take(part, rows) for name, part in value.items()}
     if isinstance(value, tuple):
@@ -39,6 +61,8 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
     if isinstance(target, dict | tuple):
         for key in target if isinstance(target, dict) else range(len(target)):
             assign(target[key], rows, None if source is None else source[key])
+    elif isinstance(source, Objects):
+        target[rows] = _object_array(source)
     elif isinstance(target, np.ndarray):
         target[rows] = 0 if source is None else source
     elif target is not None:
@@ -80,6 +104,10 @@ def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:
             for row in np.flatnonzero(present).tolist():
                 merged[key][row] = one_env(old if kept[row] else new, row)[key]
     return merged
+
+
+def _object_array(items: Any) -> NDArray[np.object_]:
+    return np.fromiter(items, object, len(items))
 
 
 def _are_alike(*columns: Any) -> bool:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, registry
 from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_differing_spaces
 from numpy.typing import NDArray
 
 from envserver._native.unbatch import RowSpreader
@@ -30,6 +32,7 @@ _TWO_BUFFERS_FROM = 2048  # Envs. From here on, copying one half while the other
 _RENDER_FPS = 30
 
 _Info = dict[str, Any]
+_ObservationMode = str | tuple[gymnasium.Space[Any], gymnasium.Space[Any]]
 
 
 def make_vec(
@@ -40,6 +43,7 @@ def make_vec(
     key: addresses.Key = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     render_mode: str | None = None,
+    observation_mode: _ObservationMode = "same",
     **settings: Any,
 ) -> "PoolVectorEnv":
     """A `gymnasium.vector.VectorEnv` on a pool of its own. It takes `Client.open`'s keywords."""
@@ -51,6 +55,8 @@ def make_vec(
         raise InvalidRequest(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
         )
+    if not _is_pair_of_spaces(observation_mode):
+        arguments.choice("observation_mode", observation_mode, ("same", "different"))
     known = {**(make_vec.__kwdefaults__ or {}), **(Client.open.__kwdefaults__ or {})}
     del known["autoreset"], known["batch_size"]
     for name in settings.keys() - known.keys():
@@ -59,14 +65,16 @@ def make_vec(
     small = not isinstance(num_envs, int) or num_envs < _TWO_BUFFERS_FROM
     settings.setdefault("buffers", 1 if small else 2)
     if isinstance(options := settings.get("options"), Mapping | None):
-        for_host = {"adapter": "gymnasium", "render_mode": render_mode}
+        differ = observation_mode != "same"
+        for_host = {"adapter": "gymnasium", "render_mode": render_mode, "spaces_differ": differ}
         settings["options"] = {**(options or {}), VECTOR_OPTION: for_host}
     client = connect_beside(settings.get("replay"), address, key)
     try:
         pool = client.open(env, num_envs, autoreset=autoreset, **settings)
         if not pool.plan.spec.has_attributes and render_mode not in (None, "rgb_array"):
             raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
-        return PoolVectorEnv(pool, client, render_mode, bool(settings.get("copy", True)))
+        copy = bool(settings.get("copy", True))
+        return PoolVectorEnv(pool, client, render_mode, copy, observation_mode)
     except BaseException:
         client.close()
         raise
@@ -81,6 +89,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         client: Client | None = None,
         render_mode: str | None = None,
         copy: bool = True,
+        observation_mode: _ObservationMode = "same",
     ) -> None:
         if pool.seats > 1:
             raise InvalidRequest(
@@ -94,9 +103,15 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.num_envs = pool.num_envs
         self.single_observation_space = pool.observation_space
         self.single_action_space = pool.action_space
-        self.observation_space = spaces.batched(pool.observation_space, pool.num_envs)
+        if isinstance(observation_mode, tuple):
+            self.observation_space, self.single_observation_space = observation_mode
+        elif observation_mode == "different":
+            self.observation_space = batch_differing_spaces(pool.observation_spaces())
+        else:
+            self.observation_space = spaces.batched(pool.observation_space, pool.num_envs)
+        self._has_objects = pool.plan.spec.observation.has_objects
         self.action_space = spaces.batched(pool.action_space, pool.num_envs)
-        self.copy, self.observation_mode = copy, "same"
+        self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = _read_mode(pool.plan.autoreset)
         self.render_mode = render_mode
         self._seeds: list[int] = [-1] * pool.num_envs  # A C env's. Gymnasium's -1 is "unknown".
@@ -144,11 +159,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         batch = self.pool.reset(seed, where, others)
         if seed is not None:
             self._remember_seeds(seed, where)
-        return batch.obs, self._info(batch)
+        obs = spaces.with_plain_tuples(batch.obs) if self._has_objects else batch.obs
+        return obs, self._info(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, _Info]:
         batch = self.pool.step(actions)
         info = self._info(batch)
+        if self._has_objects:
+            batch.obs = spaces.with_plain_tuples(batch.obs)
         if self._same_step and len(batch.ended.rows):
             info |= self._final_info(batch.ended)
         if self.pool.device:  # Widening its rewards would take a kernel.
@@ -224,6 +242,10 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return info
 
 
+def _is_pair_of_spaces(mode: object) -> bool:
+    return isinstance(mode, tuple) and [isinstance(x, gymnasium.Space) for x in mode] == [True] * 2
+
+
 def _own(array: Any) -> Any:
     """As in Gymnasium, copy=False lets the next step overwrite the observations alone."""
     return array.copy() if type(array) is np.ndarray and array.base is not None else array
@@ -231,7 +253,7 @@ def _own(array: Any) -> Any:
 
 def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
     """A batch of observations as an object array of single ones."""
-    if space.is_leaf:
+    if not space.parts:
         singles: Iterable[Any] = (
             obs if isinstance(obs, np.ndarray) else (obs[row] for row in range(len(obs)))
         )

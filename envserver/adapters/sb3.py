@@ -114,6 +114,11 @@ class PoolVecEnv(VecEnv):
                 f"{pool.plan.env} has {pool.seats} seats, and SB3 trains one agent; use "
                 "envserver.Actors, with a policy for each seat"
             )
+        if pool.plan.spec.observation.has_objects or pool.plan.spec.action.is_packed:
+            raise InvalidRequest(
+                f"{pool.plan.env} has observations or actions of no fixed size, such as text, and "
+                "SB3 takes only arrays; wrap the env so that it has none, with wrapper_class="
+            )
         if pool.plan.masks == "packed":
             raise InvalidRequest('MaskablePPO reads dense masks; use masks="dense" or "off"')
         self.pool = pool

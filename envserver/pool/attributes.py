@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from envserver.pool import arguments
+import msgspec
+
+from envserver.pool import arguments, spaces
 from envserver.pool.dispatcher import Dispatcher
 from envserver.protocol import calls, values
 from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.spec import SpaceWithState
 
 _MAX_NAME = 200
 _NO_OPTIONS = values.pack({})
@@ -50,6 +53,13 @@ class Attributes:
             )
         items = tuple(self._pack(each, repr(name)) for each in value)
         self._dispatcher.call(calls.SetAttr(name, ids=ids, items=items))
+
+    def observation_spaces(self) -> tuple[Any, ...]:
+        items = self._dispatcher.call(calls.DescribeObservations()).items
+        return tuple(
+            spaces.to_gymnasium(each.space, values.unpack(each.state, trusted=self._trusted))
+            for each in (msgspec.msgpack.decode(item, type=SpaceWithState) for item in items)
+        )
 
     def pack_options(self, options: object) -> bytes:
         """A reset's options, checked."""

@@ -28,10 +28,11 @@ _SET_AGAIN = "What put() or set_attr() set stays set; if that is the cause, set 
 class Dispatcher:
     """`watch` may wrap each wait's test, in order to raise a failure of its own."""
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, trusted: bool = False) -> None:
+        self.transport, self._trusted = transport, trusted
         self.queue, self.layout = transport.queue, transport.layout
         self.columns = column_arrays(transport.memory, transport.layout)
+        self._packs_actions = self.layout.plan.spec.action.is_packed
         self.failure: EnvServerError | None = None
         self._has_set = False
         self.watch: Callable[[Done], Done] = lambda done: done
@@ -45,7 +46,12 @@ class Dispatcher:
             self.require_sendable(which, refusal[1])
         spans = [self.layout.buffer_slices[buffer] for buffer in self.queue.buffers_of(which)]
         rows = action_checks.Rows(spans, self.layout, self.columns)
-        array = action_checks.conform(actions, rows)
+        if self._packs_actions and refusal[0] == "form":
+            array, held = action_checks.pack(actions, rows, self._trusted)
+            if held:
+                self.call(held)
+        else:
+            array = action_checks.conform(actions, rows)
         if again := self.queue.send(which, array):
             raise action_checks.explain(*again, array, rows)
 

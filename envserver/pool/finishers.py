@@ -1,5 +1,6 @@
 """What Python adds to a batch that the queue has built: nested observations, and infos."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ from envserver.pool import spaces
 from envserver.pool.batch import Batch
 from envserver.pool.dispatcher import Dispatcher
 from envserver.pool.infos import Info, InfoReader
-from envserver.protocol import calls
-from envserver.protocol.spec import InfoField
+from envserver.protocol import calls, values
+from envserver.protocol.errors import WorkerCrashed
+from envserver.protocol.spec import InfoField, Space
 
-Finisher = Callable[[Batch], None]
+Finisher = Callable[[Batch], object]
 
 
 def for_pool(dispatcher: Dispatcher, trusted: bool) -> list[Finisher]:
@@ -31,8 +33,36 @@ def for_pool(dispatcher: Dispatcher, trusted: bool) -> list[Finisher]:
         finishers.append(_DeclaredInfos(spec.info))
     if spec.traits:
         same_step = plan.autoreset == "same_step"
-        finishers.append(InfoReader(same_step, spec.traits.as_gymnasium, trusted, fetch))
+        read_infos = InfoReader(same_step, spec.traits.as_gymnasium, trusted, fetch)
+        if spec.observation.has_objects:
+            return [functools.partial(_add_objects, spec.observation, read_infos, trusted)]
+        finishers.append(read_infos)
     return finishers
+
+
+def _add_objects(space: Space, read_infos: InfoReader, trusted: bool, batch: Batch) -> None:
+    """For observations whose objects come with the infos."""
+    current: list[bytes] = []
+    final: dict[int, bytes] = {}
+    for entries in read_infos(batch):
+        if entries.final:
+            ids = np.frombuffer(entries.ids, np.int64).tolist()
+            final.update(zip(ids, entries.objects, strict=True))
+        else:
+            current += entries.objects
+    if len(current) != len(batch.env_ids):
+        raise WorkerCrashed(
+            "a worker died before it could hand over observations that had no room in shared "
+            "memory. Call reset() to start the pool again."
+        )
+    ended = batch.ended
+    endings = zip(ended.env_ids.tolist(), ended.rows.tolist(), strict=True)
+    last = [final.get(env_id, current[row]) for env_id, row in endings]
+    for owner, packed in ((batch, current), (ended, last)):
+        by_env = [values.unpack(each, trusted=trusted) for each in packed]
+        owner.obs = spaces.assemble(
+            space, owner.obs, map(spaces.Objects, zip(*by_env, strict=True))
+        )
 
 
 class _DeclaredInfos:

@@ -18,7 +18,10 @@ _Part = tuple[NDArray[np.int64], info_records.Entries]  # With the rows that the
 
 
 class InfoReader:
-    """Fills in a batch's infos. `fetch(first env)` gets a run's record that had no room."""
+    """Fills in a batch's infos, and returns the entries that hold its observations' objects.
+
+    `fetch(first env)` gets a run's record that had no room.
+    """
 
     def __init__(
         self, same_step: bool, as_gymnasium: bool, trusted: bool, fetch: Callable[[int], bytes]
@@ -28,16 +31,20 @@ class InfoReader:
         self._trusted = trusted
         self._fetch = fetch
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: Batch) -> list[info_records.Entries]:
         ended = batch.ended
+        observed: list[info_records.Entries] = []
         if not batch.info:
             batch.info, ended.info = {}, {}
-            return
+            return observed
         current: dict[bytes, list[_Part]] = {}
         final: dict[bytes, list[_Part]] = {}
         first = int(batch.env_ids[0])
         scattered = batch.env_ids[-1] - first >= len(batch.env_ids)
         for entries in self._read(batch.info):
+            if entries.path == info_records.OBSERVATION:
+                observed.append(entries)
+                continue
             ids = np.frombuffer(entries.ids, np.int64)
             if entries.final:
                 rows = np.searchsorted(ended.env_ids, ids)
@@ -53,6 +60,7 @@ class InfoReader:
             ended.info = self._gather(final, len(ended.env_ids))
         else:
             ended.info = _select(batch.info, ended.rows) if len(ended.rows) else {}
+        return observed
 
     def _read(self, data: bytes) -> list[info_records.Entries]:
         found: list[info_records.Entries] = []

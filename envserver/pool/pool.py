@@ -65,9 +65,9 @@ class Pool:
         self.feeds_replay = extras is not None
         self.device = stager.device.name if stager else None  # Such as "cuda:0".
         self.staging = stager.staging if stager else None
-        self.observation_space, self.action_space = spaces.of_env(plan.spec)
+        self.observation_space, self.action_space = spaces.of_env(plan.spec, trusted)
         self._server, self._stager = server, stager
-        self._dispatcher = dispatcher = Dispatcher(transport)
+        self._dispatcher = dispatcher = Dispatcher(transport, trusted)
         self._queue = transport.queue
         self._queue.make_batches(Batch, Ended, stager is not None)
         self._attributes = Attributes(dispatcher, trusted)
@@ -292,6 +292,12 @@ class Pool:
     def has_attr(self, name: str, env_ids: Any = None) -> tuple[bool, ...]:
         """Whether each env has the attribute. No method is called."""
         return self._attributes.ask(calls.HasAttr, name, env_ids)
+
+    def observation_spaces(self) -> tuple[Any, ...]:
+        """Each env's own, which differ only under make_vec's observation_mode="different"."""
+        if not self.plan.spec.has_attributes:
+            return (self.observation_space,) * self.num_envs
+        return self._attributes.observation_spaces()
 
     def is_wrapped(self, wrapper: type, env_ids: Any = None) -> tuple[bool, ...]:
         """Whether each env lies within a wrapper of that class."""

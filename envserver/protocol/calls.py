@@ -157,6 +157,14 @@ class FetchInfos(Call):
     """Its one id is a spill's first, and the answer's item the infos that had no room."""
 
 
+class HoldActions(Call):
+    """The items are packed actions that have no room in their rows, for the envs' next step."""
+
+
+class DescribeObservations(Call):
+    """Each item of the answer is an env's own observation space, as a `SpaceWithState`."""
+
+
 def _kinds(kind: type[Call]) -> list[type[Call]]:
     found = [each for child in kind.__subclasses__() for each in (child, *_kinds(child))]
     return [each for each in found if not each.__name__.startswith("_")]

@@ -11,6 +11,9 @@ from msgspec import Struct
 
 Form = Literal["dict", "number", "scalar", "array", "object"]  # A "number" is Python's own.
 
+# Entries with this path are no infos: each packed value lists the objects of an observation.
+OBSERVATION = b""
+
 
 class Entries(Struct, array_like=True, gc=False):
     """The values of one type that some envs have under one key.

@@ -43,6 +43,12 @@ def make_plan(request: Open, spec: EnvSpec, workers: int) -> Plan:
             f"{request.env} resets itself and hides its final observations, so it needs "
             'same-step autoreset (in make_vec, autoreset_mode="same_step") and cannot feed a replay'
         )
+    if request.replay and (spec.observation.has_objects or spec.action.is_packed):
+        raise InvalidRequest(
+            f"{request.env} has observations or actions of no fixed size, such as text, and a "
+            "replay stores only arrays; wrap the env so that it has none, as MiniGrid's "
+            "ImgObsWrapper does"
+        )
     limit = request.max_episode_steps
     if spec.resets_itself and limit:
         raise InvalidRequest(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -31,10 +31,19 @@ ITEM_BYTES = {"bool": 1, "float16": 2, "float32": 4, "float64": 8} | {
 }
 
 
-class Space(Struct, frozen=True, omit_defaults=True):
-    """A Gymnasium space, as data. Bounds are inclusive, and repeat to cover all the elements."""
+_ArrayKind = Literal["box", "discrete", "multi_discrete", "multi_binary"]
+_ObjectKind = Literal["text", "sequence", "stacked_sequence", "graph", "one_of", "custom"]
+_ARRAY_KINDS, _OBJECT_KINDS = get_args(_ArrayKind), get_args(_ObjectKind)
 
-    kind: Literal["box", "discrete", "multi_discrete", "multi_binary", "dict", "tuple"]
+
+class Space(Struct, frozen=True, omit_defaults=True):
+    """A Gymnasium space, as data. Bounds are inclusive, and repeat to cover all the elements.
+
+    It is a leaf, whose values are arrays of one shape; an object, whose values have no fixed size;
+    or a dict or tuple of parts.
+    """
+
+    kind: Literal[_ArrayKind, _ObjectKind, "dict", "tuple"]
     dtype: str = ""
     shape: tuple[int, ...] = ()
     low: tuple[int | float, ...] = ()
@@ -42,10 +51,25 @@ class Space(Struct, frozen=True, omit_defaults=True):
     parts: tuple["Space", ...] = ()
     names: tuple[str, ...] = ()
     stands_for: "Space | None" = None  # An action space that travels flattened into this one.
+    holds: tuple["Space", ...] = ()  # The spaces within an object.
+    text: str = ""  # A Text's characters, or the name of a custom space's class.
 
     @property
     def is_leaf(self) -> bool:
-        return self.kind not in ("dict", "tuple")
+        return self.kind in _ARRAY_KINDS
+
+    @property
+    def is_object(self) -> bool:
+        return self.kind in _OBJECT_KINDS
+
+    @property
+    def has_objects(self) -> bool:
+        return self.is_object or any(part.has_objects for part in self.parts)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is a row of bytes that holds a whole action. See packed_actions.py."""
+        return self.stands_for is not None and self.stands_for.has_objects
 
     @property
     def size(self) -> int:
@@ -68,6 +92,11 @@ class Space(Struct, frozen=True, omit_defaults=True):
             return [], []
         low, high = ([int(x) for x in b] * (self.size // len(b)) for b in (self.low, self.high))
         return low, high
+
+
+class SpaceWithState(Struct, frozen=True):
+    space: Space
+    state: bytes  # What a Space leaves out, such as a seeded generator; as values.pack makes it.
 
 
 class Value(Struct, frozen=True):

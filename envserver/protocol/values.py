@@ -16,7 +16,7 @@ import msgspec
 
 from envserver.protocol.errors import InvalidRequest
 
-_ARRAY, _SCALAR, _TUPLE, _LONG, _PICKLE, _UNSENT = range(1, 7)
+_ARRAY, _SCALAR, _TUPLE, _LONG, _PICKLE, _UNSENT, _GRAPH = range(1, 8)
 _MAX_TUPLE_DEPTH = 16
 _EXACT: dict[type, Callable[[Any], object]] = {int: int, float: float, str: str.__str__, list: list}
 
@@ -46,6 +46,8 @@ def pack(
             return msgpack.ExtType(code, encode([part.dtype.str, list(part.shape), part.tobytes()]))
         if type(part) is int:  # Past 64 bits, as a NumPy generator's seed is.
             return msgpack.ExtType(_LONG, b"%x" % part)
+        if type(part) is getattr(sys.modules.get("gymnasium.spaces"), "GraphInstance", None):
+            return msgpack.ExtType(_GRAPH, encode(list(part)))
         if trusted and type(part) is not tuple:
             from envserver.protocol import pickles
 
@@ -111,11 +113,15 @@ def _unpack(data: bytes, depth: int, trusted: bool) -> Any:
             return int(body, 16)
         if code == _UNSENT:
             return Unsent(body.decode())
-        if code not in (_ARRAY, _SCALAR, _TUPLE) or depth > _MAX_TUPLE_DEPTH:
+        if code not in (_ARRAY, _SCALAR, _TUPLE, _GRAPH) or depth > _MAX_TUPLE_DEPTH:
             raise ValueError("an extension is unknown or nested too deeply")
         parts = _unpack(body, depth + 1, trusted)
         if code == _TUPLE:
             return tuple(parts)
+        if code == _GRAPH:
+            from gymnasium.spaces import GraphInstance
+
+            return GraphInstance(*parts)
         import numpy as np
 
         dtype, shape, raw = parts

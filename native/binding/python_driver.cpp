@@ -61,7 +61,8 @@ public:
     PythonDriver(nb::object owner)
         : owner(owner), envs(owner.attr("envs")), masks(owner.attr("masks")),
           saved(owner.attr("saved")), keep_mask(owner.attr("keep_mask")),
-          action_dtype(owner.attr("action_dtype")), unflatten(owner.attr("unflatten")),
+          action_dtype(owner.attr("action_dtype")), objects(owner.attr("objects")),
+          encodes_actions(attribute<bool>(owner, "encodes_actions")),
           step_name(owned(PyUnicode_InternFromString("step"))),
           reset_name(owned(PyUnicode_InternFromString("reset"))),
           infos(nb::cast<InfoColumns &>(owner.attr("infos"))),
@@ -134,6 +135,11 @@ private:
         uint32_t size;
         size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
         std::string_view record = infos.take();
+        std::string joined;
+        if (!objects.is_none()) {
+            auto more = nb::cast<nb::bytes>(objects.attr("take")(run->index, run->count));
+            record = joined.append(record).append(more.c_str(), more.size());
+        }
         nb::bytes pointer;
         if (record.size() > room - sizeof size) {
             nb::bytes whole(record.data(), record.size());
@@ -164,8 +170,8 @@ private:
             nb::int_ id(env_id = group->index + int64_t(lane));
             nb::object env = envs[id];
             nb::object action = owned(PySequence_GetItem(actions.ptr(), Py_ssize_t(lane)));
-            if (!unflatten.is_none())
-                action = unflatten(action);
+            if (encodes_actions)
+                action = owner.attr("decode_action")(id, action);
             nb::object result =
                 owned(PyObject_CallMethodOneArg(env.ptr(), step_name.ptr(), action.ptr()));
             double reward;
@@ -216,6 +222,8 @@ private:
         nb::object result;
         if (stepping) { // An autoreset, which passes no arguments.
             infos.end_episode(env_id);
+            if (!objects.is_none())
+                objects.attr("end_episode")(env_id);
             nb::object env = envs[nb::int_(env_id)];
             result = owned(PyObject_CallMethodNoArgs(env.ptr(), reset_name.ptr()));
         } else {
@@ -232,6 +240,8 @@ private:
         for (size_t i = 0; i < leaves.size(); i++)
             leaves[i].store(obs, rows->obs[i] + size_t(row) * rows->obs_bytes[i],
                             rows->obs_bytes[i]);
+        if (!objects.is_none())
+            objects.attr("keep")(env_id, obs);
     }
 
     void mask(es_group *group, int lane, uint64_t *bits) {
@@ -250,7 +260,9 @@ private:
         owner.attr("load")(env_id = group->index + lane, nb::bytes(in, size));
     }
 
-    nb::object owner, envs, masks, saved, keep_mask, action_dtype, unflatten, step_name, reset_name;
+    nb::object owner, envs, masks, saved, keep_mask, action_dtype, objects;
+    bool encodes_actions;
+    nb::object step_name, reset_name;
     InfoColumns &infos;                 // The owner's.
     std::vector<npy_intp> action_shape; // Of a whole group's.
     std::vector<Leaf> leaves;

@@ -81,6 +81,7 @@ public:
         rows.action_size = attribute<int32_t>(layout, "action_size");
         rows.action_low = low.empty() ? nullptr : low.data();
         rows.action_high = high.empty() ? nullptr : high.data();
+        rows.packed_actions = attribute<bool>(plan.attr("spec").attr("action"), "is_packed");
         rows.mask_size = attribute<int32_t>(layout, "mask_size");
         rows.mask_words = (rows.mask_size + 63) / 64;
         find_columns();

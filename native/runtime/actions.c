@@ -47,6 +47,8 @@ ES_INLINE bool write_common(const es_rows *rows, int64_t first, int64_t size, co
         WRITE_FLOATS(float);
     if (rows->action_dtype == ES_FLOAT32 && dtype == ES_FLOAT64)
         WRITE_FLOATS(double);
+    if (rows->packed_actions && dtype == ES_UINT8)
+        return memcpy((uint8_t *)rows->action + first, actions, (size_t)size);
     if (!rows->action_low || rows->action_size != 1)
         return false;
     switch (dtype) {

@@ -50,6 +50,7 @@ typedef struct es_rows {
     int32_t action_size;
     const int32_t *action_low, *action_high; /* Per component, inclusive; NULL unless discrete. */
     int32_t mask_size, mask_words;           /* Zero with masks off. */
+    bool packed_actions;                     /* An action is any row of bytes. */
     size_t notes_bytes;
 
     /* A pointer is NULL where the pool has no such column. */

@@ -8,7 +8,7 @@ import pytest
 
 import envserver
 from envserver import InvalidRequest
-from tests.python_envs import assert_matches_sync, assert_same
+from tests.python_envs import Parrot, assert_matches_sync, assert_same, graphs
 from tests.support import needs_a_shared_server, needs_one_server
 
 pytestmark = pytest.mark.native
@@ -73,3 +73,29 @@ def test_actors_feed_a_replay_with_true_transitions(client, where):
         assert (rows.next_obs[row], rows.reward[row]) == (next_state, reward)
         assert rows.discount[row] == (0 if done else 0.5)
         assert done or (rows.next_mask[row] == taxi.action_mask(next_state)).all()
+
+
+def test_graphs_and_text_beside_arrays(make_vec, where):
+    with make_vec("graphs" if where else graphs, 4, workers=1, buffers=2) as envs:
+        assert assert_matches_sync(envs, [graphs] * 4, 8, resets=0.1) > 3
+
+
+def test_text_of_any_length(make_vec, where):
+    with make_vec("Parrot" if where else Parrot, 4, autoreset_mode="same_step", workers=1) as envs:
+        theirs = gymnasium.vector.SyncVectorEnv([Parrot] * 4, autoreset_mode="SameStep")
+        assert_same(envs.reset(seed=0), theirs.reset(seed=0))
+        for size in (1, 100_000, 60, 2):  # Some have no room in shared memory, in either direction.
+            actions = ("a", "é" * size, "", "b" * size)
+            assert_same(envs.step(actions), theirs.step(actions))
+
+
+@needs_a_shared_server
+def test_a_shared_server_keeps_a_custom_spaces_code(client):
+    with client.open("paints", 2, workers=1) as pool:
+        assert repr(pool.observation_space) == "UnsentSpace('Colours')"
+        with pytest.raises(InvalidRequest, match="Colours stayed on the server"):
+            pool.action_space.sample()
+        pool.reset(seed=0)
+        with pytest.raises(InvalidRequest, match="an action cannot be sent"):
+            pool.step([range(3), None])
+        assert pool.step([{"colour": "red"}, None]).env_ids.tolist() == [0, 1]

@@ -98,7 +98,7 @@ def test_a_space_comes_back_equal(space):
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Sequence(spaces.Discrete(2)),
+        spaces.Sequence(spaces.Tuple([])),
         spaces.Dict(),
         spaces.Dict({1: spaces.Discrete(2)}),
         None,
@@ -115,7 +115,7 @@ def test_a_space_with_no_fixed_arrays_is_refused(space):
         ("gym:CartPol-v1", "not a registered Gymnasium env.*CartPole"),
         (lambda: None, "must be a gymnasium.Env"),
         (lambda: 1 / 0, r"(?s)test_faults.py.*ZeroDivisionError"),
-        (lambda: Scripted(None, spaces.Text(3)), r"Text.* in its observation space"),
+        (lambda: Scripted(None, "text"), r"'text' in its observation space"),
         ([Orchard, functools.partial(Orchard, 4)], "(?s)env 1 has the spaces.*differ"),
     ],
 )

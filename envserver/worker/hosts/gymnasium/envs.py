@@ -1,6 +1,5 @@
 """One worker's Gymnasium envs. native/binding/python_driver.cpp steps them, and calls the rest."""
 
-import functools
 import math
 import pickle
 import secrets
@@ -11,12 +10,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from envserver.protocol import info_records
+from envserver.protocol import info_records, packed_actions, values
 from envserver.protocol.spec import EACH_ENV_OPTION, Plan, Source
 from envserver.worker.hosts.gymnasium import faults, infos, masks, pickling, spaces
 from envserver.worker.hosts.gymnasium.faults import OLD_GYM, Fault
 from envserver.worker.hosts.gymnasium.making import Env, Maker
+from envserver.worker.hosts.gymnasium.objects import ObservedObjects
 from envserver.worker.hosts.gymnasium.process import GlobalGenerators
 
 _UNFORESEEN_MASK = (
@@ -29,9 +30,10 @@ class PythonEnvs:
     """Dicts are by env id."""
 
     def __init__(
-        self, maker: Maker, plan: Plan, source: Source, adapter: str | None, in_trainer: bool
+        self, maker: Maker, plan: Plan, source: Source, settings: dict[str, Any], in_trainer: bool
     ) -> None:
-        action = plan.spec.action
+        """`settings` are an adapter's, if the pool is for one."""
+        action, adapter = plan.spec.action, settings.get("adapter")
         self.trusted = source.trusted
         self.num_envs = plan.num_envs
         self.infos = infos.make_columns(source.trusted)
@@ -39,14 +41,18 @@ class PythonEnvs:
         self.masks: dict[int, bytes] = {}
         self.saved: dict[int, bytes] = {}  # For the runner to copy into a snapshot.
         self.spilled: dict[int, bytes] = {}  # By the first id of the run.
+        self.held_actions: dict[int, bytes] = {}  # Those that had no room in their rows.
+        self.objects = None
+        if plan.spec.observation.has_objects:
+            self.objects = ObservedObjects(plan, source.trusted)
         self.exception: BaseException | None = None  # The last that stopped the runner.
         self.reset_options: dict[str, Any] | None = None
         self._as_sb3 = adapter == "sb3"
-        self.leaves = list(spaces.leaves(plan.spec.observation, broadcast=self._as_sb3))
+        self.leaves = spaces.leaves(plan.spec.observation, broadcast=self._as_sb3)
         self.action_dtype, self.action_shape = np.dtype(action.dtype), action.shape
-        self.unflatten = None
-        if action.stands_for and not action.stands_for.is_leaf:
-            self.unflatten = functools.partial(spaces.unflatten, action.stands_for)
+        self.encodes_actions = bool(action.stands_for and not action.stands_for.is_leaf)
+        self._packs_actions = action.is_packed
+        self._spaces_differ = bool(settings.get("spaces_differ"))
         self._maker = maker
         self._spec = plan.spec
         self._mask_size = 0 if plan.masks == "off" else plan.spec.mask_size
@@ -65,17 +71,21 @@ class PythonEnvs:
         if self._generators:
             self._generators.stop_watching()
         env = self._maker(env_id)
-        if (
-            spaces.observation_space(env.observation_space) != self._spec.observation
-            or spaces.action_space(env.action_space) != self._spec.action
-        ):
-            raise Fault(
-                f"has the spaces {env.observation_space} and {env.action_space}, which differ "
-                "from the first env's; every env of a pool needs the same"
-            )
+        self._require_same_spaces(env.observation_space, env.action_space)
         self.envs[env_id] = env
         if replacing:  # Its function may seed it, and so replay the dead one's episodes.
             self._unseeded.add(env_id)
+
+    def _require_same_spaces(self, observation: object, action: object) -> None:
+        own, first = spaces.observation_space(observation), self._spec.observation
+        if self._spaces_differ:
+            own, first = spaces.outline(own), spaces.outline(first)
+        if own != first or spaces.action_space(action) != self._spec.action:
+            raise Fault(
+                f"has the spaces {observation} and {action}, which differ from the first env's; "
+                'every env of a pool needs the same, though observation_mode="different" lets '
+                "make_vec's differ in the bounds of their observations"
+            )
 
     def close(self, env_id: int) -> None:
         _close(self.envs, [env_id])
@@ -102,6 +112,14 @@ class PythonEnvs:
             self._expects_no_mask = False
             warnings.warn(_UNFORESEEN_MASK.format(self._spec.name), stacklevel=1)
         return result
+
+    def decode_action(self, env_id: int, row: NDArray[Any]) -> Any:
+        """For a space that is not one array."""
+        if self._packs_actions:
+            packed = packed_actions.read(row.tobytes()) or self.held_actions.pop(env_id, b"")
+            return values.unpack(packed, trusted=self.trusted)
+        assert self._spec.action.stands_for
+        return spaces.unflatten(self._spec.action.stands_for, row)
 
     def keep_mask(self, env_id: int, info: dict[Any, Any]) -> None:
         mask = info.get(masks.KEY)
@@ -148,10 +166,13 @@ class PythonEnvs:
                 "snapshot cannot hold; draw from self.np_random"
             )
         for env_id in self.envs.keys() & env_ids:  # The runner refuses the rest.
-            self.saved[env_id] = pickling.dumps(self.envs[env_id], self.masks.get(env_id))
+            objects = [self.objects.current.get(env_id)] if self.objects else []
+            self.saved[env_id] = pickling.dumps(self.envs[env_id], self.masks.get(env_id), *objects)
 
     def load(self, env_id: int, entry: bytes) -> None:
-        env, mask = pickle.loads(entry)
+        env, mask, *objects = pickle.loads(entry)
+        if self.objects:
+            self.objects.current[env_id] = objects[0]
         if self._mask_size:
             if mask is None:
                 raise Fault('was saved without its mask; restore it with masks="off"')

@@ -10,12 +10,12 @@ import gymnasium
 
 from envserver._native.python_driver import PythonDriver
 from envserver._native.runner import Runner
-from envserver.protocol import calls, values
+from envserver.protocol import calls, messages, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Answer
-from envserver.protocol.spec import VECTOR_OPTION, Source
+from envserver.protocol.spec import VECTOR_OPTION, Source, SpaceWithState
 from envserver.shm.layout import Layout
-from envserver.worker.hosts.gymnasium import faults, guards, process
+from envserver.worker.hosts.gymnasium import faults, guards, process, spaces
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
 from envserver.worker.hosts.gymnasium.making import Env, Maker
 from envserver.worker.hosts.gymnasium.spec import read_spec
@@ -48,8 +48,7 @@ class PythonHost:
         self._in_trainer = in_trainer
         options = _read_options(packed)
         vector = options.pop(VECTOR_OPTION, None)
-        settings = vector if isinstance(vector, dict) else {}
-        self._adapter: str | None = settings.get("adapter")
+        self._settings = settings = vector if isinstance(vector, dict) else {}
         if settings.get("render_mode") is not None:
             options["render_mode"] = settings["render_mode"]
         self._check_options(options)
@@ -58,7 +57,7 @@ class PythonHost:
         self._maker = Maker(source, options, in_trainer, functions)
         with _blaming(source.target):
             self.spec = source.spec or read_spec(
-                self._maker.make_first(), source, options, self._adapter
+                self._maker.make_first(), source, options, settings.get("adapter")
             )
 
     def cost_ns(self) -> float:
@@ -66,7 +65,7 @@ class PythonHost:
 
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
         self._envs = PythonEnvs(
-            self._maker, layout.plan, self._source, self._adapter, self._in_trainer
+            self._maker, layout.plan, self._source, self._settings, self._in_trainer
         )
         self._driver = PythonDriver(self._envs)
         return self._driver.capsule
@@ -81,6 +80,11 @@ class PythonHost:
                 return self._reach(call, own, runner)
             case calls.FetchInfos():
                 return Answer(tuple(envs.spilled.get(env_id, b"") for _, env_id in own))
+            case calls.HoldActions() if call.items:
+                envs.held_actions.update((env_id, call.items[place]) for place, env_id in own)
+                return Answer()
+            case calls.DescribeObservations():
+                return Answer(tuple(self._describe_observations(env_id) for _, env_id in own))
             case calls.ResetOptions(packed):
                 self._check_options(options := self._unpack(packed))
                 envs.reset_options = options
@@ -105,6 +109,12 @@ class PythonHost:
             with _blaming(f"env {env_id}"):
                 self._envs.make(env_id, replacing=True)
         return self._envs.envs[env_id]
+
+    def _describe_observations(self, env_id: int) -> bytes:
+        space = self._env(env_id).observation_space
+        with _blaming(f"env {env_id}"):
+            state = spaces.state(space, self._source.trusted)
+            return messages.encode(SpaceWithState(spaces.observation_space(space), state))
 
     def _reach(self, call: calls.GetAttr, own: list[tuple[int, int]], runner: Runner) -> Answer:
         """Each item of the answer is a packed result, or empty if the env has no such name."""

@@ -11,8 +11,8 @@ from envserver.worker.hosts.gymnasium.faults import Fault
 from envserver.worker.hosts.gymnasium.making import Env
 
 
-def dumps(env: Env, beside: object) -> bytes:
-    """A pickle of (env, beside)."""
+def dumps(env: Env, *beside: object) -> bytes:
+    """A pickle of (env, *beside)."""
     attributes = vars(env.unwrapped)
     whole = dict(attributes)
     # Gymnasium's own envs keep pygame objects once they have drawn, and remake them when needed.
@@ -22,7 +22,7 @@ def dumps(env: Env, beside: object) -> bytes:
             if name in type(env.unwrapped).__init__.__code__.co_names:  # It was None at first.
                 attributes[name] = None
     try:
-        _Pickler(out := io.BytesIO()).dump((env, beside))
+        _Pickler(out := io.BytesIO()).dump((env, *beside))
     except (TypeError, AttributeError, ValueError, pickle.PicklingError) as error:
         raise Fault(
             f"cannot be pickled ({error}); give it a __getstate__ and __setstate__"

@@ -9,10 +9,19 @@ from gymnasium import spaces
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from envserver.protocol import packed_actions, values
 from envserver.protocol.spec import ITEM_BYTES, MAX_LEAVES, Space
 from envserver.worker.hosts.gymnasium.faults import Fault
 
 _INT32 = np.iinfo(np.int32)
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+# Room in shared memory for one packed value. A longer one travels by message.
+_USUAL_ROOM = 4096  # Where its space does not bound its size.
+_MOST_ROOM = 16384
+_PACKING_BYTES = 48  # For a part's header, dtype and shape.
+
+Path = tuple[str | int, ...]  # The keys that lead to a part of an observation.
 
 
 def observation_space(space: object) -> Space:
@@ -30,6 +39,9 @@ def action_space(space: object) -> Space:
     real = _describe(space, "action")
     if real.is_leaf and real.dtype.startswith("float"):
         return real
+    if real.has_objects:
+        row = (packed_actions.LENGTH_BYTES + room(real, with_arrays=True),)
+        return Space("box", "uint8", row, (0,), (255,), stands_for=real)
     leaves = list(real.leaves())
     size = sum(leaf.size for leaf in leaves)
     if any(leaf.dtype.startswith("float") for leaf in leaves):
@@ -53,6 +65,10 @@ def _describe(space: Any, role: str) -> Space:
         return Space("dict", parts=parts, names=tuple(map(str.__str__, space)))
     if isinstance(space, spaces.Tuple) and space:
         return Space("tuple", parts=tuple(_describe(part, role) for part in space))
+    if isinstance(space, spaces.Space) and not isinstance(
+        space, (*_ARRAYS, spaces.Dict, spaces.Tuple)
+    ):
+        return _describe_object(space, role)
     array: Any = space
     if getattr(getattr(space, "dtype", None), "name", None) in ITEM_BYTES and all(
         array.shape or ()
@@ -69,9 +85,51 @@ def _describe(space: Any, role: str) -> Space:
         if isinstance(space, spaces.MultiBinary):
             return Space("multi_binary", *form, (0,), (1,))
     raise Fault(
-        f"has {space!r:.100} in its {role} space, which has no fixed array to share; wrap the env "
-        "so that it uses only Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Tuple and "
-        "Dict (with string keys), none of them empty"
+        f"has {space!r:.100} in its {role} space, which has no fixed array to share; each part "
+        "must be a Gymnasium space that is not empty, and a Dict's keys must be strings"
+    )
+
+
+def _describe_object(space: spaces.Space[Any], role: str) -> Space:
+    holds = tuple(_describe(part, role) for part in _within(space))
+    if isinstance(space, spaces.Text):
+        characters = "".join(space.character_list)
+        return Space("text", low=(space.min_length,), high=(space.max_length,), text=characters)
+    if isinstance(space, spaces.Sequence):
+        return Space("stacked_sequence" if space.stack else "sequence", holds=holds)
+    if holds:
+        return Space("graph" if isinstance(space, spaces.Graph) else "one_of", holds=holds)
+    return Space("custom", text=type(space).__qualname__)
+
+
+def _within(space: object) -> list[spaces.Space[Any]]:
+    if isinstance(space, spaces.Dict):
+        return list(space.values())
+    if isinstance(space, spaces.Sequence):
+        return [space.feature_space]
+    if isinstance(space, spaces.Graph):
+        return [each for each in (space.node_space, space.edge_space) if each is not None]
+    return list(space.spaces) if isinstance(space, spaces.Tuple | spaces.OneOf) else []
+
+
+def room(space: Space, with_arrays: bool) -> int:
+    """The bytes to keep for a packed value of its objects, and perhaps of its arrays."""
+    if space.is_leaf:
+        size = (space.nbytes + _PACKING_BYTES) * with_arrays
+    elif space.kind == "text":
+        size = int(space.high[0]) * len(max(space.text, default=" ").encode()) + _PACKING_BYTES
+    elif space.is_object:
+        size = _USUAL_ROOM
+    else:
+        size = sum(room(part, with_arrays) for part in space.parts)
+        size += (_PACKING_BYTES + len("".join(space.names).encode())) * with_arrays
+    return min(size, _MOST_ROOM)
+
+
+def outline(space: Space) -> Space:
+    """Without its bounds: all that two envs must share for their observations to be batched."""
+    return Space(
+        space.kind, space.dtype, space.shape, (), (), tuple(map(outline, space.parts)), space.names
     )
 
 
@@ -82,37 +140,41 @@ def _bound(bound: NDArray[Any]) -> tuple[int | float, ...]:
     return tuple((bound.astype(np.uint8) if bound.dtype == bool else bound).ravel().tolist())
 
 
-def state(space: Any) -> dict[str, Any]:
-    """What a Space leaves out: a seeded generator, and whether a batched Dict sorts its keys."""
-    parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())
-    bits = getattr(space._np_random, "bit_generator", None)
+def state(space: Any, trusted: bool) -> bytes:
+    """What a Space leaves out: seeded generators, and whether a batched Dict sorts its keys.
+
+    If `trusted`, it has each custom space too, as a pickle.
+    """
+    return values.pack(_state(space), trusted=trusted, lenient=True)
+
+
+def _state(space: Any) -> dict[str, Any]:
+    parts = _within(space)
+    bits = getattr(getattr(space, "_np_random", None), "bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
     # One that drew its own 128-bit seed would differ between the servers of one pool.
     unseeded = bits is None or (isinstance(entropy, int) and entropy >= 2**96)
     return {
         "generator": None if unseeded else space._np_random.bit_generator.state,
         "sort_keys": getattr(space, "sort_keys", True),
-        "parts": [state(part) for part in parts],
+        "custom": None if parts or isinstance(space, (*_ARRAYS, spaces.Text)) else space,
+        "parts": [_state(part) for part in parts],
     }
 
 
 class Leaf:
     """One array of an observation, and the keys that lead to it."""
 
-    def __init__(self, space: Space, path: tuple[str | int, ...], broadcast: bool) -> None:
+    def __init__(self, space: Space, path: Path, broadcast: bool) -> None:
         self._broadcast = broadcast
         self.path = path
         self.dtype = np.dtype(space.dtype)
         self.shape = space.shape
-        self._name = "observation" + "".join(f"[{key!r}]" for key in path)
+        self._name = _name(path)
 
     def fit(self, obs: Any) -> NDArray[Any]:
         """Its part of `obs`, in the space's dtype. Only a float may be rounded on the way."""
-        try:
-            for key in self.path:
-                obs = obs[key]
-        except (LookupError, TypeError):
-            raise Fault(f"returned no {self._name}, which its space has") from None
+        obs = part_at(obs, self.path)
         try:
             given = np.asarray(obs)
         except ValueError:
@@ -139,13 +201,29 @@ class Leaf:
         return array
 
 
-def leaves(
-    space: Space, path: tuple[str | int, ...] = (), broadcast: bool = False
-) -> Iterator[Leaf]:
-    if space.is_leaf:
-        yield Leaf(space, path, broadcast)
+def ends(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Its leaves and its objects, depth first."""
+    if not space.parts:
+        yield path, space
     for number, part in enumerate(space.parts):
-        yield from leaves(part, (*path, space.names[number] if space.names else number), broadcast)
+        yield from ends(part, (*path, space.names[number] if space.names else number))
+
+
+def leaves(space: Space, broadcast: bool = False) -> list[Leaf]:
+    return [Leaf(end, path, broadcast) for path, end in ends(space) if end.is_leaf]
+
+
+def part_at(obs: Any, path: Path) -> Any:
+    try:
+        for key in path:
+            obs = obs[key]
+    except (LookupError, TypeError):
+        raise Fault(f"returned no {_name(path)}, which its space has") from None
+    return obs
+
+
+def _name(path: Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
 def unflatten(space: Space, row: NDArray[Any]) -> Any:

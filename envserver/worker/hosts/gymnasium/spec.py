@@ -34,11 +34,13 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
     )
     asked = source.masks not in (None, "off")
     offered = masks.can_be_masked(spec) and (asked or masks.names_the_key(env, observation))
+    mask_bytes = min(8 * spec.mask_size, _MOST_MASK_BYTES) if offered else 0
+    object_bytes = 2 * spaces.room(observation, with_arrays=False)  # A final observation's too.
     return replace(
         spec,
         has_mask=offered and (asked or not adapter),
-        notes_bytes=_INFO_BYTES + (min(8 * spec.mask_size, _MOST_MASK_BYTES) if offered else 0),
-        traits=Traits(adapter == "gymnasium", _describe(env, offered)),
+        notes_bytes=_INFO_BYTES + mask_bytes + object_bytes,
+        traits=Traits(adapter == "gymnasium", _describe(env, offered, source.trusted)),
     )
 
 
@@ -52,7 +54,7 @@ def _frame_stack(env: Env, observation: Space) -> int:
     return 0
 
 
-def _describe(env: Env, offers_masks: bool) -> bytes:
+def _describe(env: Env, offers_masks: bool, trusted: bool) -> bytes:
     registration = None
     if spec := env.spec:
         registration = {
@@ -70,6 +72,8 @@ def _describe(env: Env, offers_masks: bool) -> bytes:
         "render_mode": env.render_mode,
         "spec": registration,
         "offers_masks": offers_masks,
-        "space_states": [spaces.state(each) for each in (env.observation_space, env.action_space)],
+        "space_states": [
+            spaces.state(each, trusted) for each in (env.observation_space, env.action_space)
+        ],
     }
     return values.pack(described, lenient=True)
