@@ -16,7 +16,7 @@ from envserver.protocol import values
 from envserver.protocol.spec import Plan, Source
 from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
-from envserver.worker.hosts.gymnasium.host import PythonHost
+from envserver.worker.hosts.python_host import PythonHost
 
 LAKE, LAKE_ENVS = "FrozenLake-v1", 64
 PICTURE, PICTURE_ENVS = (2160, 3840, 3), 2

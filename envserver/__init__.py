@@ -32,6 +32,7 @@ _HOMES = {
     "Replay": "replay.client.replay",
     "Sample": "replay.client.samples",
     "Sequences": "replay.client.samples",
+    "Vectorized": "envs.vectorized",
     "connect": "client.client",
     "evaluate": "actors.evaluation",
     "make_vec": "adapters.gymnasium",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from envserver.adapters.graphs import GraphBatch, GraphSet
     from envserver.adapters.gymnasium import make_vec
     from envserver.client.client import Client, connect
+    from envserver.envs.vectorized import Vectorized
     from envserver.pool.batch import Batch, Ended, LastEpisodes
     from envserver.pool.pool import Pool
     from envserver.replay.client.replay import NotEnoughRows, Replay
@@ -84,6 +86,7 @@ __all__ = [
     "Sequences",
     "ServerUnavailable",
     "StepTimeout",
+    "Vectorized",
     "WorkerCrashed",
     "connect",
     "evaluate",

@@ -10,6 +10,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
+import envserver
+
 
 class Orchard(gymnasium.Env):
     """Nested observations of every kind, and infos that come and go."""
@@ -169,6 +171,9 @@ def _as_observed(space, value):
 def graphs():
     graph = spaces.Graph(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
     return Parrot(spaces.Dict(n=spaces.Discrete(5), what=spaces.OneOf([graph, spaces.Text(3)])))
+
+
+flakies = envserver.Vectorized(lambda count: gymnasium.vector.SyncVectorEnv([Flaky] * count))
 
 
 def paints():

@@ -18,7 +18,8 @@ from gymnasium.vector.utils import batch_space
 import envserver
 
 FIXTURES = Path(__file__).parent / "fixtures"
-FACTORIES = [f"tests.python_envs:{name}" for name in ("Parrot", "graphs", "paints")]
+FACTORIES = [f"tests.python_envs:{name}" for name in ("Parrot", "graphs", "paints", "flakies")]
+FACTORIES.append("Flock=tests.multi_agent:Flock")
 FINE, SEGFAULT, HANG, ERROR, SLOW, FINISH = range(6)  # The actions of fixtures/faulty.c.
 
 

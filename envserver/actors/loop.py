@@ -38,6 +38,7 @@ class Loop:
         self._on_experience = on_experience and unblocked_by_stop(on_experience, self.gate)
         self._mode = pool.plan.autoreset
         self._action_space = pool.plan.spec.action.stands_for or pool.plan.spec.action
+        self._agents_may_leave = pool.plan.spec.agents_may_leave
         self._tracing = False
         self._sent = SentByEnv(pool.num_envs) if pool.batch_size else SentByBuffer()
 
@@ -80,7 +81,7 @@ class Loop:
         pool, buffers = self._pool, len(self._pool.buffer_slices)
         if len(pool.in_flight) < buffers:
             self._show_state(pool.async_reset)
-        watched = self._quota or self._on_experience or self._tracing
+        watched = self._quota or self._on_experience or self._tracing or self._agents_may_leave
         plain = not watched and self._mode == "same_step" and pool.plan.on_crash == "raise"
         while self._observe(batch := pool.recv()):
             actions, extras = self._decide(batch)
@@ -143,6 +144,8 @@ class Loop:
 
     def _decide(self, batch: Batch) -> tuple[Any, Any]:
         live = ~_awaiting_reset(batch) if self._mode == "next_step" else None
+        if self._agents_may_leave:
+            live = rows.on_host("alive", batch.alive).copy()
         decision = Decision(batch) if self._on_experience else None
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
         actions, extras = self._split(self._policy(batch))
@@ -160,7 +163,7 @@ class Loop:
 
     def _reset_finished(self, batch: Batch) -> Batch:
         """The batch as same-step autoreset would have given it."""
-        if not (finished := _finished(batch)).any():
+        if not (finished := self._due_for_reset(batch)).any():
             return batch
         names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
         outcome = rows.take({name: getattr(batch, name) for name in names})
@@ -169,11 +172,17 @@ class Loop:
             self._account(batch := self._pool.reset(where=finished))
             if batch.info is not None:
                 outcome["info"] = rows.merge_infos(outcome["info"], batch.info, finished)
-            finished = _finished(batch)
+            finished = self._due_for_reset(batch)
             if batch.restarted is not None:
                 outcome["restarted"] |= batch.restarted
                 rows.assign(outcome["truncated"], np.flatnonzero(batch.restarted), True)
         return structs.replace(batch, **outcome)
+
+    def _due_for_reset(self, batch: Batch) -> _Flags:
+        if not self._agents_may_leave:
+            return _finished(batch)
+        by_env = rows.on_host("alive", batch.alive).reshape(-1, self._pool.agents)
+        return np.repeat(~by_env.any(axis=1), self._pool.agents)
 
     def _trace(self, message: str, *values: object) -> None:
         if self._tracing:

@@ -56,7 +56,7 @@ def make_vec(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
         )
     if not _is_pair_of_spaces(observation_mode):
-        arguments.choice("observation_mode", observation_mode, ("same", "different"))
+        arguments.choice("observation_mode", str(observation_mode), ("same", "different"))
     known = {**(make_vec.__kwdefaults__ or {}), **(Client.open.__kwdefaults__ or {})}
     del known["autoreset"], known["batch_size"]
     for name in settings.keys() - known.keys():
@@ -95,6 +95,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             raise InvalidRequest(
                 f"{pool.plan.env} has {pool.seats} seats, and a vector env has one agent; "
                 "use connect().open(), whose batches have `player`, or envserver.Actors"
+            )
+        if pool.plan.spec.agents_may_leave:
+            raise InvalidRequest(
+                f"{pool.plan.env} has agents that may be out of play, which a vector env cannot "
+                "say; use connect().open(), whose batches have `alive`, or envserver.Actors"
             )
         self.pool = pool
         self._client = client

@@ -215,6 +215,11 @@ def _require_usable(pool: Pool) -> None:
     if not isinstance(pool, Pool):
         raise InvalidRequest(f"JaxEnv takes a pool from connect().open(), not {pool!r:.60}")
     plan = pool.plan
+    if plan.spec.observation.has_objects or plan.spec.action.is_packed:
+        raise InvalidRequest(
+            f"{plan.env} has observations or actions of no fixed size, such as text, and JAX takes "
+            "only arrays; wrap the env so that it has none"
+        )
     refusals = {
         "device=": (pool.device, "JAX moves the results to its device itself"),
         "batch_size=": (pool.batch_size, "it steps every env"),

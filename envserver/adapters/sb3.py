@@ -119,6 +119,11 @@ class PoolVecEnv(VecEnv):
                 f"{pool.plan.env} has observations or actions of no fixed size, such as text, and "
                 "SB3 takes only arrays; wrap the env so that it has none, with wrapper_class="
             )
+        if pool.plan.spec.agents_may_leave:
+            raise InvalidRequest(
+                f"{pool.plan.env} has agents that may be out of play, and SB3 would train on their "
+                "rows; use connect().open(), whose batches have `alive`, or envserver.Actors"
+            )
         if pool.plan.masks == "packed":
             raise InvalidRequest('MaskablePPO reads dense masks; use masks="dense" or "off"')
         self.pool = pool

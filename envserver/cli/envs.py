@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from envserver.protocol.spec import Source
 
 _MOST_SUMMARIES = 12  # A longer list has only its ids.
-_OTHERS = "gym:ID opens any Gymnasium env. `envserver envs ID` shows an env's spaces and options."
+_OTHERS = (
+    "gym:ID opens any Gymnasium env, and envpool:ID any of EnvPool's. `envserver envs ID` shows an "
+    "env's spaces and options."
+)
 
 
 def envs(

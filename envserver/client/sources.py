@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium
 
+from envserver.envs.vectorized import Vectorized
 from envserver.protocol import pickles
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import ENV_FILES, Source
@@ -59,6 +60,8 @@ def _named_source(name: str, in_process: bool) -> Source | None:
     if name.startswith("gym:"):
         surroundings = ((), ()) if in_process else (_search_path(), _registry())
         return Source("gym", name.removeprefix("gym:"), (), *surroundings)
+    if name.startswith("envpool:"):
+        return Source("envpool", name.removeprefix("envpool:"), (), _search_path())
     return None
 
 
@@ -70,19 +73,27 @@ def _pickled_source(name: str, factories: list[Factory]) -> Source:
             f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
             "rather than hold it"
         ) from None
-    return Source("pickled", name, payload, _search_path(), _registry())
+    registry = _registry(for_vectors=isinstance(factories[0], Vectorized))
+    return Source("pickled", name, payload, _search_path(), registry)
 
 
-def _registry() -> tuple[bytes, ...]:
+def _registry(for_vectors: bool = False) -> tuple[bytes, ...]:
     """Whatever `gymnasium.make` finds here, a worker must find too."""
     pickled = []
     for spec in map(copy.copy, gymnasium.registry.values()):
         with contextlib.suppress(Exception):  # The worker then says that it knows no such env.
-            if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-                spec.entry_point = pkgutil.resolve_name(spec.entry_point)
-            spec.vector_entry_point = None
+            spec.entry_point = _by_value(spec.entry_point)
+            if for_vectors:
+                spec.vector_entry_point = _by_value(spec.vector_entry_point)
+            elif not isinstance(spec.vector_entry_point, str):  # It might not pickle.
+                spec.vector_entry_point = None
             pickled.append(pickles.dumps(spec))
     return tuple(pickled)
+
+
+def _by_value(entry_point: Any) -> Any:
+    in_script = isinstance(entry_point, str) and entry_point.startswith("__main__:")
+    return pkgutil.resolve_name(entry_point) if in_script else entry_point
 
 
 def _search_path() -> tuple[str, ...]:

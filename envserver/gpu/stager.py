@@ -115,8 +115,9 @@ class Stager:
     def to_host(self, value: Any, stream: Stream, name: str) -> Any:
         if isinstance(value, Mapping):
             return {key: self.to_host(value[key], stream, name) for key in value}
-        if isinstance(value, tuple):
-            return tuple(self.to_host(part, stream, name) for part in value)
+        if isinstance(value, tuple):  # One that needs no change keeps its type, as a graph must.
+            parts = tuple(self.to_host(part, stream, name) for part in value)
+            return value if all(a is b for a, b in zip(parts, value, strict=True)) else parts
         if not is_on_device(value):
             return value
         handle = stream_handle(self.device.named(stream))

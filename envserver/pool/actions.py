@@ -28,6 +28,9 @@ class Rows:
 
     def fillers(self) -> NDArray[np.bool_]:
         """Those whose next step ignores its action."""
+        if "alive" in self._columns:
+            alive: NDArray[np.bool_] = self._columns["alive"]
+            return ~alive[self.ids()]
         over: NDArray[np.bool_] = self._columns["terminated"] | self._columns["truncated"]
         plan = self.layout.plan
         return over[self.ids()] & (plan.autoreset == "next_step" and not plan.spec.keeps_score)

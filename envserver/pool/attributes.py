@@ -86,8 +86,8 @@ class Attributes:
             raise InvalidRequest(f"an attribute's name must be a short string, not {name!r:.60}")
         if not self._plan.spec.has_attributes:
             raise MissingAttribute(
-                f"{self._plan.env} is a C env, so it has no attribute {name!r}; use pool.get() and "
-                "pool.put() for its values"
+                f"{self._plan.env} is a C env or a vector env, so its envs have no attribute "
+                f"{name!r}; use pool.get() and pool.put() for a C env's values"
             )
         return name
 

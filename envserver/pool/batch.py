@@ -50,6 +50,8 @@ class Batch(Struct, eq=False):
     exact_reward: Any
     """The rewards as float64, from an env that has them so."""
     info: Any = None
+    alive: Any = None
+    """Where rows are agents: those that are in play, and so use their next actions."""
 
 
 class LastEpisodes(Struct, eq=False):

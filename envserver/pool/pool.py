@@ -59,6 +59,7 @@ class Pool:
         self.plan = plan = transport.layout.plan
         self.num_envs = plan.num_envs
         self.seats = plan.spec.seats
+        self.agents = plan.spec.row_multiple  # Consecutive rows that are one env.
         self.buffer_slices = tuple(transport.layout.buffer_slices)
         self.batch_size = plan.batch_size or None
         self.transport = transport.name
@@ -418,7 +419,7 @@ class Pool:
         else:
             where = arguments.flags("where", self.to_host(where, name="where"), self.num_envs)
             flags[~where] = seeds.KEEP
-            seeds.require_whole_envs(flags, self.plan.spec.row_multiple)
+            seeds.check_partial_reset(flags, self.plan)
             self._dispatcher.require_idle("reset(where=...)")
         self._attributes.send_options(options)
         self._ring_reset(flags, values, together)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from envserver._native.runner import hash_seeds
 from envserver.pool.arguments import whole
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import EnvSpec
+from envserver.protocol.spec import EnvSpec, Plan
 
 
 class Shares(Struct):
@@ -56,8 +56,18 @@ def plan_reset(
     return flags, seeds
 
 
-def require_whole_envs(flags: NDArray[np.uint8], agents: int) -> None:
-    """An env's agents can only be reset together."""
+def check_partial_reset(flags: NDArray[np.uint8], plan: Plan) -> None:
+    """An env's agents can only be reset together, and so can some vector envs."""
+    agents, allowed = plan.spec.row_multiple, plan.spec.partial_resets
+    if allowed == "none" and KEEP in flags and flags.any():
+        raise InvalidRequest(
+            f"{plan.env} can only reset all of its envs at once; leave out `where` or `reset_mask`"
+        )
+    if allowed == "unseeded" and KEEP in flags and RESEED in flags:
+        raise InvalidRequest(
+            f"{plan.env} takes seeds only as it makes its envs; seed them all, or reset some "
+            "with no seed"
+        )
     if agents == 1:
         return
     kept = (flags == KEEP).reshape(-1, agents)

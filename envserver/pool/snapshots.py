@@ -53,6 +53,8 @@ def unpack(plan: Plan, blob: object) -> list[bytes]:
 def require_states(plan: Plan) -> None:
     if plan.spec.states != "none":
         return
+    if plan.spec.why_no_states:
+        raise InvalidRequest(f"{plan.env} cannot be saved: {plan.spec.why_no_states}")
     if plan.spec.has_attributes:
         raise InvalidRequest(
             "a Python env's state or snapshot is a pickle, which a shared server never takes from "

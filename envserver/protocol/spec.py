@@ -121,6 +121,7 @@ class Traits(Struct, frozen=True):
 
     as_gymnasium: bool  # Infos take their dtypes by Gymnasium's rule, even where it rounds.
     description: bytes  # Its metadata, render_mode and spec, as values.pack makes them.
+    interface: Literal["env", "parallel", "turns", "vector"] = "env"  # Two are PettingZoo's.
 
 
 class EnvSpec(Struct, frozen=True, kw_only=True):
@@ -137,6 +138,7 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     render_shape: tuple[int, int] | None = None
     # How its state is saved: as bytes of its own, as a pickle, or not at all.
     states: Literal["bytes", "pickled", "none"] = "none"
+    why_no_states: str = ""  # Where its kind of env has none.
     state_row_bytes: int = 0  # Of a row of get_state, if all states have one size.
     options_digest: str = ""
     state_bytes: int = 0  # Per env, for the memory budget.
@@ -148,9 +150,15 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     info: tuple[InfoField, ...] = ()
     notes_bytes: int = 0  # Room per env and step for its info.
     row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
+    has_agents: bool = False  # Its rows are agents, each of which may be out of play.
+    partial_resets: Literal["any", "unseeded", "none"] = "any"  # Of some envs and not others.
     resets_itself: bool = False  # There is no final observation.
     traits: Traits | None = None
     frame_stack: int = 0  # The first leaf's first axis holds so many frames, newest last.
+
+    @property
+    def agents_may_leave(self) -> bool:
+        return self.has_agents and not self.resets_itself
 
     @property
     def mask_size(self) -> int:
@@ -162,8 +170,8 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
 class Source(Struct, frozen=True):
     """Where a worker finds an env's code."""
 
-    kind: Literal["c", "gym", "factory", "pickled"]
-    target: str  # A library's path, a Gymnasium id, MODULE:FACTORY, or a name to show.
+    kind: Literal["c", "gym", "envpool", "factory", "pickled"]
+    target: str  # A library's path, a registered id, MODULE:FACTORY, or a name to show.
     payload: tuple[bytes, ...] = ()  # Pickled functions: one for all envs, or one for each.
     search_path: tuple[str, ...] = ()
     registry: tuple[bytes, ...] = ()  # The trainer's Gymnasium registrations, pickled.

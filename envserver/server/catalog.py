@@ -17,7 +17,7 @@ from envserver.toolchain import compiler
 
 _NAMED = re.compile(r"([\w.-]+)=(.+)", re.DOTALL)
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
-_GYM_ID = re.compile(r"gym:((?:[\w-]+/)?[\w.-]+)")
+_REGISTERED = re.compile(r"(gym|envpool):((?:[\w-]+/)?[\w.-]+)")
 _ONLY_EMBEDDED = (
     "a shared server runs only the envs in its catalog, never a path, module or function that a "
     "client names; add it with `envserver serve --env`, or connect with no address"
@@ -25,7 +25,7 @@ _ONLY_EMBEDDED = (
 
 
 class Catalog:
-    """The built-in envs, `gym:ID`, and those that the operator added."""
+    """The built-in envs, `gym:ID`, `envpool:ID`, and those that the operator added."""
 
     def __init__(self, added: Iterable[str], embedded: bool) -> None:
         self._embedded = embedded
@@ -56,8 +56,8 @@ class Catalog:
             return self._sources[request.env]
         if builtin := registry.find(request.env, request.options):
             return builtin
-        if gym_id := _GYM_ID.fullmatch(request.env):
-            return Source("gym", gym_id[1])
+        if found := _REGISTERED.fullmatch(request.env):
+            return Source("gym" if found[1] == "gym" else "envpool", found[2])
         if request.source or request.env.endswith(ENV_FILES) or ":" in request.env:
             raise InvalidRequest(f"cannot open {request.env!r:.200}: {_ONLY_EMBEDDED}")
         raise text.unknown("env", request.env, self.names, "For a Gymnasium env, write gym:ID.")

@@ -76,6 +76,8 @@ def declare(plan: Plan) -> Iterator[Column]:
         yield _result("restarted", "bool", on_device=False)
     if spec.seats > 1:
         yield _result("player", "int32")
+    if spec.has_agents:
+        yield _result("alive", "bool")
     if spec.exact_rewards:
         yield _result("exact_reward", "float64")
 

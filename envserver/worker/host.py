@@ -35,7 +35,7 @@ def load_host(
 ) -> Host:
     """Load an env's code into this process. Only a trainer gives `functions`, even if empty."""
     if source.kind != "c":
-        from envserver.worker.hosts.gymnasium.host import PythonHost
+        from envserver.worker.hosts.python_host import PythonHost
 
         return PythonHost(source, options, functions is not None, functions or ())
 

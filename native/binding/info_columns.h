@@ -23,10 +23,10 @@ public:
         forget_columns();
     }
 
-    void add(int64_t env_id, nb::handle info) {
+    void add(int64_t env_id, nb::handle info, bool is_final) {
         const size_t first = values.size();
         flatten(info, 0, 1);
-        added.push_back({env_id, false, first, values.size()});
+        added.push_back({env_id, is_final, first, values.size()});
     }
 
     // A reset follows within the step, so the env's latest info is its final one.

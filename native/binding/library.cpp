@@ -92,6 +92,7 @@ public:
         if (definition->teardown && library.shared)
             definition->teardown(library.shared);
         std::free(library.old_state);
+        std::free(library.actions);
     }
 
     nb::list options() const {
@@ -143,14 +144,15 @@ public:
         out["tables"] = tables;
         out["log"] = log;
         out["seats"] = spec.seats;
+        out["agents"] = spec.agents;
         out["max_episode_steps"] = spec.max_episode_steps;
-        out["state_size"] = spec.state_size;
+        out["state_size"] = driver.state_size;
         out["render_shape"] = nb::make_tuple(spec.render_height, spec.render_width);
         out["has_mask"] = bool(driver.mask);
         out["has_get"] = bool(driver.get);
         out["has_put"] = bool(driver.put);
         out["has_render"] = bool(driver.render);
-        out["plain_state"] = definition->plain_state && !definition->save;
+        out["plain_state"] = driver.save && !definition->save;
         out["has_save"] = bool(driver.save);
         return out;
     }

@@ -1,5 +1,6 @@
 // An es_driver over Gymnasium envs. What every step needs is here; the rest is left to a
-// PythonEnvs, in envserver/worker/hosts/gymnasium/envs.py.
+// PythonEnvs, in envserver/worker/hosts/gymnasium/envs.py. One that is a WholeRuns, for other kinds
+// of Python env, does its own stepping.
 #include "segment.h"
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
@@ -80,7 +81,12 @@ public:
         driver.mask = [](void *self, es_group *group, int lane, uint64_t *bits) {
             hook<&PythonDriver::mask>(self, group, lane, bits);
         };
-        if (attribute<bool>(owner, "trusted")) {
+        if (attribute<bool>(owner, "steps_whole_runs")) {
+            driver.init = hook<&PythonDriver::init_run>;
+            driver.step_run = hook<&PythonDriver::step_run>;
+            driver.reset_run = hook<&PythonDriver::reset_run>;
+            driver.mask = nullptr;
+        } else if (attribute<bool>(owner, "trusted")) {
             driver.load = hook<&PythonDriver::load>;
             driver.save = [](void *self, es_group *group, int lane, void *out) {
                 size_t size = 0;
@@ -89,6 +95,9 @@ public:
             };
         }
     }
+
+    // Writes one env's observation. The run that has it must be the one that is being driven.
+    void show(int64_t id, nb::handle obs) { store(obs, (env_id = id) + row_of_id_0); }
 
     es_driver driver{};
 
@@ -118,6 +127,24 @@ private:
             owner.attr("make")(env_id, run->replaces);
     }
 
+    void init_run(const es_rows *all, es_run *run) {
+        rows = all;
+        const es_moves &moves = run->moves;
+        const npy_intp envs = run->count / rows->agents;
+        auto view = [](void *data, npy_intp size, int type) {
+            return owned(PyArray_SimpleNewFromData(1, &size, type, data));
+        };
+        owner.attr("add_run")(run->index, run->row, run->replaces,
+                              view(moves.reward, run->count * rows->seats, NPY_FLOAT32),
+                              view(moves.terminated, run->count, NPY_BOOL),
+                              view(moves.truncated, run->count, NPY_BOOL),
+                              view(moves.idle, envs, NPY_BOOL), view(moves.reset, envs, NPY_UINT8));
+    }
+
+    void step_run(es_run *run) { owner.attr("step_run")(nb::find(this), run->index); }
+
+    void reset_run(es_run *run) { owner.attr("reset_run")(nb::find(this), run->index, stepping); }
+
     void close(es_run *run) {
         for (int64_t i = 0; i < run->count; run->closed = ++i)
             owner.attr("close")(run->index + i);
@@ -125,6 +152,7 @@ private:
 
     void begin(es_run *run, es_op op) {
         stepping = op == ES_STEP;
+        row_of_id_0 = run->row - run->index;
         if (run->flagged &&
             std::all_of(rows->reset, rows->reset + attribute<int64_t>(owner, "num_envs"),
                         [](uint8_t flag) { return flag == ES_RESEED; }))
@@ -134,12 +162,15 @@ private:
     void end(es_run *run) {
         uint32_t size;
         size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
+        if (!room)
+            return;
+        nb::bytes more;
+        if (driver.step_run || !objects.is_none())
+            more = nb::cast<nb::bytes>(owner.attr("finish")(run->index, run->count));
         std::string_view record = infos.take();
         std::string joined;
-        if (!objects.is_none()) {
-            auto more = nb::cast<nb::bytes>(objects.attr("take")(run->index, run->count));
+        if (more.is_valid() && more.size())
             record = joined.append(record).append(more.c_str(), more.size());
-        }
         nb::bytes pointer;
         if (record.size() > room - sizeof size) {
             nb::bytes whole(record.data(), record.size());
@@ -192,7 +223,7 @@ private:
         if (rows->mask_bits)
             keep_mask(env_id, info);
         if (PyDict_GET_SIZE(info.ptr()))
-            infos.add(env_id, info);
+            infos.add(env_id, info, false);
     }
 
     static bool is_true(PyObject *flag) {
@@ -268,7 +299,8 @@ private:
     std::vector<Leaf> leaves;
     const es_rows *rows = nullptr;
     bool stepping = false;
-    int64_t env_id = 0; // The env that is running, for error messages.
+    int64_t row_of_id_0 = 0; // As it would be, if the current run reached that far.
+    int64_t env_id = 0;      // The env that is running, for error messages.
     std::string message;
 };
 
@@ -280,12 +312,13 @@ NB_MODULE(python_driver, module) {
     nb::set_leak_warnings(false);
     nb::class_<InfoColumns>(module, "InfoColumns")
         .def(nb::init<nb::object, nb::object>())
-        .def("add", &InfoColumns::add)
+        .def("add", &InfoColumns::add, nb::arg(), nb::arg(), nb::arg() = false)
         .def("take", [](InfoColumns &self) {
             const std::string &record = self.take();
             return nb::bytes(record.data(), record.size());
         });
     nb::class_<PythonDriver>(module, "PythonDriver")
         .def(nb::init<nb::object>())
+        .def("show", &PythonDriver::show, nb::arg(), nb::arg().none())
         .def_prop_ro("capsule", [](PythonDriver &d) { return nb::capsule(&d.driver); });
 }

@@ -161,8 +161,11 @@ public:
         change(ids, "The envs that did not refuse have the new value.", [&](Env env) {
             const char *error =
                 runner.driver.put(runner.driver.self, env.group, env.lane, value, table.of(env));
-            return error || !env.run.playing ? error
-                                             : es_runner_refresh_mask(&runner, env.group, env.lane);
+            each_agent(env, [&](es_group *group, int lane) {
+                if (!error && env.run.playing)
+                    error = es_runner_refresh_mask(&runner, group, lane);
+            });
+            return error;
         });
     }
 
@@ -272,9 +275,19 @@ private:
         }
     }
 
+    // What is done to one row of an env that has agents reaches all of its rows.
+    template <typename Visit> void each_agent(const Env &env, Visit visit) {
+        const int64_t agents = runner.rows.agents;
+        const int64_t first = (env.group->row + env.lane - env.run.row) / agents * agents;
+        for (int64_t at = first; at < first + agents; at++)
+            visit(&env.run.groups[at / ES_BLOCK], int(at % ES_BLOCK));
+    }
+
     void cut(const Env &env) {
         if (runner.recorder && env.run.playing)
-            es_runner_cut(&runner, env.group, uint64_t(1) << env.lane);
+            each_agent(env, [&](es_group *group, int lane) {
+                es_runner_cut(&runner, group, uint64_t(1) << lane);
+            });
     }
 
     // An env's refusal stops no other, so that the outcome is the same for any workers.

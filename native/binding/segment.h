@@ -75,6 +75,7 @@ public:
         rows.autoreset = autoreset == "same_step"   ? ES_SAME_STEP
                          : autoreset == "next_step" ? ES_NEXT_STEP
                                                     : ES_DISABLED;
+        rows.agents = attribute<int32_t>(plan.attr("spec"), "row_multiple");
         rows.seats = attribute<int32_t>(plan.attr("spec"), "seats");
         rows.notes_bytes = attribute<size_t>(plan.attr("spec"), "notes_bytes");
         rows.action_dtype = dtype_named(attribute<std::string>(column("action"), "dtype"));

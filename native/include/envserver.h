@@ -123,6 +123,8 @@ typedef struct es_spec {
     bool exact_rewards;  /* Rewards are float64: write exact_reward in place of reward. */
     bool plain_seeds;    /* Env i gets seed + i, as in Gymnasium, and not a hash of both. */
     bool keeps_score;    /* Statistics count `score` over whole games. It needs .step. */
+    /* Agents that act at once; 0 means 1. Each has a row of the pool. See es_env's `alive`. */
+    int32_t agents;
 } es_spec;
 
 typedef enum es_option_kind { ES_NUMBER, ES_INTEGER, ES_STRING, ES_ARRAYS } es_option_kind;
@@ -178,6 +180,13 @@ typedef struct es_env {
      * does. Autoreset then leaves the env alone, and its next step is a real one. With autoreset
      * disabled, the trainer's unseeded reset finds it set, and should let the game go on. */
     bool game_goes_on;
+
+    /* With agents, obs, info, action and reward each have a row for every agent, end to end, and
+     * `terminated` and `truncated` end the episode of them all. `alive` is all true on entry to
+     * reset, and kept between steps. Clear an agent's to terminate it, and set it for one to join.
+     */
+    bool *alive;
+    int32_t agent; /* In mask, get and put: the one whose row it is for. */
 } es_env;
 
 typedef enum es_width { ES_BASELINE, ES_AVX2, ES_AVX512 } es_width;

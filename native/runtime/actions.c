@@ -95,6 +95,8 @@ static double value_at(const void *array, es_dtype dtype, int64_t i) {
 
 /* Whether the row's next step is a filler, which ignores its action. */
 static bool is_filler(const es_rows *rows, int64_t row) {
+    if (rows->alive)
+        return !rows->alive[row];
     if (rows->ended_game_over) /* Where games span episodes, the flags do not tell. */
         return false;
     return rows->autoreset == ES_NEXT_STEP && (rows->terminated[row] || rows->truncated[row]);
@@ -153,14 +155,24 @@ static int64_t find_flag(const uint8_t *flags, int64_t count) {
     return found ? found - flags : -1;
 }
 
+/* The first row of an env whose episode is over, counted from `row`; or -1. */
+static int64_t find_finished(const es_rows *rows, int64_t row, int64_t count) {
+    if (!rows->alive) {
+        const int64_t found = find_flag(rows->terminated + row, count);
+        return found >= 0 ? found : find_flag(rows->truncated + row, count);
+    }
+    for (int64_t first = 0; first < count; first += rows->agents)
+        if (find_flag(rows->alive + row + first, rows->agents) < 0)
+            return first;
+    return -1;
+}
+
 es_verdict es_write_actions(es_width width, const es_rows *rows, int64_t row, int64_t count,
                             const void *actions, es_dtype dtype, int64_t *culprit) {
     const int64_t first = row * rows->action_size, size = count * rows->action_size;
     if (!size)
         return ES_ACCEPTED;
-    if (rows->autoreset == ES_DISABLED &&
-        ((*culprit = find_flag(rows->terminated + row, count)) >= 0 ||
-         (*culprit = find_flag(rows->truncated + row, count)) >= 0)) {
+    if (rows->autoreset == ES_DISABLED && (*culprit = find_finished(rows, row, count)) >= 0) {
         *culprit *= rows->action_size;
         return ES_FINISHED;
     }

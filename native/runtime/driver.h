@@ -14,13 +14,22 @@ typedef struct es_group {
     es_rng rng[ES_BLOCK];
 
     /* The runner's own. */
-    uint64_t over; /* Lanes whose episode has ended, and which await their reset. */
+    uint64_t over; /* Lanes that await their reset, or whose agent is out of play. */
     uint64_t shown_terminated, shown_truncated; /* What the segment holds. */
     uint64_t going_on;         /* Lanes whose episode has ended, but not their game. */
     int64_t clock, deadline;   /* Steps taken; no time limit falls before the deadline. */
     int64_t started[ES_BLOCK]; /* The clock when each episode began. */
     double *returns;
 } es_group;
+
+/* What passes between the runner and a driver that steps a whole run at once. */
+typedef struct es_moves {
+    float *reward;                   /* For each row and seat; these three are zero on entry. */
+    uint8_t *terminated, *truncated; /* For each row. */
+    uint8_t *idle;                   /* For each env: it awaits its reset, so leave it alone. */
+    uint8_t *reset;                  /* For each env: an es_reset_flag, for reset_run. */
+    int64_t *lengths;                /* For each env: the runner's count of its episode's steps. */
+} es_moves;
 
 /* One worker's envs in one buffer. */
 typedef struct es_run {
@@ -34,6 +43,7 @@ typedef struct es_run {
     bool initialised, playing, shows_restart;
     void *state;
     double *returns;
+    es_moves moves; /* With step_run. */
     /* Calls of an env's close that have returned. Another thread reads it, to report progress. */
     volatile int64_t closed;
 } es_run;
@@ -47,7 +57,7 @@ typedef struct es_turn {
     const void *action;     /* Lane 0's: int32 when discrete, else as in the segment. */
 } es_turn;
 
-/* Hooks that return text return NULL for success. Only step and reset are required. */
+/* Hooks that return text return NULL for success. Only a step and a reset are required. */
 typedef struct es_driver {
     void *self;
     size_t state_size;  /* Per env. */
@@ -62,6 +72,13 @@ typedef struct es_driver {
     const char *(*step)(void *self, es_group *group, es_turn *turn);
     /* `seed` is NULL to carry on; otherwise the lane's stream has just been seeded with it. */
     const char *(*reset)(void *self, es_group *group, int lane, const uint64_t *seed);
+    /* In place of step, for envs of several agents and for those that can only step together. It
+     * reads the action column and fills run->moves. It may set `alive` for an agent that joins. */
+    const char *(*step_run)(void *self, es_run *run);
+    /* With step_run, reset gets each env's first row, or else this gets all of the envs at once.
+     * Either finds `alive` set, and clears it for the agents that are not in play yet. */
+    const char *(*reset_run)(void *self, es_run *run);
+    /* Without it, a driver of envs that have masks writes their bits as it steps and resets. */
     void (*mask)(void *self, es_group *group, int lane, uint64_t *bits);
     void (*get)(void *self, es_group *group, int lane, int32_t value, void *out);
     const char *(*put)(void *self, es_group *group, int lane, int32_t value, const void *in);

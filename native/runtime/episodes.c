@@ -9,6 +9,7 @@
 
 #include "masks.h"
 #include "prefetch.h"
+#include "whole_runs.h"
 #include "width.h"
 
 static const char *blame(es_runner *runner, const es_group *group, int lane, const char *fault) {
@@ -22,11 +23,13 @@ static const char *blame(es_runner *runner, const es_group *group, int lane, con
 static void write_mask(es_runner *runner, es_group *group, int lane) {
     const es_rows *rows = &runner->rows;
     uint64_t *bits = es_mask_row(rows, group->row + lane);
-    if (rows->mask_words == 1)
-        bits[0] = 0;
-    else
-        memset(bits, 0, (size_t)rows->mask_words * sizeof *bits);
-    runner->driver.mask(runner->driver.self, group, lane, bits);
+    if (runner->driver.mask) {
+        if (rows->mask_words == 1)
+            bits[0] = 0;
+        else
+            memset(bits, 0, (size_t)rows->mask_words * sizeof *bits);
+        runner->driver.mask(runner->driver.self, group, lane, bits);
+    }
     es_mask_publish(rows, group->row + lane);
 }
 
@@ -189,24 +192,26 @@ ES_INLINE const void *take_actions(es_runner *runner, const es_group *group, int
     return runner->wide_actions;
 }
 
-ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group, int count,
-                                 int seats) {
-    const es_rows *rows = &runner->rows;
+ES_INLINE void open_turn(es_runner *runner, es_group *group, int count, int seats) {
     const es_recorder *recorder = runner->recorder;
     es_turn *turn = &runner->turn;
-    const uint64_t idle = group->over, live = es_all_lanes(count) & ~idle;
-    const int64_t row = group->row;
-
-    turn->idle = idle;
+    turn->idle = group->over;
     turn->action = take_actions(runner, group, count);
     memset(turn->reward, 0, (size_t)(count * seats) * sizeof(float));
     memset(turn->terminated, 0, ES_BLOCK);
     memset(turn->truncated, 0, ES_BLOCK);
     if (recorder)
-        recorder->decided(recorder->self, rows, group, live, turn);
-    const char *error = runner->driver.step(runner->driver.self, group, turn);
-    if (error)
-        return error;
+        recorder->decided(recorder->self, &runner->rows, group, es_all_lanes(count) & ~turn->idle,
+                          turn);
+}
+
+ES_INLINE const char *close_turn(es_runner *runner, es_group *group, int count, int seats) {
+    const es_rows *rows = &runner->rows;
+    const es_recorder *recorder = runner->recorder;
+    es_turn *turn = &runner->turn;
+    const uint64_t idle = group->over, live = es_all_lanes(count) & ~idle;
+    const int64_t row = group->row;
+    const char *error;
 
     ES_EACH_LANE (lane, idle) {
         turn->terminated[lane] = turn->truncated[lane] = 0;
@@ -243,8 +248,18 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
     }
     if (recorder)
         recorder->stepped(recorder->self, rows, group, live, turn);
+    runner->counters.steps += (uint64_t)__builtin_popcountll(live);
+    return NULL;
+}
 
-    ES_EACH_LANE (lane, idle) {
+ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group, int count,
+                                 int seats) {
+    open_turn(runner, group, count, seats);
+    const char *error = runner->driver.step(runner->driver.self, group, &runner->turn);
+    if (error || (error = close_turn(runner, group, count, seats)))
+        return error;
+    const uint64_t ended = group->shown_terminated | group->shown_truncated;
+    ES_EACH_LANE (lane, group->over) {
         if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
             return error;
     }
@@ -252,7 +267,6 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
         prefetch_for_writing(&group->rng[lane]);
         prefetch_for_writing(&group->started[lane]);
     }
-    runner->counters.steps += (uint64_t)__builtin_popcountll(live);
     return NULL;
 }
 
@@ -267,7 +281,7 @@ ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *gro
             clear_counts(group, (int)lane, seats);
         } else if (group->going_on >> lane & 1 && rows->autoreset != ES_DISABLED) {
             group->going_on &= ~(UINT64_C(1) << lane); /* Its next step is a real one. */
-        } else if (rows->autoreset != ES_SAME_STEP) {
+        } else if (rows->autoreset != ES_SAME_STEP || runner->driver.step_run) {
             group->over |= UINT64_C(1) << lane;
             make_playable(rows, row + (int)lane);
         } else if ((error = begin_episode(runner, group, (int)lane, seats, NULL))) {
@@ -303,6 +317,24 @@ ES_INLINE const char *step_groups(es_runner *runner, es_run *run) {
 ES_AT_EACH_WIDTH(const char *, step_at, step_groups, (es_runner * runner, es_run *run),
                  (runner, run))
 
+void es_open_turn(es_runner *runner, es_group *group) {
+    open_turn(runner, group, group->count, runner->rows.seats);
+}
+
+const char *es_close_turn(es_runner *runner, es_run *run, es_group *group) {
+    const int seats = runner->rows.seats;
+    const char *error = group->count == ES_BLOCK && seats == 1
+                            ? close_turn(runner, group, ES_BLOCK, 1)
+                            : close_turn(runner, group, group->count, seats);
+    return error ? error : finish_group(runner, run, group, seats);
+}
+
+const char *es_enter_lane(es_runner *runner, es_group *group, int lane, bool in_play) {
+    clear_counts(group, lane, runner->rows.seats);
+    group->over = (group->over & ~(UINT64_C(1) << lane)) | (uint64_t)!in_play << lane;
+    return es_runner_refresh_mask(runner, group, lane);
+}
+
 /* Only once the whole run has stepped: an ending that a crash keeps from the trainer is lost. */
 ES_INLINE void keep_latest(es_runner *runner, const es_run *run, size_t seats) {
     const es_rows *rows = &runner->rows;
@@ -328,7 +360,8 @@ const char *es_step_run(es_runner *runner, es_run *run) {
     if (run->shows_restart)
         memset(runner->rows.restarted + run->row, 0, (size_t)run->count);
     run->shows_restart = false;
-    const char *error = step_at(runner->width, runner, run);
+    const char *error = runner->driver.step_run ? es_step_whole_run(runner, run)
+                                                : step_at(runner->width, runner, run);
     if (error)
         return error;
     if (runner->rows.seats == 1)
@@ -360,9 +393,16 @@ static const char *reset_group(es_runner *runner, es_run *run, es_group *group, 
         if (error)
             return error;
     }
+    es_show_reset(runner, run, group, asked, lost);
+    return NULL;
+}
+
+void es_show_reset(es_runner *runner, es_run *run, es_group *group, uint64_t asked, uint64_t lost) {
+    const es_rows *rows = &runner->rows;
+    const int64_t row = group->row;
     /* Flags stay up only on envs that still await their reset; no reward is shown twice. */
-    group->shown_terminated &= group->over;
-    group->shown_truncated = (group->shown_truncated & group->over) | lost;
+    group->shown_terminated &= group->over & ~asked;
+    group->shown_truncated = (group->shown_truncated & group->over & ~asked) | lost;
     if (rows->autoreset != ES_SAME_STEP)
         group->over |= lost;
     for (int lane = 0; lane < group->count; lane++) {
@@ -376,13 +416,15 @@ static const char *reset_group(es_runner *runner, es_run *run, es_group *group, 
     memset(rows->reward + row * rows->seats, 0,
            (size_t)(group->count * rows->seats) * sizeof(float));
     run->shows_restart |= lost && rows->restarted;
-    return NULL;
 }
 
 const char *es_reset_run(es_runner *runner, es_run *run, bool flagged) {
     const char *error = NULL;
-    for (int32_t i = 0; !error && i < run->group_count; i++)
-        error = reset_group(runner, run, &run->groups[i], flagged);
+    if (runner->driver.step_run)
+        error = es_reset_whole_run(runner, run, flagged);
+    else
+        for (int32_t i = 0; !error && i < run->group_count; i++)
+            error = reset_group(runner, run, &run->groups[i], flagged);
     run->playing = !error;
     return error;
 }

@@ -29,7 +29,8 @@ static const char *inspect(es_guard *guard, const char *hook, const char *error)
 
 static const char *init(void *self, const es_rows *rows, es_run *run) {
     es_guard *guard = self;
-    size_t used = guard->inner.state_size * (guard->inner.whole_blocks ? ES_BLOCK : 1);
+    size_t used =
+        guard->inner.state_size * (size_t)(guard->inner.whole_blocks ? ES_BLOCK : rows->agents);
     guard->rows = rows;
     guard->after_state = memset((uint8_t *)run->state + used, PATTERN, GUARD_BYTES);
     guard->bits = calloc((size_t)rows->mask_words + SPARE_WORDS, sizeof(uint64_t));
@@ -54,6 +55,11 @@ static const char *step(void *self, es_group *group, es_turn *turn) {
     if (!guard->inner.whole_blocks && damage(after_rewards, rest))
         return "step writes past its rewards; it has one for each seat";
     return inspect(guard, "step", error);
+}
+
+static const char *step_run(void *self, es_run *run) {
+    es_guard *guard = self;
+    return inspect(guard, "step", guard->inner.step_run(guard->inner.self, run));
 }
 
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
@@ -82,5 +88,6 @@ es_driver es_guard_driver(es_guard *guard) {
                        .close = close_run,
                        .step = step,
                        .reset = reset,
-                       .mask = guard->inner.mask ? mask : NULL};
+                       .mask = guard->inner.mask ? mask : NULL,
+                       .step_run = guard->inner.step_run ? step_run : NULL};
 }

@@ -23,6 +23,10 @@ const char *es_library_setup(es_library *library) {
         error = ".keeps_score needs .step, and one seat";
     if (!error && library->spec.exact_rewards && library->spec.seats > 1)
         error = ".exact_rewards needs one seat";
+    if (!error && library->spec.agents > 1 &&
+        (!definition->step || library->spec.seats > 1 || library->spec.exact_rewards ||
+         library->spec.keeps_score))
+        error = ".agents needs .step, and none of .seats, .exact_rewards and .keeps_score";
     if (!error && definition->check_state &&
         !(library->old_state = malloc(library->spec.state_size + 1)))
         error = "there is not enough memory for the envs' state";
@@ -34,7 +38,7 @@ const char *es_library_setup(es_library *library) {
     return error;
 }
 
-ES_INLINE es_env *aim(es_library *library, es_group *group, int lane) {
+ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
     const es_rows *rows = library->rows;
     es_env *env = &library->env;
     size_t row = (size_t)(group->row + lane);
@@ -55,6 +59,30 @@ ES_INLINE es_env *aim(es_library *library, es_group *group, int lane) {
     return env;
 }
 
+/* The runner keeps state by row. An env of agents has that of all its rows, which lie together. */
+static size_t state_per_row(const es_spec *spec) {
+    const size_t agents = (size_t)spec->agents;
+    return spec->agents > 1 ? (spec->state_size + 64 * agents - 1) / (64 * agents) * 64
+                            : spec->state_size;
+}
+
+/* At the env that the lane belongs to. */
+static es_env *aim(es_library *library, es_group *group, int lane) {
+    const int32_t agents = library->rows->agents;
+    if (agents == 1)
+        return aim_at_row(library, group, lane);
+    library->env.agent = (int32_t)((group->index + lane) % agents);
+    for (lane -= library->env.agent; lane < 0; lane += ES_BLOCK)
+        group--;
+    es_env *env = aim_at_row(library, group, lane);
+    env->state = (char *)group->state + (size_t)lane * state_per_row(&library->spec);
+    env->index /= agents;
+    /* Only step may reach the real rewards. Spare ones follow the actions. */
+    env->reward = (float *)library->actions + agents * library->rows->action_size;
+    env->alive = (bool *)library->rows->alive + group->row + lane;
+    return env;
+}
+
 /* Takes back from the env what a hook may have changed. */
 ES_INLINE const char *settle(es_library *library, const es_group *group, int lane) {
     es_env *env = &library->env;
@@ -72,7 +100,10 @@ static const char *init(void *self, const es_rows *rows, es_run *run) {
     es_library *library = self;
     library->rows = rows;
     library->env.reward = library->spare_reward;
-    for (int64_t i = 0; library->definition->init && i < run->count; i++) {
+    if (rows->agents > 1 && !library->actions &&
+        !(library->actions = calloc((size_t)rows->agents * (size_t)(rows->action_size + 1), 4)))
+        return "there is not enough memory for the envs' actions";
+    for (int64_t i = 0; library->definition->init && i < run->count; i += rows->agents) {
         es_group *group = &run->groups[i / ES_BLOCK];
         es_env *env = aim(library, group, i % ES_BLOCK);
         const char *error = library->definition->init(env);
@@ -86,7 +117,7 @@ static const char *init(void *self, const es_rows *rows, es_run *run) {
 
 static void close_run(void *self, es_run *run) {
     es_library *library = self;
-    for (int64_t i = 0; i < run->count; i++, run->closed++)
+    for (int64_t i = 0; i < run->count; i += library->rows->agents, run->closed++)
         library->definition->close(aim(library, &run->groups[i / ES_BLOCK], i % ES_BLOCK));
 }
 
@@ -105,7 +136,7 @@ static const char *step_each(void *self, es_group *group, es_turn *turn) {
     const bool box = rows->action_dtype == ES_FLOAT32;
     const char *error = NULL;
     ES_EACH_LANE (lane, es_all_lanes(group->count) & ~turn->idle) {
-        es_env *env = aim(library, group, (int)lane);
+        es_env *env = aim_at_row(library, group, (int)lane);
         const void *action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
         env->action = box ? NULL : action;
         env->box_action = box ? action : NULL;
@@ -127,6 +158,45 @@ static const char *step_each(void *self, es_group *group, es_turn *turn) {
     library->env.reward = library->spare_reward; /* So that no other hook can reach the turn. */
     if (rows->exact_reward)
         take_exact_rewards(library, group, turn);
+    return error;
+}
+
+static void show_actions(es_library *library, int64_t row) {
+    const es_rows *rows = library->rows;
+    const size_t first = (size_t)row * (size_t)rows->action_size;
+    if (rows->action_dtype == ES_FLOAT32) {
+        library->env.box_action = (const float *)rows->action + first;
+    } else if (rows->action_dtype == ES_INT32) {
+        library->env.action = (const int32_t *)rows->action + first;
+    } else {
+        for (size_t i = 0; i < (size_t)rows->agents * (size_t)rows->action_size; i++)
+            library->actions[i] = ((const uint8_t *)rows->action)[first + i];
+        library->env.action = library->actions;
+    }
+}
+
+static const char *step_agents(void *self, es_run *run) {
+    es_library *library = self;
+    const int32_t agents = library->rows->agents;
+    const es_moves *moves = &run->moves;
+    const char *error = NULL;
+    for (int64_t at = 0; !error && at < run->count; at += agents) {
+        if (moves->idle[at / agents])
+            continue;
+        es_group *group = &run->groups[at / ES_BLOCK];
+        es_env *env = aim(library, group, at % ES_BLOCK);
+        show_actions(library, run->row + at);
+        env->reward = moves->reward + at;
+        env->terminated = env->truncated = false;
+        library->definition->step(env);
+        for (int32_t agent = 0; agent < agents; agent++) {
+            moves->terminated[at + agent] = env->terminated || !env->alive[agent];
+            moves->truncated[at + agent] = env->truncated;
+        }
+        if (env->terminated || env->truncated) /* So that none joins. */
+            memset(env->alive, false, (size_t)agents);
+        error = settle(library, group, at % ES_BLOCK);
+    }
     return error;
 }
 
@@ -169,7 +239,7 @@ static const char *reset(void *self, es_group *group, int lane, const uint64_t *
     es_env *env = aim(library, group, lane);
     for (int field = 0; field < rows->infos; field++)
         if (library->spec.info[field].step_only)
-            memset(env->info[field], 0, rows->info_bytes[field]);
+            memset(env->info[field], 0, rows->info_bytes[field] * (size_t)rows->agents);
     env->seed = seed;
     if (seed)
         group->going_on &= ~(UINT64_C(1) << lane);
@@ -254,13 +324,15 @@ static const char *load(void *self, es_group *group, int lane, const void *in, s
 
 es_driver es_library_driver(es_library *library) {
     const es_definition *definition = library->definition;
-    bool saves = definition->plain_state || definition->save;
+    const bool has_agents = library->spec.agents > 1;
+    const bool saves = (definition->plain_state || definition->save) && !has_agents;
     return (es_driver){.self = library,
-                       .state_size = library->spec.state_size,
+                       .state_size = state_per_row(&library->spec),
                        .whole_blocks = definition->step_block,
                        .init = init,
                        .close = definition->close ? close_run : NULL,
                        .step = definition->step_block ? step_block : step_each,
+                       .step_run = has_agents ? step_agents : NULL,
                        .reset = reset,
                        .mask = definition->mask ? mask : NULL,
                        .get = definition->get ? get : NULL,

@@ -16,7 +16,8 @@ typedef struct es_library {
     es_block block;
     double exact_reward[ES_BLOCK] __attribute__((aligned(64))); /* Zero between steps. */
     float spare_reward[ES_MAX_SEATS];
-    char *old_state; /* While check_state looks at a new one. Whoever made the library frees it. */
+    char *old_state;  /* While check_state looks at a new one. Whoever made the library frees it. */
+    int32_t *actions; /* With agents: one env's, widened. It is freed likewise. */
     char message[1024];
 } es_library;
 

@@ -21,6 +21,7 @@ typedef enum es_reset_flag { ES_KEEP, ES_CARRY_ON, ES_RESEED } es_reset_flag;
     X(uint8_t, terminated, "terminated")                                                           \
     X(uint8_t, truncated, "truncated")                                                             \
     X(uint8_t, restarted, "restarted")                                                             \
+    X(uint8_t, alive, "alive")                                                                     \
     X(int32_t, player, "player")                                                                   \
     X(uint64_t, mask_bits, "mask_bits")                                                            \
     X(uint8_t, mask, "mask")                                                                       \
@@ -45,6 +46,7 @@ typedef struct es_final {
 typedef struct es_rows {
     es_control control;
     es_autoreset autoreset;
+    int32_t agents; /* Consecutive rows that are one env. */
     int32_t seats, leaves, infos, finals;
     es_dtype action_dtype; /* uint8 or int32 when discrete; float32 or float64 when not. */
     int32_t action_size;

@@ -16,6 +16,18 @@ static void *zeroed(size_t bytes) {
     return memory ? memset(memory, 0, size) : NULL;
 }
 
+/* As one piece of memory, which starts with `lengths`. */
+static bool allocate_moves(es_moves *moves, size_t rows, size_t seats) {
+    if (!(moves->lengths = zeroed(rows * (sizeof(int64_t) + seats * sizeof(float) + 4))))
+        return false;
+    moves->reward = (float *)(moves->lengths + rows);
+    moves->terminated = (uint8_t *)(moves->reward + rows * seats);
+    moves->truncated = moves->terminated + rows;
+    moves->idle = moves->truncated + rows;
+    moves->reset = moves->idle + rows;
+    return true;
+}
+
 static bool allocate_run(es_runner *runner, es_run *run, int32_t first_number, uint64_t entropy) {
     size_t groups = (size_t)(run->count + ES_BLOCK - 1) / ES_BLOCK;
     size_t lanes = runner->driver.whole_blocks ? groups * ES_BLOCK : (size_t)run->count;
@@ -24,6 +36,8 @@ static bool allocate_run(es_runner *runner, es_run *run, int32_t first_number, u
     run->state = zeroed(lanes * runner->driver.state_size);
     run->returns = zeroed((size_t)run->count * seats * sizeof(double));
     if (!run->groups || !run->state || !run->returns)
+        return false;
+    if (runner->driver.step_run && !allocate_moves(&run->moves, (size_t)run->count, seats))
         return false;
     run->group_count = (int32_t)groups;
     for (int32_t i = 0; i < run->group_count; i++) {
@@ -79,6 +93,7 @@ void es_runner_free(es_runner *runner) {
         free(run->groups);
         free(run->state);
         free(run->returns);
+        free(run->moves.lengths);
     }
     free(runner->wide_actions);
     runner->wide_actions = NULL;

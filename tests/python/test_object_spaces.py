@@ -65,7 +65,14 @@ def test_any_nesting(make_vec, space, mode):
 def test_minigrid(make_vec, name, mode):
     factory = functools.partial(gymnasium.make, f"minigrid:{name}", max_steps=9)
     with make_vec(factory, 3, autoreset_mode=mode, workers=0) as ours:
-        assert assert_matches_sync(ours, [factory] * 3, 30, resets=0.02) > 5
+        assert assert_matches_sync(ours, [lambda: IntDirection(factory())] * 3, 30, resets=0.02) > 5
+
+
+class IntDirection(gymnasium.ObservationWrapper):
+    """In our `final_obs`, a Discrete's value is an int even where the env gave NumPy's."""
+
+    def observation(self, obs):
+        return obs | {"direction": int(obs["direction"])}
 
 
 def test_a_workers_custom_space_arrives_whole(embedded):
@@ -76,7 +83,7 @@ def test_a_workers_custom_space_arrives_whole(embedded):
 
 
 def test_seeded_generators_within_objects_carry_over(embedded):
-    space = copy.deepcopy(spaces.Tuple([EACH_SPACE[name] for name in ("sequence", "graph")]))
+    space = spaces.Tuple([copy.deepcopy(EACH_SPACE[name]) for name in ("sequence", "graph")])
     space.seed(4)
     with embedded.open(functools.partial(Parrot, space), workers=0) as pool:
         assert_same(pool.action_space.sample(), space.sample())

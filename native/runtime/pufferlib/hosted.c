@@ -230,13 +230,13 @@ ES_INLINE void note_endings(es_env_array *array, int64_t first, int64_t stop, in
     }
 }
 
-/* A group may end within an env. Each env is stepped with the group that has its first row. */
-ES_INLINE void step_envs(es_hosted *hosted, es_group *group, es_turn *turn, int32_t agents) {
+/* Steps `count` rows, which are whole envs, from the first of `groups` on. */
+ES_INLINE void step_envs(es_hosted *hosted, es_group *groups, int64_t count, int32_t agents,
+                         const es_moves *moves) {
     es_env_array *array = hosted->array;
-    const int64_t offset = group->row - array->row, count = group->count;
-    const int64_t first = (offset + agents - 1) / agents;
-    const int64_t stop = (offset + count + agents - 1) / agents, row = first * agents;
-    take_actions(hosted, array->actions, array->row + row, (stop - first) * agents);
+    const int64_t row = groups->row - array->row;
+    const int64_t first = row / agents, stop = first + count / agents;
+    take_actions(hosted, array->actions, array->row + row, count);
     if (hosted->keeps_terminals) {
         const size_t bytes = es_hosted_bytes(hosted, ES_TERMINALS);
         memset(array->buffers[ES_TERMINALS] + (size_t)first * bytes, 0,
@@ -249,36 +249,39 @@ ES_INLINE void step_envs(es_hosted *hosted, es_group *group, es_turn *turn, int3
         array->rewards + row, array->terminals + row, array->restarted + first, buffers});
     note_endings(array, first, stop, agents);
 
-    memcpy(turn->reward, array->rewards + offset, (size_t)count * sizeof(float));
-    const uint8_t *restrict terminals = array->terminals + offset;
+    memcpy(moves->reward, array->rewards + row, (size_t)count * sizeof(float));
+    uint8_t *restrict terminated = moves->terminated, *restrict truncated = moves->truncated;
+    const uint8_t *restrict terminals = array->terminals + row;
     const uint8_t *restrict restarted = array->restarted, *restrict late = array->late;
     uint8_t any_late = 0;
-    for (int64_t lane = 0; lane < count; lane++) {
-        int64_t env = (offset + lane) / agents;
+    for (int64_t at = 0; at < count; at++) {
+        int64_t env = first + at / agents;
         /* A restart leaves nothing to bootstrap from, so it terminates even with no terminal. */
-        turn->terminated[lane] = (terminals[lane] | restarted[env]) & !late[env];
-        turn->truncated[lane] = restarted[env] & !terminals[lane] & !late[env];
+        terminated[at] = (terminals[at] | restarted[env]) & !late[env];
+        truncated[at] = restarted[env] & !terminals[at] & !late[env];
         any_late |= late[env];
     }
-    for (int64_t lane = 0; any_late && lane < count; lane++)
-        group->started[lane] += late[(offset + lane) / agents];
+    for (int64_t at = 0; any_late && at < count; at++)
+        groups[at / ES_BLOCK].started[at % ES_BLOCK] += late[first + at / agents];
 }
 
 static const char *step(void *self, es_group *group, es_turn *turn) {
+    const es_moves moves = {
+        .reward = turn->reward, .terminated = turn->terminated, .truncated = turn->truncated};
+    step_envs(self, group, group->count, 1, &moves);
+    return NULL;
+}
+
+static const char *step_agents(void *self, es_run *run) {
     es_hosted *hosted = self;
-    if (hosted->agents == 1)
-        step_envs(hosted, group, turn, 1);
-    else
-        step_envs(hosted, group, turn, hosted->agents);
+    step_envs(hosted, run->groups, run->count, hosted->agents, &run->moves);
     return NULL;
 }
 
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
     es_hosted *hosted = self;
     es_env_array *array = hosted->array;
-    const int64_t row = group->row + lane - array->row, number = row / hosted->agents;
-    if (row % hosted->agents)
-        return NULL;
+    const int64_t number = (group->row + lane - array->row) / hosted->agents;
     void *env = env_at(hosted, array, number);
     uint8_t *seeded = (uint8_t *)group->state + lane;
     if (seed || !*seeded)
@@ -370,6 +373,7 @@ es_driver es_hosted_driver(es_hosted *hosted) {
                        .close = close_run,
                        .begin = begin,
                        .step = step,
+                       .step_run = hosted->agents > 1 ? step_agents : NULL,
                        .reset = reset,
                        .mask = definition->has_mask ? mask : NULL,
                        .get = definition->get ? get : NULL,

@@ -8,6 +8,7 @@ from envserver.protocol.spec import ITEM_BYTES, MAX_SEATS, EnvSpec, InfoField, S
 from envserver.shm.layout import round_up
 
 _Declared = dict[str, Any]
+_MAX_AGENTS = 65536
 
 
 def read_spec(name: str, declared: _Declared, options_digest: str) -> EnvSpec:
@@ -17,6 +18,8 @@ def read_spec(name: str, declared: _Declared, options_digest: str) -> EnvSpec:
         raise ValueError("ES_EXPORT needs a .name")
     if not 0 <= declared["seats"] <= MAX_SEATS:
         raise ValueError(f".seats must be from 1 to {MAX_SEATS}")
+    if not 0 <= (agents := declared["agents"]) <= _MAX_AGENTS:
+        raise ValueError(f".agents must be from 1 to {_MAX_AGENTS}")
     if not 0 <= declared["max_episode_steps"] <= 2**60:
         raise ValueError(".max_episode_steps must be from 0 (no limit) to 2**60")
     if declared["has_mask"] and action.kind == "box":
@@ -54,6 +57,9 @@ def read_spec(name: str, declared: _Declared, options_digest: str) -> EnvSpec:
         options_digest=options_digest,
         state_bytes=declared["state_size"],
         frame_stack=stack,
+        row_multiple=agents or 1,
+        has_agents=agents > 1,
+        why_no_states="a state is one row's, and its agents share theirs" * (agents > 1),
     )
 
 

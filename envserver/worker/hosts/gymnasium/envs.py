@@ -29,6 +29,8 @@ _UNFORESEEN_MASK = (
 class PythonEnvs:
     """Dicts are by env id."""
 
+    steps_whole_runs = False
+
     def __init__(
         self, maker: Maker, plan: Plan, source: Source, settings: dict[str, Any], in_trainer: bool
     ) -> None:
@@ -64,13 +66,13 @@ class PythonEnvs:
         # The runner closes whole runs only, so it leaves those of a run that failed part way.
         weakref.finalize(self, _close, self.envs, self.envs.keys())
 
-    def make(self, env_id: int, replacing: bool) -> None:
-        """`replacing` says that this worker takes the place of a dead one."""
+    def make(self, env_id: int, replacing: bool, count: int = 1) -> None:
+        """`replacing` says that this worker takes a dead one's place. See Maker for `count`."""
         if env_id in self.envs:
             return
         if self._generators:
             self._generators.stop_watching()
-        env = self._maker(env_id)
+        env = self._maker(env_id, count)
         self._require_same_spaces(env.observation_space, env.action_space)
         self.envs[env_id] = env
         if replacing:  # Its function may seed it, and so replay the dead one's episodes.
@@ -88,7 +90,8 @@ class PythonEnvs:
             )
 
     def close(self, env_id: int) -> None:
-        _close(self.envs, [env_id])
+        if env_id in self.envs:  # One of several rows is kept under its first.
+            _close(self.envs, [env_id])
 
     def seed_globals(self, seed: int, env_id: int) -> None:
         """Before a run's part of a reset that seeds every env."""
@@ -97,21 +100,29 @@ class PythonEnvs:
 
     def reset(self, env_id: int, seed: int | None) -> object:
         """One that the trainer asked for, or the first after a restart."""
-        if self._generators:
-            self._generators.watch()
-        if env_id in self._unseeded:
-            self._unseeded.remove(env_id)
-            seed = secrets.randbits(31) if seed is None else seed
+        seed = self._seed_for(env_id, seed)
         env, options = self.envs[env_id], self.reset_options
         if self._as_sb3:  # It has options for each env, and passes no empty ones.
             if options and EACH_ENV_OPTION in options:
                 options = options[EACH_ENV_OPTION][env_id]
             return env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
         result = self.fit_reset(env.reset(seed=seed, options=options))
-        if self._expects_no_mask and masks.KEY in result[1]:
+        self._notice_masks(result[1])
+        return result
+
+    def _seed_for(self, env_id: int, seed: int | None) -> int | None:
+        """Call it before each reset that is not an autoreset."""
+        if self._generators:
+            self._generators.watch()
+        if env_id in self._unseeded:
+            self._unseeded.remove(env_id)
+            return secrets.randbits(31) if seed is None else seed
+        return seed
+
+    def _notice_masks(self, info: dict[Any, Any]) -> None:
+        if self._expects_no_mask and masks.KEY in info:
             self._expects_no_mask = False
             warnings.warn(_UNFORESEEN_MASK.format(self._spec.name), stacklevel=1)
-        return result
 
     def decode_action(self, env_id: int, row: NDArray[Any]) -> Any:
         """For a space that is not one array."""
@@ -126,6 +137,10 @@ class PythonEnvs:
         self.masks[env_id] = (
             self._all_legal if mask is None else spaces.pack_mask(mask, self._mask_size)
         )
+
+    def finish(self, first: int, count: int) -> bytes:
+        """After a run's step or reset: any records besides that of `infos`."""
+        return self.objects.take(first, count) if self.objects else b""
 
     def spill(self, first: int, count: int, record: bytes) -> bytes:
         """Keep a run's record that has no room, and return one that says to fetch it."""
@@ -149,9 +164,9 @@ class PythonEnvs:
             raise Fault(f"returned {info!r:.80} as its info, which must be a dict")
         return (
             obs,
-            _number("its reward", reward),
-            bool(_number("terminated", terminated)),
-            bool(_number("truncated", truncated)),
+            as_number("its reward", reward),
+            bool(as_number("terminated", terminated)),
+            bool(as_number("truncated", truncated)),
             info,
         )
 
@@ -191,7 +206,9 @@ def _close(envs: dict[int, Env], env_ids: Iterable[int]) -> None:
             traceback.print_exc()
 
 
-def _number(name: str, value: Any) -> float:
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, float | int) and value == value:
+        return float(value)
     try:
         array = np.asarray(value)
         if array.size == 1 and array.dtype.kind in "biufO" and value is not None:

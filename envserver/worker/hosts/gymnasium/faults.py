@@ -7,7 +7,7 @@ from pathlib import Path
 OLD_GYM = "an env written for the old Gym needs shimmy's GymV21CompatibilityV0"
 NO_DEBUGGER = "a worker has no terminal; to debug an env, open it with workers=0, in the trainer"
 
-_OURS = str(Path(__file__).parent)
+_OURS = str(Path(__file__).parents[1])
 
 
 class Fault(Exception):

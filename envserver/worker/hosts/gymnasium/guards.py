@@ -22,7 +22,7 @@ _REFLECTIVE = ("get_wrapper_attr", "set_wrapper_attr", "has_wrapper_attr")
 
 
 def check_gym_options(options: object) -> None:
-    """For `gym:ID`, whose keywords no operator has looked at."""
+    """For `gym:ID` and `envpool:ID`, whose keywords no operator has looked at."""
     for text in _texts(options):
         if not _is_word(text) or os.path.lexists(text) or text == "human":
             raise InvalidRequest(

@@ -14,15 +14,21 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
+from envserver.envs.vectorized import Vectorized
 from envserver.protocol.spec import Source
 from envserver.worker.hosts.gymnasium import script
 from envserver.worker.hosts.gymnasium.faults import OLD_GYM, Fault
+from envserver.worker.hosts.pettingzoo.agents import Agents, is_pettingzoo
+from envserver.worker.hosts.vector.many import Many
 
 Env = gymnasium.Env[Any, Any]
 
 
 class Maker:
-    """Call it with an env's id. `functions` take the place of the source's pickled ones."""
+    """Call it with an env's id. `functions` take the place of the source's pickled ones.
+
+    A PettingZoo env comes within an `Agents`, and a vector env of `count` envs within a `Many`.
+    """
 
     def __init__(
         self,
@@ -32,7 +38,7 @@ class Maker:
         functions: Sequence[Callable[..., object]],
     ) -> None:
         self._source = source
-        self._options = options
+        self.options = options
         self._load = pickle.loads if in_trainer else script.load
         self._functions = functions
         self._first: dict[int, Env] = {}  # Until the pool takes it.
@@ -40,23 +46,33 @@ class Maker:
 
     def make_first(self) -> Env:
         """An env to read the spec from. It is untouched, so it is also the next call's result."""
-        self._first[0] = self._make(0)
+        self._first[0] = self._make(0, 1)
         return self._first[0]
 
-    def __call__(self, env_id: int) -> Env:
+    def __call__(self, env_id: int, count: int) -> Env:
         first = self._first.pop(self._function_number(env_id), None)
-        return self._make(env_id) if first is None else first
+        if first is not None and count > 1:
+            first.close()
+        return self._make(env_id, count) if first is None or count > 1 else first
 
     def _function_number(self, env_id: int) -> int:
         return env_id if len(self._functions or self._source.payload) > 1 else 0
 
-    def _make(self, env_id: int) -> Env:
+    def _make(self, env_id: int, count: int) -> Env:
         try:
-            env = self._factory(env_id)(**self._options)
+            env = self._factory(env_id)(**self.options)
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
             raise Fault(f"is not a registered Gymnasium env: {error}") from None
+        if isinstance(env, Vectorized) or is_pettingzoo(env):
+            if len(self._functions or self._source.payload) > 1:
+                raise Fault("has several rows, so it takes one function and num_envs, not a list")
+            return Many(env.function(count), count) if isinstance(env, Vectorized) else Agents(env)
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise Fault("is a vector env; open it as envserver.Vectorized(lambda count: ...)")
         if not isinstance(env, gymnasium.Env):
-            raise Fault(f"must be a gymnasium.Env, but its function returned {env!r:.80}")
+            raise Fault(
+                f"must be a gymnasium.Env or a PettingZoo env, but its function gave {env!r:.80}"
+            )
         if not _takes_a_seed(env.reset):
             raise Fault(f"has a reset() that takes no seed; {OLD_GYM}")
         if self._source.max_episode_steps is not None:

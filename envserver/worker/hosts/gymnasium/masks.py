@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium
@@ -19,18 +19,22 @@ def can_be_masked(spec: EnvSpec) -> bool:
 
 def names_the_key(env: Env, observation: Space) -> bool:
     """Whether the code of the env or a wrapper spells out the key, other than for observations."""
-    return not _has_key(observation) and any(map(_spells_key, _functions(env)))
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    return not _has_key(observation) and is_spelt_in(layers)
+
+
+def is_spelt_in(layers: Iterable[object]) -> bool:
+    return any(map(_spells_key, _functions(layers)))
 
 
 def _has_key(space: Space) -> bool:
     return KEY in space.names or any(map(_has_key, space.parts))
 
 
-def _functions(env: Env) -> Iterator[types.FunctionType]:
+def _functions(layers: Iterable[object]) -> Iterator[types.FunctionType]:
     """The methods of each layer, and the global functions that they name."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
     for owner in {base for layer in layers for base in type(layer).__mro__}:
         for member in vars(owner).values():
             method: Any = member.fget if isinstance(member, property) else member

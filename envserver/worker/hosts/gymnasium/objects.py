@@ -22,8 +22,11 @@ class ObservedObjects:
         self._blank = values.pack([None] * len(self._paths))
         self._final: dict[int, bytes] = {}
 
-    def keep(self, env_id: int, obs: Any) -> None:
+    def keep(self, env_id: int, obs: Any, row: int | None = None) -> None:
+        """With a `row`, `obs` is a batch."""
         parts = [spaces.part_at(obs, path) for path in self._paths]
+        if row is not None:
+            parts = [part[row] for part in parts]
         try:
             self.current[env_id] = values.pack(parts, "an observation", trusted=self._trusted)
         except InvalidRequest as error:

@@ -34,14 +34,18 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
     )
     asked = source.masks not in (None, "off")
     offered = masks.can_be_masked(spec) and (asked or masks.names_the_key(env, observation))
-    mask_bytes = min(8 * spec.mask_size, _MOST_MASK_BYTES) if offered else 0
     object_bytes = 2 * spaces.room(observation, with_arrays=False)  # A final observation's too.
     return replace(
         spec,
         has_mask=offered and (asked or not adapter),
-        notes_bytes=_INFO_BYTES + mask_bytes + object_bytes,
+        notes_bytes=_INFO_BYTES + offered * mask_room(spec) + object_bytes,
         traits=Traits(adapter == "gymnasium", _describe(env, offered, source.trusted)),
     )
+
+
+def mask_room(spec: EnvSpec) -> int:
+    """For a mask in an info."""
+    return min(8 * spec.mask_size, _MOST_MASK_BYTES)
 
 
 def _frame_stack(env: Env, observation: Space) -> int:

@@ -58,6 +58,7 @@ class PufferLibrary:
             options_digest=hashlib.sha256(messages.encode(settings)).hexdigest(),
             state_bytes=declared["env_bytes"] // agents + 16 * settings.action.size,
             row_multiple=agents,
+            has_agents=agents > 1,
             resets_itself=True,
             seeding="strided",
         )

@@ -1,4 +1,4 @@
-"""Hosts Gymnasium envs."""
+"""Hosts every kind of env that is reached through Python."""
 
 import contextlib
 import mmap
@@ -13,12 +13,21 @@ from envserver._native.runner import Runner
 from envserver.protocol import calls, messages, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Answer
-from envserver.protocol.spec import VECTOR_OPTION, Source, SpaceWithState
+from envserver.protocol.spec import VECTOR_OPTION, EnvSpec, Source, SpaceWithState
 from envserver.shm.layout import Layout
 from envserver.worker.hosts.gymnasium import faults, guards, process, spaces
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
 from envserver.worker.hosts.gymnasium.making import Env, Maker
 from envserver.worker.hosts.gymnasium.spec import read_spec
+from envserver.worker.hosts.pettingzoo import envs as pettingzoo
+from envserver.worker.hosts.pettingzoo.agents import Agents
+from envserver.worker.hosts.pettingzoo.parallel import ParallelEnvs
+from envserver.worker.hosts.pettingzoo.turns import TurnBasedEnvs
+from envserver.worker.hosts.vector import envpool_spec
+from envserver.worker.hosts.vector import envs as vector_envs
+from envserver.worker.hosts.vector.envpool import EnvPools
+from envserver.worker.hosts.vector.many import Many
+from envserver.worker.hosts.whole_runs import WholeRuns
 
 # Timing an env would take steps that nobody asked for. Any Python step is slow beside the trainer's
 # share of it, so a pool gets all the workers that its share of the cores allows.
@@ -27,6 +36,13 @@ _ID = struct.Struct("q")
 _THE_POOL_CALLS = ("step", "reset", "close")
 # Any other method may change its env, so no row of a replay may span a call to it.
 _READERS = ("render", "action_masks", "get_wrapper_attr", "has_wrapper_attr", "__str__")
+_PETTINGZOO_READERS = ("state", "observation_space", "action_space")
+_BY_INTERFACE: dict[str, type[WholeRuns]] = {
+    "parallel": ParallelEnvs,
+    "turns": TurnBasedEnvs,
+    "vector": vector_envs.VectorEnvs,
+    "envpool": EnvPools,
+}
 
 
 class PythonHost:
@@ -56,23 +72,23 @@ class PythonHost:
             process.prepare(source)
         self._maker = Maker(source, options, in_trainer, functions)
         with _blaming(source.target):
-            self.spec = source.spec or read_spec(
-                self._maker.make_first(), source, options, settings.get("adapter")
-            )
+            self.spec = source.spec or self._read_spec(options)
 
     def cost_ns(self) -> float:
         return _ASSUMED_COST_NS
 
     def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
-        self._envs = PythonEnvs(
-            self._maker, layout.plan, self._source, self._settings, self._in_trainer
-        )
+        common = self._maker, layout.plan, self._source, self._settings, self._in_trainer
+        kind = _BY_INTERFACE.get(self.spec.traits.interface if self.spec.traits else "envpool")
+        self._envs = kind(*common).attach(memory, layout) if kind else PythonEnvs(*common)
         self._driver = PythonDriver(self._envs)
         return self._driver.capsule
 
     def carry_out(self, call: calls.Call, runner: Runner) -> Answer:
         envs, own = self._envs, runner.own(call.ids)
         match call:
+            case calls.GetAttr() | calls.DescribeObservations() if not self.spec.has_attributes:
+                pass
             case calls.IsWrapped(name):
                 found = (name in _wrapper_classes(self._env(env_id)) for _, env_id in own)
                 return Answer(tuple(map(values.pack, found)))
@@ -89,7 +105,7 @@ class PythonHost:
                 self._check_options(options := self._unpack(packed))
                 envs.reset_options = options
                 return Answer()
-            case calls.Save(statistics) if envs.trusted:
+            case calls.Save(statistics) if self.spec.states == "pickled":
                 try:
                     with _blaming(self.spec.name):
                         envs.save([env_id for _, env_id in own])
@@ -104,7 +120,17 @@ class PythonHost:
         error, self._envs.exception = self._envs.exception, None
         return error
 
+    def _read_spec(self, options: dict[str, Any]) -> EnvSpec:
+        source, adapter = self._source, self._settings.get("adapter")
+        if source.kind == "envpool":
+            return envpool_spec.Task(source, options).describe(adapter)
+        spec = read_spec(env := self._maker.make_first(), source, options, adapter)
+        if isinstance(env, Agents):
+            return pettingzoo.complete_spec(spec, env)
+        return vector_envs.complete_spec(spec, env) if isinstance(env, Many) else spec
+
     def _env(self, env_id: int) -> Env:
+        env_id -= env_id % self.spec.row_multiple
         if env_id not in self._envs.envs:  # After a restart, its buffer may not have run yet.
             with _blaming(f"env {env_id}"):
                 self._envs.make(env_id, replacing=True)
@@ -127,7 +153,11 @@ class PythonHost:
             for env, each in zip(envs, sent, strict=True):
                 guards.check_access(env, name, each, setting)
         results: list[bytes] = []
+        answered: dict[int, bytes] = {}  # An env of several agents is asked once for all of them.
         for (_, env_id), env, each in zip(own, envs, sent, strict=True):
+            if self.spec.row_multiple > 1 and not setting and id(env) in answered:
+                results.append(answered[id(env)])
+                continue
             with _after(own, results), _blaming(f"{name!r} of env {env_id}"):
                 if setting:
                     runner.cut(_ID.pack(env_id))
@@ -139,10 +169,11 @@ class PythonHost:
                     results.append(b"")
                     continue
                 elif callable(result) and isinstance(call, calls.CallMethod):
-                    if name not in _READERS:
+                    if name not in _READERS + _PETTINGZOO_READERS * isinstance(env, Agents):
                         runner.cut(_ID.pack(env_id))
                     result = result(*each[0], **each[1])
             results.append(values.pack(result, f"{name!r} of env {env_id}", trusted=trusted))
+            answered[id(env)] = results[-1]
         return Answer(tuple(results))
 
     def _sent(self, call: calls.GetAttr, place: int) -> Any:
@@ -156,7 +187,7 @@ class PythonHost:
             return values.unpack(data, trusted=self._source.trusted)
 
     def _check_options(self, options: object) -> None:
-        if self._source.kind == "gym" and not self._source.trusted:
+        if self._source.kind in ("gym", "envpool") and not self._source.trusted:
             guards.check_gym_options(options)
 
 

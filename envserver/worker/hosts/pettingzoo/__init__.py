@@ -1,0 +1,1 @@
+"""PettingZoo envs in a worker. None of this imports PettingZoo."""

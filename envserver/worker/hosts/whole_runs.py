@@ -1,0 +1,99 @@
+"""What the Python envs share that step a whole run in one call. See es_driver's step_run."""
+
+import abc
+import mmap
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from envserver._native.python_driver import PythonDriver
+from envserver.pool.seeds import RESEED
+from envserver.shm.arrays import column_arrays
+from envserver.shm.layout import Layout
+from envserver.worker.hosts.gymnasium import faults
+from envserver.worker.hosts.gymnasium.envs import PythonEnvs
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass
+class Run:
+    """One worker's rows in one buffer. The last five are the runner's es_moves."""
+
+    first: int  # The id of its first row.
+    rows: dict[str, NDArray[Any]]  # Its part of each column.
+    reward: NDArray[np.float32]
+    terminated: Flags
+    truncated: Flags
+    idle: Flags
+    reset: NDArray[np.uint8]
+
+    @property
+    def count(self) -> int:
+        return len(self.terminated)
+
+    def seeds(self) -> list[int | None]:
+        """For each env, the one that its reset was given."""
+        given = self.rows["seed"][:: self.count // len(self.reset)].tolist()
+        flags = self.reset.tolist()
+        return [seed if flag == RESEED else None for seed, flag in zip(given, flags, strict=True)]
+
+    def ended(self) -> Flags:
+        """Once the runner has taken in a step, and applied its time limit."""
+        ended: Flags = self.rows["terminated"] | self.rows["truncated"]
+        return ended
+
+    def show_masks(self, allowed: NDArray[Any], rows: Any) -> None:
+        packed = np.packbits(allowed, axis=1, bitorder="little")
+        self.rows["mask_bits"].view(np.uint8)[rows, : packed.shape[1]] = packed
+
+
+class WholeRuns(PythonEnvs, abc.ABC):
+    """`envs` has each Python object under the id of its first row."""
+
+    steps_whole_runs = True
+
+    def attach(self, memory: mmap.mmap, layout: Layout) -> Self:
+        """Call it first. It may refuse the pool."""
+        self._plan, self._columns = layout.plan, column_arrays(memory, layout)
+        self._same_step = layout.plan.autoreset == "same_step"
+        self._runs: dict[int, Run] = {}
+        self._running = 0  # The id to blame.
+        return self
+
+    def add_run(self, first: int, row: int, replacing: bool, *moves: Any) -> None:
+        span = slice(row, row + len(moves[1]))
+        rows = {name: column[span] for name, column in self._columns.items()}
+        self._runs[first], self._running = Run(first, rows, *moves), first
+        self._make_run(self._runs[first], replacing)
+
+    def step_run(self, driver: PythonDriver, first: int) -> None:
+        self._running = first
+        self._step(driver, self._runs[first])
+
+    def reset_run(self, driver: PythonDriver, first: int, is_autoreset: bool) -> None:
+        self._running, run = first, self._runs[first]
+        if self.objects and is_autoreset:
+            for row in np.flatnonzero(run.reset.repeat(self._spec.row_multiple)).tolist():
+                self.objects.end_episode(first + row)
+        self._reset(driver, run, is_autoreset)
+
+    def explain(self, env_id: int, error: BaseException) -> str:
+        self.exception = error
+        return faults.explain(self._name_running(), error)
+
+    def _name_running(self) -> str:
+        return f"env {self._running}"
+
+    @abc.abstractmethod
+    def _make_run(self, run: Run, replacing: bool) -> None: ...
+
+    @abc.abstractmethod
+    def _step(self, driver: PythonDriver, run: Run) -> None:
+        """Every env that is not idle."""
+
+    @abc.abstractmethod
+    def _reset(self, driver: PythonDriver, run: Run, is_autoreset: bool) -> None:
+        """The envs that `run.reset` names."""

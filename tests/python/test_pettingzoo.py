@@ -1,0 +1,200 @@
+"""PettingZoo envs, and C envs that have agents, against plain loops."""
+
+import functools
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import envserver
+from envserver import CallOrderError, InvalidRequest, WorkerCrashed
+from tests.multi_agent import Flock, assert_matches_parallel, assert_matches_turns
+from tests.support import fixture_env
+
+pytestmark = pytest.mark.native
+
+MODES = ["same_step", "next_step", "disabled"]
+both_flocks = pytest.mark.parametrize("flock", [Flock, fixture_env("flock")], ids=["python", "c"])
+
+
+@both_flocks
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("agents, envs, limit", [(3, 23, 0), (2, 3, 2), (70, 2, 4)])
+def test_agents_that_join_and_leave(embedded, flock, mode, agents, envs, limit):
+    settings = {"autoreset": mode, "max_episode_steps": limit, "options": {"agents": agents}}
+    with embedded.open(
+        flock, envs * agents, buffers=1 + limit % 4 // 2, workers=0, **settings
+    ) as pool:
+        assert pool.agents == agents
+        assert assert_matches_parallel(pool, functools.partial(Flock, agents), 20, limit) > 20
+
+
+@pytest.mark.parametrize(
+    "name, options, mode",
+    [
+        ("simple_spread_v4", {}, "same_step"),
+        ("simple_adversary_v3", {}, "next_step"),
+        ("simple_speaker_listener_v4", {}, "disabled"),
+        ("simple_speaker_listener_v4", {"continuous_actions": True}, "same_step"),
+        ("simple_v3", {}, "next_step"),
+    ],
+)
+def test_mpe2(embedded, name, options, mode):
+    make = importlib.import_module(f"mpe2.{name}").parallel_env
+    options = {"max_cycles": 5, **options}
+    rows = 2 * len(make().possible_agents)
+    with embedded.open(make, rows, autoreset=mode, options=options, workers=0) as pool:
+        assert assert_matches_parallel(pool, functools.partial(make, **options), 13) >= rows
+
+
+@pytest.mark.parametrize(
+    "name, envs, steps",
+    [
+        ("tictactoe_v3", 3, 30),
+        ("connect_four_v3", 2, 45),
+        ("chess_v6", 2, 6),
+        pytest.param("chess_v6", 1, 900, marks=pytest.mark.slow),
+    ],
+)
+def test_classics(embedded, name, envs, steps):
+    make = importlib.import_module(f"pettingzoo.classic.{name}").env
+    with embedded.open(make, envs, workers=0) as pool:
+        assert pool.seats == 2
+        assert assert_matches_turns(pool, make, steps) or steps < 10
+
+
+def test_a_seat_that_leaves_is_passed_over(embedded):
+    from pettingzoo.utils import parallel_to_aec
+
+    class Trio(Flock):
+        def reset(self, seed=None, options=None):
+            super().reset()
+            self.agents, self.t = [0, 1, 2], 3
+            return self._observe(self.agents)
+
+    with embedded.open(lambda: parallel_to_aec(Trio()), 1, workers=0, masks="off") as pool:
+        movers, batch = [], pool.reset()
+        for action in (0, 2, 1, 2, 0, 2):
+            movers.append(batch.player[0])
+            batch = pool.step([action])
+        assert movers == [0, 1, 2, 0, 2, 2]
+        assert batch.ended.returns.tolist() == [[40 + 52, 42, 41 + 50 + 62]]
+
+
+class Unlike(Flock):
+    """Each agent observes the action that it got."""
+
+    def __init__(self, *own):
+        super().__init__(len(own))
+        self.observation_space = self.action_space = own.__getitem__
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents
+        return {agent: self.action_space(agent).sample() for agent in self.agents}, {}
+
+    def step(self, actions):
+        return actions, {}, {}, {}, {}
+
+
+def test_unlike_choices_are_padded_and_masked(embedded):
+    own = spaces.MultiDiscrete([2, 2], start=[0, 1]), spaces.MultiDiscrete([3])
+    with embedded.open(lambda: Unlike(*own), 2, workers=0) as pool:
+        assert pool.action_space == pool.observation_space == spaces.MultiDiscrete([3, 3])
+        assert pool.reset().mask.tolist() == [[1, 1, 0, 0, 1, 1], [1, 1, 1, 1, 0, 0]]
+        assert pool.step([[1, 2], [2, 0]]).obs.tolist() == [[1, 2], [2, 0]]
+        with pytest.raises(InvalidRequest, match="is illegal now"):
+            pool.step([[2, 2], [2, 0]])
+
+
+def test_agents_may_speak(embedded):
+    with embedded.open(
+        lambda: Unlike(*[spaces.Text(9)] * 2), 2, workers=0, max_episode_steps=1
+    ) as pool:
+        pool.reset()
+        assert pool.step(["hello", "there"]).ended.obs == ("hello", "there")
+
+
+def test_spaces_that_cannot_be_padded_are_refused(embedded):
+    with pytest.raises(InvalidRequest, match=r"cannot be padded into one: Discrete\(2\), Box"):
+        embedded.open(lambda: Unlike(spaces.Discrete(2), spaces.Box(0, 1)), 2, workers=0)
+
+
+@pytest.mark.parametrize(
+    "agents, complaint",
+    [([0], "dropped 1 from its agents"), ([0, 1, 5], "not in its possible_agents")],
+)
+def test_an_env_that_miscounts_its_agents_is_told(embedded, agents, complaint):
+    class Sloppy(Unlike):
+        def step(self, actions):
+            self.agents = agents
+            return super().step(actions)
+
+    with embedded.open(lambda: Sloppy(*[spaces.Discrete(2)] * 2), 2, workers=0) as pool:
+        pool.reset()
+        with pytest.raises(WorkerCrashed, match=complaint):
+            pool.step([0, 0])
+
+
+def test_an_env_is_asked_once_for_all_of_its_rows(embedded):
+    with embedded.open(Flock, 6, workers=0) as pool:
+        pool.reset()
+        pool.set_attr("episodes", 9, env_ids=[4])
+        assert [each.tolist() for each in pool.call("state")] == [[1, 0]] * 3 + [[9, 0]] * 3
+        assert pool.get_attr("wind") == (1,) * 6
+
+
+def test_check_passes_a_c_env_that_has_agents():
+    command = [sys.executable, "-m", "envserver", "check", fixture_env("flock"), "--steps=50"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "3 agents to an env" in result.stdout, result.stdout
+
+
+def test_a_put_reaches_every_agents_mask(embedded):
+    with embedded.open(fixture_env("flock"), 8, workers=0, options={"agents": 4}) as pool:
+        before = pool.reset().mask
+        pool.put("t", 1, env_ids=[5])
+        assert pool.get("t").tolist() == [0] * 4 + [1] * 4
+        assert (pool.action_masks() != before).any(axis=1).tolist() == [False] * 4 + [True] * 4
+
+
+@both_flocks
+def test_what_agents_cannot_do_is_refused_with_the_reason(embedded, make_vec, flock):
+    with pytest.raises(InvalidRequest, match="must be a multiple of 3"):
+        embedded.open(flock, 4, workers=0)
+    with pytest.raises(InvalidRequest, match="batches have `alive`"):
+        make_vec(flock, 3, workers=0)
+    with embedded.open(flock, 3, workers=0, autoreset="disabled", masks="off") as pool:
+        pool.reset()
+        with pytest.raises(InvalidRequest, match="reset all or none"):
+            pool.reset(where=np.array([True, False, False]))
+        with pytest.raises(InvalidRequest, match=r"cannot be saved: .*state"):
+            pool.snapshot()
+        assert [pool.step([2, 2, 2]).alive.sum() for _ in range(3)] == [1, 1, 0]
+        with pytest.raises(CallOrderError, match="episode is over"):
+            pool.step([2, 2, 2])
+
+
+@both_flocks
+@pytest.mark.parametrize("mode", MODES)
+def test_actors_and_a_replay_get_only_real_steps(embedded, flock, mode):
+    replay, seen, rng = (
+        embedded.create_replay("flock", 9000, gamma=0.5),
+        [],
+        np.random.default_rng(0),
+    )
+
+    def policy(batch):
+        return envserver.sample_legal(batch.mask, rng=rng)[0]
+
+    with embedded.open(flock, 66, buffers=1, workers=0, autoreset=mode, replay=replay) as pool:
+        actors = envserver.Actors(pool, policy, 2, on_experience=seen.append).start()
+        assert actors.join() and actors.steps == actors.lengths.sum()
+        seen.append(replay.sample(2000, min_size=100))
+    replay.delete()
+    for each in seen:
+        assert (each.next_obs == each.obs + np.array([0, 0, 1])).all()
+        assert (each.reward == 10 * each.next_obs[:, 2] + each.action).all()
+    assert (seen[-1].discount == np.where(seen[-1].action == 2, 0, 0.5)).all()
