@@ -98,8 +98,9 @@ def sb3(report: Report, stack: ExitStack, num_envs: int) -> None:
 
 
 def torchrl(report: Report, stack: ExitStack, num_envs: int) -> None:
+    """TorchRL's own wrapper of EnvPool is no peer here, since it needs the old Gym."""
     import torch
-    from torchrl.envs import GymWrapper, MultiThreadedEnv
+    from torchrl.envs import GymWrapper
 
     torch.set_num_threads(1)
 
@@ -118,7 +119,6 @@ def torchrl(report: Report, stack: ExitStack, num_envs: int) -> None:
     contenders = {
         "envserver": stepping(GymWrapper(ours, categorical_action_encoding=True)),
         "SyncVectorEnv": stepping(GymWrapper(theirs, categorical_action_encoding=True)),
-        "EnvPool's MultiThreadedEnv": stepping(MultiThreadedEnv(num_envs, CARTPOLE)),
     }
     compare(report, f"TorchRL, {num_envs} envs", contenders, 1)
 
@@ -155,6 +155,7 @@ def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/adapters.json."""
     names = chosen_cases("adapters", CASES)
     warnings.filterwarnings("ignore", ".*precision lowered")  # Of the bounds of EnvPool's Box.
+    warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
     report = Report("-".join(["adapters", *names]))
     for name in names or CASES:
         for num_envs in SIZES:
