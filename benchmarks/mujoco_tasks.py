@@ -4,8 +4,9 @@ envserver is stepped through `make_vec`, under its defaults. A ratio is to the b
 modes. Only the calls to the envs are timed, not the choice of actions, which favours EnvPool's
 asynchronous mode: its threads work on meanwhile.
 
-Each contender first plays 150 steps, so that its envs are spread over their episodes. EnvPool gets
-at most half a second for that; its large pools are timed nearer their starts, with fewer contacts.
+Every contender starts from a reset and plays the trained policy, and then random actions. Each is
+timed after the same number of steps with that policy: 100, or 20 at 1,024 envs, where more would
+keep EnvPool busy for minutes. envserver, being faster, gets further into its episodes while timed.
 """
 
 import os
@@ -40,7 +41,6 @@ TARGETS = {
 }
 SMALL_TARGET = 2
 SMALL, LARGE = (1, 8), (64, 1024)
-WARM_STEPS, ENVPOOL_WARM_S = 150, 0.5
 
 
 class Player:
@@ -62,7 +62,8 @@ class Player:
 
     def measure(self, policy: Policy) -> Measure:
         def rate(seconds: float) -> float:
-            self.play(policy, 0)  # Not timed: it collects what was stepped between the turns.
+            if len(self._obs) < self._envs:
+                self.play(policy, 0)  # Not timed: it collects what was stepped between the turns.
             return self.play(policy, seconds, 2000)
 
         return rate
@@ -88,11 +89,11 @@ def envpool_player(env_id: str, envs: int, batch: int, threads: int) -> Iterator
 def envpool_modes(envs: int) -> dict[str, tuple[int, int]]:
     """Batch sizes and threads. Fewer threads than cores can be best only for a few envs."""
     cores = len(os.sched_getaffinity(0))
-    batches = {"sync": envs} | ({"async": envs // 2} if envs > 1 else {})
+    batches = {envs, max(envs // 2, 1), *([envs // 4] if envs == 64 else [])}
     counts = {min(cores, envs), *([1] if envs in SMALL else [])}
     return {
-        f"EnvPool, {mode}, threads={threads}": (batch, threads)
-        for mode, batch in batches.items()
+        f"EnvPool, batch_size={batch}, threads={threads}": (batch, threads)
+        for batch in sorted(batches, reverse=True)
         for threads in sorted(counts)
     }
 
@@ -112,12 +113,10 @@ def compare(report: Report, task: str, envs: int) -> None:
         def at_random(obs: np.ndarray) -> np.ndarray:
             return high * (2 * rng.random((len(obs), len(high)), np.float32) - 1)
 
-        policies = {"random actions": at_random}
-        if envs in LARGE:
-            policies["trained policy"] = trained_policy(env_id)
-        for label, policy in policies.items():
-            for name, player in players.items():
-                player.play(policy, ENVPOOL_WARM_S if name in peers else np.inf, WARM_STEPS)
+        policies = {"trained policy": trained_policy(env_id)} if envs in LARGE else {}
+        for label, policy in (policies | {"random actions": at_random}).items():
+            for player in players.values():
+                player.play(policy, np.inf, 20 if envs == 1024 else 100)
             case = f"{task}, {envs:,} env{'s' * (envs > 1)}, {label}"
             contenders = {name: player.measure(policy) for name, player in players.items()}
             rates = report.compare(case, contenders, rounds=3, seconds=0.05)

@@ -124,7 +124,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.metadata = {
             "autoreset_mode": self.autoreset_mode,
             "render_modes": ["rgb_array"] if pool.plan.spec.render_shape else [],
-            "render_fps": _RENDER_FPS,
+            "render_fps": _render_fps(pool),
         }
         if traits := pool.plan.spec.traits:
             own = values.unpack(traits.description)
@@ -270,6 +270,14 @@ def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
     if space.names:
         rows = (dict(zip(space.names, row, strict=True)) for row in zip(*parts, strict=True))
     return np.fromiter(rows, object, len(parts[0]))
+
+
+def _render_fps(pool: Pool) -> int:
+    """A frame a step, in real time if the env has a table `dt` with a step's seconds."""
+    match pool.get("dt") if "dt" in pool.plan.spec.tables else None:
+        case [seconds] if seconds.shape == () and 0 < seconds <= 1:
+            return round(1 / float(seconds))
+    return _RENDER_FPS
 
 
 def _read_mode(mode: AutoresetMode | str) -> AutoresetMode:

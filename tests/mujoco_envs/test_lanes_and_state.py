@@ -1,5 +1,8 @@
 """An env's bits depend on its own state and actions alone, even beside one that blows up."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -21,7 +24,7 @@ def play(pool, states, actions, steps=4):
     seen, going, info = [], np.ones((len(states), 1), bool), {}
     for _ in range(steps):
         batch = pool.step(actions)
-        parts = [batch.obs, batch.exact_reward, batch.terminated, pool.get("state")]
+        parts = [batch.obs, batch.reward, batch.exact_reward, batch.terminated, pool.get("state")]
         info |= batch.info  # It lacks a step's fields once every env has ended.
         parts += [info[key] for key in sorted(info) if not key.startswith("_")]
         seen.append(np.where(going, np.column_stack(parts).view(np.int64), 0))
@@ -88,8 +91,18 @@ def test_a_snapshot_resumes_exactly_in_another_layout(client, name):
 
 @pytest.mark.native
 @pytest.mark.parametrize("name", ["Hopper-v5", "Ant-v5"])
-def test_a_forged_snapshot_is_refused_or_harmless(client, name, workers=0):
+def test_a_forged_snapshot_is_refused_or_harmless(client, name):
     assert 0 < assert_forgeries_are_harmless(client, name, workers=0) < 150
+
+
+def test_the_largest_model_steps_on_a_thread_with_a_small_stack(client):
+    with client.open("Humanoid-v5", 8, workers=0) as pool:
+        pool.reset(seed=0)
+        usual = threading.stack_size(256 * 1024)
+        with ThreadPoolExecutor(1) as thread:
+            stepped = thread.submit(pool.step, np.zeros((8, 17)))
+            threading.stack_size(usual)
+        assert (stepped.result().reward > 4).all()
 
 
 @pytest.mark.native
@@ -136,6 +149,7 @@ def test_a_body_is_drawn_where_it_is(client):
         ("Ant-v5", {"main_body": 14}, "main_body.*from 0 to 13"),
         ("Hopper-v5", {"healthy_z_range": (1, 2, 3)}, "healthy_z_range.*two numbers"),
         ("Hopper-v5", {"healthy_z_range": (np.nan, 2)}, "healthy_z_range"),
+        ("Hopper-v5", {"ctrl_cost_weight": 1e39}, "ctrl_cost_weight.*to 1000000000"),
         ("Hopper-v5", {"frame_skip": 0}, "frame_skip.*from 1 to 1000"),
         ("Hopper-v4", {"frame_skip": 2}, "frame_skip"),
     ],

@@ -1,6 +1,7 @@
 """The MuJoCo tasks against Gymnasium's own, on MuJoCo solved to convergence."""
 
 import inspect
+from collections import Counter
 
 import gymnasium as gym
 import numpy as np
@@ -83,6 +84,19 @@ def test_the_built_in_ids():
     assert family.names() == sorted(oracle.IDS)
 
 
+@pytest.mark.parametrize("name", ["Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"])
+def test_the_states_that_are_compared_have_falls_limits_and_contacts(visited, name):
+    env, seen = oracle.gymnasium_env(name), Counter()
+    for state in visited(name)[0]:
+        oracle.place(env, state)
+        on_floor = env.data.contact.geom1 == 0
+        seen.update(fallen=int(not env.is_healthy), standing=int(env.is_healthy))
+        seen.update(limit=int(env.data.nl > 0), floor=int(on_floor.any()))
+        if name == "Humanoid-v5":
+            seen.update(itself=int(not on_floor.all()))
+    assert min(seen.values()) >= 5, seen
+
+
 @pytest.mark.parametrize("name", oracle.IDS)
 def test_a_task_under_its_defaults(client, visited, name):
     env, (states, actions) = oracle.gymnasium_env(name), visited(name)
@@ -101,14 +115,16 @@ def test_a_task_under_its_defaults(client, visited, name):
 def test_a_task_under_other_options(client, visited, name):
     declared = {option["name"] for option in Library(registry.find(name).target).options()}
     assert declared == keywords(oracle.gymnasium_env(name))
-    options = {key: CHANGED[key] for key in declared}
-    if name.endswith("v5"):  # Its v4 shows the other branch, and this one shows the ranges.
-        options.pop("terminate_when_unhealthy", None)
-    env, (states, actions) = oracle.gymnasium_env(name, **options), visited(name)
-    with client.open(name, 60, autoreset="next_step", workers=0, options=options) as pool:
-        assert pool.observation_space == env.observation_space
-        assert_close(oracle.step_errors(pool, env, states[:60], actions))
-        assert_same_starts(pool, env)
+    flags = sorted(key for key in declared if isinstance(CHANGED[key], bool))
+    states, actions = visited(name)
+    for flag in flags or [None]:  # One at a time, so that none can stand in for another.
+        options = {key: CHANGED[key] for key in declared if key == flag or key not in flags}
+        env = oracle.gymnasium_env(name, **options)
+        with client.open(name, 30, autoreset="next_step", workers=0, options=options) as pool:
+            assert pool.observation_space == env.observation_space
+            assert_close(oracle.step_errors(pool, env, states[:30], actions))
+            if flag in (None, *flags[:1]):
+                assert_same_starts(pool, env)
 
 
 @pytest.mark.filterwarnings("ignore:.*out of date")
@@ -116,6 +132,8 @@ def test_a_task_under_other_options(client, visited, name):
 def test_make_vec_gives_what_gymnasium_gives_from_the_same_start(name):
     theirs = gym.make_vec(name, 2, "sync")
     with envserver.make_vec(name, 2, workers=0) as ours:
+        assert ours.metadata["render_fps"] == theirs.metadata["render_fps"]
+        assert ours.pool.get("dt") == [theirs.envs[0].unwrapped.dt]
         obs, info = ours.reset(seed=0)
         _, their_info = theirs.reset(seed=0)
         assert {key: (x.dtype, x.shape) for key, x in info.items()} == {
@@ -181,13 +199,21 @@ def test_one_step_from_100_000_states(client, name):
     """With -s it prints the errors, and those of a tenth of the states on the default solver."""
     states, actions = oracle.visited(client, name, 100_000, 400)
     with client.open(name, 1000, autoreset="next_step", workers=0) as pool:
-        converged = oracle.step_errors(pool, oracle.gymnasium_env(name), states, actions)
+        env = oracle.gymnasium_env(name)
+        converged = oracle.step_errors(pool, env, states, actions)
+        # Where the two are furthest apart, MuJoCo runs all its iterations, which is slow.
+        furthest = np.argsort(oracle.largest(converged))[-100:]
+        env.model.opt.tolerance, env.model.opt.ls_tolerance = 0, 1e-6
+        again = oracle.step_errors(pool, env, states[furthest], actions[furthest])
+        for field, errors in converged.items():
+            errors[furthest] = again[field]
         stock = oracle.gymnasium_env(name, converged=False)
         default = oracle.step_errors(pool, stock, states[:10_000], actions)
     for label, errors in (("converged", converged), ("default", default)):
         worst = oracle.largest(errors)
         print(
             f"\n{name}, {label}: median {np.median(worst):.1e}, largest {worst.max():.1e}, "
-            f"{(worst > TOLERANCE).sum()} over {TOLERANCE}, {errors['ending'].sum():.0f} endings"
+            f"{(worst > TOLERANCE).sum()} over {TOLERANCE}, "
+            f"{np.count_nonzero(errors['ending'])} with another ending"
         )
     assert_close(converged)

@@ -56,10 +56,11 @@ def test_the_example_trains_saves_and_compares(example, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("task", "least"), [("HalfCheetah", 3000), ("Hopper", 2000), ("Ant", 2000)]
+    ("task", "target", "least"),
+    [("HalfCheetah", 3300, 3000), ("Hopper", 2400, 2000), ("Ant", 2400, 2000)],
 )
-def test_ppo_learns_a_policy_that_scores_the_same_on_mujoco(example, task, least):
-    args = example.Args(env=f"{task}-v5", target=1.2 * least, compare=100)
+def test_ppo_learns_a_policy_that_scores_the_same_on_mujoco(example, task, target, least):
+    args = example.Args(env=f"{task}-v5", target=target, compare=100)
     ours, theirs = (score.returns for score in example.main(args).values())
     assert ours.mean() >= least
-    assert abs(ours.mean() - theirs.mean()) < 3 * np.hypot(ours.std(), theirs.std()) / 10
+    assert abs(ours.mean() - theirs.mean()) < 1.96 * np.hypot(ours.std(), theirs.std()) / 10

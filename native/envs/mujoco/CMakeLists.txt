@@ -71,3 +71,5 @@ add_task(Swimmer-v5 swimmer swimmer)
 add_task(Reacher-v5 reacher reacher)
 add_task(InvertedPendulum-v5 inverted_pendulum inverted_pendulum)
 add_task(InvertedDoublePendulum-v5 inverted_double_pendulum inverted_double_pendulum)
+
+install(FILES models/README.md DESTINATION envserver/_native/envs/mujoco RENAME NOTICE.md)

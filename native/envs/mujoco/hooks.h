@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "options.h"
 #include "task.h"
 #include "width.h"
 
@@ -17,42 +18,12 @@ enum { QPOS = 0, QVEL = NQ, TRACKED = NQ + NV, COLUMNS = TRACKED + 2 };
 enum { DIVERGED };
 typedef double column[ES_BLOCK];
 
-/* ---- Options. ---- */
-
-#define DECLARE(kind, key, ...) {.name = #key, DECLARE_##kind(__VA_ARGS__)},
-#define DECLARE_NUMBER(value) .number = value
-#define DECLARE_NOISE(value) .number = value, .max = 1e6
-#define DECLARE_FLAG(value) .kind = ES_INTEGER, .number = value, .max = 1
-#define DECLARE_STEPS(value) .kind = ES_INTEGER, .number = value, .min = 1, .max = 1000
-#define DECLARE_BODY(value)                                                                        \
-    .kind = ES_INTEGER, .number = value, .max = NBODY - 1, .help = "The body's index"
-#define DECLARE_RANGE(low, high) .kind = ES_ARRAYS, .dtype = ES_FLOAT64, .help = "(low, high)"
-
-#define READ(kind, key, ...) READ_##kind(key, __VA_ARGS__) given++;
-#define READ_NUMBER(key, value) s.key = given->number;
-#define READ_NOISE READ_NUMBER
-#define READ_FLAG READ_NUMBER
-#define READ_STEPS READ_NUMBER
-#define READ_BODY READ_NUMBER
-#define READ_RANGE(key, low, high)                                                                 \
-    s.key = (range){low, high};                                                                    \
-    if (!read_range(given, &s.key))                                                                \
-        return "option '" #key "' must be two numbers, (low, high), with low at most high";
-
-static inline bool read_range(const es_value *given, range *out) {
-    if (!given->count)
-        return true;
-    if (given->count != 1 || given->arrays->ndim != 1 || given->arrays->shape[0] != 2)
-        return false;
-    memcpy(out, given->arrays->data, sizeof *out);
-    return out->low <= out->high && out->low < INFINITY && out->high > -INFINITY;
-}
-
 static const char *setup(const es_value *given, es_spec *spec, void **shared) {
     /* What v5 made options of, where v4 has none. */
     settings s = {.frame_skip = FRAME_SKIP, .main_body = 1, .forward_reward_weight = 1};
     OPTIONS(READ)
     s.width = es_pick_width();
+    s.dt = TIMESTEP * s.frame_skip;
 
     static const simulation blank;
     double obs[sizeof blank / sizeof(double)];
@@ -64,9 +35,12 @@ static const char *setup(const es_value *given, es_spec *spec, void **shared) {
                                    .shape = {length > 1 ? length : 0},
                                    .step_only = infos[k].step_only};
     }
-    if (!(*shared = malloc(sizeof s)))
+    settings *kept = *shared = malloc(sizeof s);
+    if (!kept)
         return "there is not enough memory";
-    memcpy(*shared, &s, sizeof s);
+    *kept = s;
+    kept->dt_table = (es_array){.dtype = ES_FLOAT64, .data = &kept->dt};
+    spec->tables[0] = (es_table){"dt", &kept->dt_table, 1};
     return NULL;
 }
 
@@ -98,8 +72,8 @@ static void store_state(column *state, int lane, const simulation *sim, const ou
         state[TRACKED + k][lane] = o->tracked[k];
 }
 
-ES_INLINE void report(const settings *s, const simulation *sim, const outcome *o, double *obs,
-                      void *const *info, size_t row) {
+ES_INLINE void write_rows(const settings *s, const simulation *sim, const outcome *o, double *obs,
+                          void *const *info, size_t row) {
     observe(s, sim, obs + row * (size_t)s->obs_size);
 #pragma GCC unroll 16
     for (size_t k = 0; k < INFOS; k++)
@@ -108,7 +82,7 @@ ES_INLINE void report(const settings *s, const simulation *sim, const outcome *o
 }
 
 /* Takes the readings of a state that no step has led to. */
-static outcome settle(const settings *s, simulation *sim) {
+static outcome read_unstepped(const settings *s, simulation *sim) {
     memset(sim->ctrl, 0, sizeof sim->ctrl);
     if (readings(s, true) & READ_FORCES)
         memset(&sim->forces, 0, sizeof sim->forces);
@@ -119,10 +93,10 @@ static outcome settle(const settings *s, simulation *sim) {
     return o;
 }
 
-static void place(es_env *env, simulation *sim) {
-    outcome o = settle(env->shared, sim);
+static void begin_at(es_env *env, simulation *sim) {
+    outcome o = read_unstepped(env->shared, sim);
     store_state(env->state, env->lane, sim, &o);
-    report(env->shared, sim, &o, env->obs[0], env->info, 0);
+    write_rows(env->shared, sim, &o, env->obs[0], env->info, 0);
 }
 
 /* ---- The hooks. ---- */
@@ -130,7 +104,7 @@ static void place(es_env *env, simulation *sim) {
 static void reset(es_env *env) {
     simulation sim;
     start(env->shared, env->rng, &sim);
-    place(env, &sim);
+    begin_at(env, &sim);
 }
 
 /* A step that diverges is undone, pays nothing, and cuts the episode short. */
@@ -139,16 +113,16 @@ static void finish_step(es_block *block, int lane, simulation *sim) {
     column *state = block->state;
     outcome o = {0};
     locate(s, sim, &o);
-    o.x_velocity = (o.tracked[0] - state[TRACKED][lane]) / (TIMESTEP * s->frame_skip);
-    o.y_velocity = (o.tracked[1] - state[TRACKED + 1][lane]) / (TIMESTEP * s->frame_skip);
+    o.x_velocity = (o.tracked[0] - state[TRACKED][lane]) / s->dt;
+    o.y_velocity = (o.tracked[1] - state[TRACKED + 1][lane]) / s->dt;
     judge(s, sim, &o);
-    bool diverged = sim->diverged || !isfinite(o.reward);
+    bool diverged = sim->diverged || !isfinite((float)o.reward);
     if (diverged) {
         load_state(state, lane, sim);
-        o = settle(s, sim);
+        o = read_unstepped(s, sim);
     }
     store_state(state, lane, sim, &o);
-    report(s, sim, &o, block->obs[0], block->info, (size_t)lane);
+    write_rows(s, sim, &o, block->obs[0], block->info, (size_t)lane);
     block->exact_reward[lane] = o.reward;
     block->terminated[lane] = o.terminated;
     block->truncated[lane] = diverged;
@@ -187,7 +161,7 @@ static void put(es_env *env, int32_t value, const void *in) {
     simulation sim;
     memcpy(sim.qpos, in, sizeof sim.qpos);
     memcpy(sim.qvel, (const double *)in + NQ, sizeof sim.qvel);
-    place(env, &sim);
+    begin_at(env, &sim);
 }
 
 static const char *check_state(const es_env *env) {
@@ -240,7 +214,7 @@ ES_EXPORT(.name = NAME, .summary = SUMMARY,
                    .render_width = PICTURE_SIZE,
                    .exact_rewards = true},
           .options = {OPTIONS(DECLARE)}, .setup = setup, .reset = reset, .step_block = step_block,
-          .get = get, .put = put, .render = render, .plain_state = true,
-          .check_state = check_state);
+          .get = get, .put = put, .render = render, .plain_state = true, .check_state = check_state,
+          .teardown = free);
 
 #endif

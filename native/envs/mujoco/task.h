@@ -25,10 +25,12 @@ typedef struct range {
 } range;
 
 /* The keywords of Gymnasium's constructors. A task's OPTIONS(X) has an X(kind, name, default) for
- * each that it takes; hooks.h lists the kinds. The rest are zero. */
+ * each that it takes; options.h lists the kinds. The rest are zero. */
 typedef struct settings {
     es_width width;
     int obs_size;
+    double dt; /* The seconds in a step. */
+    es_array dt_table;
 
     int frame_skip, main_body;
     double reset_noise_scale, healthy_reward;

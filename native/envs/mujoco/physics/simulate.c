@@ -223,7 +223,7 @@ static void simulate_lanes(workspace *w, simulation *envs, int count, int steps,
 }
 
 void SIMULATE(simulation *envs, int count, int steps, int readings) {
-    workspace w;
+    static _Thread_local workspace w; /* A large model's would not fit a small thread's stack. */
     for (int first = 0; first < count; first += LANES)
         simulate_lanes(&w, envs + first, count - first < LANES ? count - first : LANES, steps,
                        readings);

@@ -1,4 +1,4 @@
-/* All that the physics works on, for LANES envs at once. It lasts for one call of a simulator. */
+/* All that the physics works on, for LANES envs at once. Each call of a simulator starts anew. */
 #ifndef MUJOCO_WORKSPACE_H
 #define MUJOCO_WORKSPACE_H
 
