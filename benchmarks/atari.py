@@ -1,9 +1,8 @@
 """The Atari games through `make_vec`, against ale-py's vector env and EnvPool.
 
-Either peer takes a good tenth of a second to open each env, so opening them at every size would
-take hours. By default, the peers' rate with many envs is therefore estimated: it is ale-py's rate
-on that game with a few envs, times what the better peer gains over that on Pong with 64 (and
-never less). `--full-peers` opens both peers, in both modes, at the true size every time.
+Every ratio is measured at its own size. Either peer takes a good tenth of a second to open each
+env, so a whole run takes most of an hour; `--games`, `--sample` and `--sizes` choose a part. At
+each size the first game meets both peers in both modes, and the others meet the one that won there.
 """
 
 import argparse
@@ -23,14 +22,13 @@ import numpy as np
 import psutil
 
 import envserver
-from benchmarks.harness import Measure, Report, interleave, random_actions, timed
+from benchmarks.harness import Measure, Report, random_actions, timed
 from envserver.envs import atari
 
 CORES = len(os.sched_getaffinity(0))
-FEW = 2 * CORES
 ALL_GAMES = [name.removeprefix("ALE/").removesuffix("-v5") for name in atari.GAMES]
 FIVE_GAMES = ["Pong", "Breakout", "SpaceInvaders", "MsPacman", "Seaquest"]
-OURS, STAND_IN = "envserver", f"ale-py, async, {FEW} envs"
+OURS = "envserver"
 
 
 def open_ours(game: str, num_envs: int, batch_size: int) -> Any:
@@ -73,56 +71,39 @@ def stepping(opener: Opener, game: str, num_envs: int, batch_size: int) -> Itera
             yield timed(lambda: envs.step(next(actions)), batch_size)
 
 
-def peer_modes(game: str, num_envs: int, modes: int = 2) -> dict[str, Any]:
-    batches = [("sync", num_envs), ("async", num_envs // 2)][: min(modes, num_envs)]
-    return {
-        f"{peer}, {mode}": stepping(opener, game, num_envs, batch_size)
+def speedups(report: Report, games: list[str], num_envs: int, seconds: float) -> dict[str, float]:
+    """Episodes end and reset as they will. In equal time we meet more resets than the peers do."""
+    batches = {"sync": num_envs} | ({"async": num_envs // 2} if num_envs > 1 else {})
+    peers = {
+        f"{peer}, {mode}": (opener, batch_size)
         for peer, opener in PEERS.items()
-        for mode, batch_size in batches
+        for mode, batch_size in batches.items()
     }
+    ratios = {}
+    for game in games:
+        with contextlib.ExitStack() as stack:
+            contenders = {
+                name: stack.enter_context(stepping(opener, game, num_envs, batch_size))
+                for name, (opener, batch_size) in ({OURS: (open_ours, num_envs)} | peers).items()
+            }
+            section = f"{game}, {num_envs:,} envs"
+            rates = report.compare(section, contenders, rounds=3, seconds=seconds)
+        best = max(peers, key=rates.__getitem__)
+        peers, ratios[game] = {best: peers[best]}, rates[OURS] / rates[best]
+    return ratios
 
 
-def rates_of(contenders: dict[str, Any], seconds: float) -> dict[str, float]:
-    with contextlib.ExitStack() as stack:
-        measures = {name: stack.enter_context(each) for name, each in contenders.items()}
-        samples = interleave(measures, rounds=3, seconds=seconds)
-    return {name: statistics.median(row) for name, row in samples.items()}
-
-
-def stand_in(game: str) -> dict[str, Any]:
-    return {STAND_IN: stepping(open_ale, game, FEW, FEW // 2)}
-
-
-def peers_gain(report: Report) -> float:
-    """How much faster than the stand-in the better peer is with 64 envs."""
-    rates = rates_of(stand_in("Pong") | peer_modes("Pong", 64, modes=1), 0.5)
-    for name, rate in rates.items():
-        report.record("The peers on Pong, 64 envs", name, rate, unit="steps/s")
-    return max(rates.values()) / rates[STAND_IN]
-
-
-def speedup(report: Report, game: str, num_envs: int, gain: float | None) -> float:
-    """With no `gain`, the peers are opened at this size."""
-    peers = stand_in(game) if gain else peer_modes(game, num_envs)
-    ours = {OURS: stepping(open_ours, game, num_envs, num_envs)}
-    rates = rates_of(ours | peers, 0.12 if num_envs < 1024 else 0.4)
-    for name, rate in rates.items():
-        report.record(f"{num_envs:,} envs", f"{game}: {name}", rate, unit="steps/s")
-    return rates.pop(OURS) / (max(rates.values()) * (gain or 1))
-
-
-def all_games(report: Report, games: list[str], gain: float | None) -> None:
-    ratios = {game: speedup(report, game, 64, gain) for game in games}
+def all_games(report: Report, games: list[str]) -> None:
+    ratios = speedups(report, games, 64, 1)
     slowest = min(ratios, key=ratios.__getitem__)
     mean = statistics.geometric_mean(ratios.values())
     report.at_least(f"64 envs, geometric mean of {len(games)} games", mean, 4)
-    report.at_least(f"64 envs, the slowest game: {slowest}", ratios[slowest], 2.5)
+    report.at_least(f"64 envs, the slowest of them: {slowest}", ratios[slowest], 2.5)
 
 
-def sizes(report: Report, games: list[str], gain: float | None) -> None:
-    for num_envs in (1, 8, 1024):
-        for game in games:
-            ratio = speedup(report, game, num_envs, gain if num_envs > 8 else None)
+def sizes(report: Report, games: list[str], counts: list[int]) -> None:
+    for num_envs in counts:
+        for game, ratio in speedups(report, games, num_envs, 0.3 if num_envs < 64 else 3).items():
             report.at_least(f"{num_envs:,} envs, {game}", ratio, 2.5)
 
 
@@ -137,7 +118,7 @@ def cost_of_opening(opener: Opener, num_envs: int) -> tuple[float, float]:
     with contextlib.closing(opener("Pong", num_envs, num_envs)) as envs:
         envs.reset()
         seconds = time.perf_counter() - start
-        for _ in range(5):
+        for _ in range(20):
             envs.step(np.zeros(num_envs, np.int32))
         return seconds, (resident_bytes() - before) / num_envs / 1024
 
@@ -161,14 +142,14 @@ def main() -> None:
     every_case = ["games", "sizes", "opening"]
     parser.add_argument("--cases", nargs="+", choices=every_case, default=every_case)
     parser.add_argument("--games", nargs="+", choices=ALL_GAMES, metavar="GAME", help="as in Pong")
-    parser.add_argument("--full-peers", action="store_true")
+    parser.add_argument("--sample", type=int, default=1, metavar="N", help="every Nth game")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 8, 1024], metavar="ENVS")
     args = parser.parse_args()
-    report = Report("atari" if args.cases == every_case and not args.games else "atari-part")
-    gain = None if args.full_peers or args.cases == ["opening"] else peers_gain(report)
+    report = Report("atari" if args == parser.parse_args([]) else "atari-part")
     if "games" in args.cases:
-        all_games(report, args.games or ALL_GAMES, gain)
+        all_games(report, (args.games or ALL_GAMES)[:: args.sample])
     if "sizes" in args.cases:
-        sizes(report, args.games or FIVE_GAMES, gain)
+        sizes(report, args.games or FIVE_GAMES, args.sizes)
     if "opening" in args.cases:
         opening(report)
     report.finish()

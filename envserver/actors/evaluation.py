@@ -17,7 +17,7 @@ from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
 from envserver.pool.pool import Pool
 from envserver.pool.seeds import Seed
-from envserver.protocol.errors import EnvServerError, InvalidRequest, WorkerCrashed
+from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidRequest, WorkerCrashed
 
 _BAR_AFTER_SECONDS = 0.5
 _BAR_EVERY_SECONDS = 0.1
@@ -77,6 +77,8 @@ def evaluate(
     shown = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     bar = _bar(loop, quota.owed, bool(progress)) if shown else contextlib.nullcontext()
     with _playing_whole_games(pool):
+        if pool.plan.spec.keeps_score and pool.plan.autoreset == "disabled":
+            pool.reset()  # This one may only let a game go on past a lost life.
         first = pool.reset(seed)
         with pool.unrecorded(), bar:
             loop.run(first)
@@ -92,6 +94,9 @@ def _playing_whole_games(pool: Pool) -> Iterator[None]:
         yield
         return
     pool.drain()
+    before: Any = False
+    with contextlib.suppress(CallOrderError):  # A pool that was never reset cannot say.
+        before = pool.get(_WHOLE_GAMES)
     pool.put(_WHOLE_GAMES, True)
     try:
         yield
@@ -99,7 +104,7 @@ def _playing_whole_games(pool: Pool) -> Iterator[None]:
             raise WorkerCrashed("a restarted worker cut its games short; evaluate again")
     finally:
         with contextlib.suppress(EnvServerError):
-            pool.put(_WHOLE_GAMES, False)
+            pool.put(_WHOLE_GAMES, before)
 
 
 @contextlib.contextmanager

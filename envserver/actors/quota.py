@@ -13,10 +13,10 @@ _MAX_EPISODES = 1 << 28
 
 
 def whole_games(ended: Ended) -> NDArray[np.intp]:
-    """The rows of `ended` whose returns are final: all, unless a game goes on past its episode."""
+    """The rows whose returns are scores: not those of games that go on, or are abandoned."""
     if ended.game_over is None:
         return np.arange(len(ended.rows))
-    return np.flatnonzero(rows.on_host("game_over", ended.game_over))
+    return np.flatnonzero(rows.on_host("game_over", ended.game_over) & ~np.isnan(ended.returns))
 
 
 class Quota:
@@ -39,6 +39,11 @@ class Quota:
 
     def add(self, ended: Ended) -> int:
         """Record the episodes that are still owed, and return how many there were."""
+        if ended.game_over is not None and np.isnan(ended.returns).any():
+            raise InvalidRequest(
+                "this pool abandons its games, so they have no scores; use evaluate, or leave out "
+                "episodic_life"
+            )
         kept = whole_games(ended)
         kept = kept[self.counting[ended.env_ids[kept]]]
         if len(kept):

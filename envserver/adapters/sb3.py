@@ -270,7 +270,7 @@ class PoolVecEnv(VecEnv):
     def _scored(self, ended: Ended) -> NDArray[np.bool_] | None:
         """The endings that get the pool's score; None for all."""
         if not self._own_monitor:
-            return ended.game_over  # type: ignore[no-any-return]
+            return None if ended.game_over is None else ended.game_over & ~np.isnan(ended.returns)
         # An env with no TimeLimit is cut short from outside, where its monitor cannot see.
         cut: NDArray[np.bool_] = ended.lengths == self.pool.plan.max_episode_steps
         seen: NDArray[np.bool_] = ended.terminated | ended.info.get("_episode", False)

@@ -53,10 +53,10 @@ def find(name: str, options: bytes) -> Source | None:
     if not directory:
         raise InvalidRequest(
             f"{name} needs the ROMs that come with ale-py: pip install 'envserver[atari]' where "
-            "the server runs, or build its image with PACKAGES=ale-py"
+            "the server runs, or start its compose service with ENVSERVER_PACKAGES=ale-py"
         )
     for option, remedy in _NOT_OPTIONS.items():
-        if values.without(options, option) != values.without(options, ""):
+        if option in values.entries(options):
             raise InvalidRequest(f"{option} is not an option of the game; {remedy}")
     rom = str(directory / f"{GAMES[name]}.bin")
     fixed: dict[str, int | float | str] = {"game": GAMES[name], "rom": rom, "any_rom": 0}
@@ -73,6 +73,9 @@ def rom_directory() -> Path | None:
 
 def _explain_other_id(name: str) -> None:
     """Refuse EnvPool's and Gym's older ids of our games, and say how to get the same from ours."""
+    for each, rom in GAMES.items():
+        if name == rom:
+            raise InvalidRequest(f"{name!r} is the name of a ROM; its id is {each!r}")
     parts = _OTHER_ID.fullmatch(name[:100])
     ours = parts and {each.lower(): each for each in GAMES}.get(f"ale/{parts[2].lower()}-v5")
     if not parts or not ours:
@@ -85,12 +88,14 @@ def _explain_other_id(name: str) -> None:
         advice = f"options={ {'obs_type': 'ram'} | _UNWRAPPED }"
     elif version == "5":
         advice = f"options={sticky | {'reward_clipping': False}} for EnvPool's settings"
-    elif pace:
-        skip = {"frameskip": 1 if pace.lower() == "noframeskip" else 4}
-        bare = sticky | skip | _UNWRAPPED | ({"obs_type": "ram"} if ram else _RAW_SCREEN)
-        advice = f"options={sticky} in place of the usual wrappers, or {bare} for the bare game"
     else:
-        advice = f"options={sticky}, though it skips 4 frames and not 2 to 4 at random"
+        skip = {"frameskip": 1 if (pace or "").lower() == "noframeskip" else 4}
+        bare = sticky | skip | _UNWRAPPED | ({"obs_type": "ram"} if ram else _RAW_SCREEN)
+        advice = f"options={bare} for the bare game, whose observations have a first axis of 1"
+        if not pace:
+            advice += " and which skips 4 frames, not 2 to 4 at random"
+        if not ram:
+            advice += f"; or with options={sticky} in place of the usual wrappers"
     raise InvalidRequest(
         f"{name!r} is not built in; use {ours!r} with {advice}. For a Gymnasium env, write gym:ID."
     )

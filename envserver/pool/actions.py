@@ -27,7 +27,7 @@ class Rows:
         return np.concatenate([np.arange(span.start, span.stop) for span in self._spans])
 
     def fillers(self) -> NDArray[np.bool_]:
-        """Those whose next step ignores its action."""
+        """Those whose next step ignores its action. Where games span episodes, none is sure to."""
         if "alive" in self._columns:
             alive: NDArray[np.bool_] = self._columns["alive"]
             return ~alive[self.ids()]

@@ -175,7 +175,7 @@ typedef struct es_env {
     void *info[ES_MAX_FIELDS]; /* Rows like those of obs. Write them in step and in reset. */
     const uint64_t *seed;      /* In reset: what rng was just seeded with, or NULL to carry on. */
     double *exact_reward;      /* With exact_rewards, written by step; zero on entry. */
-    double score;              /* With keeps_score, written by step; zero on entry. */
+    double score;              /* With keeps_score; zero on entry. NaN: the game is not to count. */
     /* With keeps_score. Set it in a step that ends the episode but not the game, as a lost life
      * does. Autoreset then leaves the env alone, and its next step is a real one. With autoreset
      * disabled, the trainer's unseeded reset finds it set, and should let the game go on. */

@@ -1,6 +1,7 @@
 #include "episodes.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #if defined(__x86_64__)
@@ -345,8 +346,9 @@ ES_INLINE void keep_latest(es_runner *runner, const es_run *run, size_t seats) {
             prefetch_for_writing(rows->last_lengths + rows->ended_rows[entry + 16]);
             prefetch_for_writing(rows->last_returns + (size_t)rows->ended_rows[entry + 16] * seats);
         }
-        if (rows->ended_game_over && !rows->ended_game_over[entry])
-            continue;
+        if (rows->ended_game_over &&
+            (!rows->ended_game_over[entry] || isnan(rows->ended_returns[entry])))
+            continue; /* The game goes on, or was abandoned. */
         counters.episodes++;
         counters.returns += rows->ended_returns[entry * seats];
         rows->last_lengths[row] = rows->ended_lengths[entry];

@@ -69,18 +69,20 @@ const char *es_runner_load(es_runner *runner, es_group *group, int lane, bool st
     memcpy(&counted, in, sizeof counted);
     if (counted.length < 0 || counted.length > INT64_MAX / 4)
         return "an episode's length is impossible";
+    counted.going_on = counted.going_on && counted.over && rows->ended_game_over;
+    if (counted.going_on && rows->autoreset != ES_DISABLED) /* Here it would need no reset. */
+        counted.over = counted.going_on = 0;
+    const counts checked = counted;
     if (counted.over && rows->autoreset == ES_SAME_STEP)
         return "the state is of an env that awaits its reset, and none does under same-step "
                "autoreset; open this pool with the autoreset that the state came from";
     move_pieces(rows, group, lane, &counted, statistics, NULL, in);
     group->started[lane] = group->clock - counted.length;
     group->deadline = 0;
-    set_lane(&group->over, lane, counted.over);
+    set_lane(&group->over, lane, checked.over);
     set_lane(&group->shown_terminated, lane, counted.terminated);
     set_lane(&group->shown_truncated, lane, counted.truncated);
-    set_lane(&group->going_on, lane,
-             counted.going_on && counted.over && rows->ended_game_over &&
-                 rows->autoreset == ES_DISABLED);
+    set_lane(&group->going_on, lane, checked.going_on);
     const char *error = runner->driver.load(runner->driver.self, group, lane, in + own, size - own);
     return error ? error : es_runner_refresh_mask(runner, group, lane);
 }

@@ -16,6 +16,7 @@ import envserver
 from envserver import InvalidRequest
 from envserver.envs import atari, registry
 from tests.atari_oracle import SINGLE_FRAMES, load_ale, rom_path
+from tests.remote_support import listening_server
 from tests.support import trajectory
 
 gymnasium.register_envs(ale_py)
@@ -94,7 +95,8 @@ def test_check_finds_no_fault():
         ("PongNoFrameskip-v4", "'repeat_action_probability': 0, 'frameskip': 1"),
         ("PongNoFrameskip-v0", "'repeat_action_probability': 0.25"),
         ("ALE/Pong-ram-v5", "'obs_type': 'ram'"),
-        ("Pong-v4", "2 to 4 at random"),
+        ("Pong-v4", "'grayscale': False"),
+        ("Pong-ram-v4", "'obs_type': 'ram'"),
     ],
 )
 def test_another_librarys_id_is_answered_with_options_that_work(embedded, name, words):
@@ -154,3 +156,11 @@ def test_a_pool_in_the_trainers_process_gives_its_memory_back(embedded):
 
     before = resident_after(10)
     assert resident_after(30) - before < 30 * 150_000  # Its decoded ROM alone is 280 kB.
+
+
+def test_a_remote_pool_equals_a_local_one(embedded):
+    settings = {"options": {"life_loss_info": True, "max_num_frames_per_episode": 300}}
+    with embedded.open("ALE/Breakout-v5", 2, workers=0, **settings) as pool:
+        expected = trajectory(pool, 90)
+    with listening_server() as server, envserver.connect(**server.where) as client:
+        assert trajectory(client.open("ALE/Breakout-v5", 2, **settings), 90) == expected

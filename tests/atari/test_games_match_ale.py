@@ -104,12 +104,13 @@ def test_20000_frames_equal_ale(embedded, game, stickiness):
 def test_scores_lives_and_endings_equal_ale_under_written_ram(embedded, game):
     rng = np.random.default_rng(1)
     with twins(embedded, game) as pair:
-        for ending in ENDINGS.get(game, []):
+        for number, ending in enumerate(ENDINGS.get(game, [])):
             pair.play(40, rng)
-            for _ in range(60):
-                if not pair.endings or pair.ale.getEpisodeFrameNumber() > 40:
+            for _ in range(600):
+                if pair.endings == number:
                     pair.write(ending)
                     pair.play(1, rng)
+            assert pair.endings == number + 1
         for _ in range(4):
             pair.play(150, rng)
             play_with_writes(pair, game, 40, rng)
@@ -160,3 +161,21 @@ def test_a_mode_or_difficulty_that_the_game_lacks_is_refused(embedded, option, w
         embedded.open(
             "ALE/Kangaroo-v5" if option == "mode" else "ALE/Qbert-v5", 1, options={option: 2}
         )
+
+
+@pytest.mark.parametrize(
+    ("game", "score", "lives"),
+    [
+        ("space_invaders", (104, 102), 73),
+        ("asteroids", (62, 61), 60),
+        ("galaxian", (46, 45, 44), 57),
+    ],
+)
+def test_a_score_that_wraps_and_an_extra_life_equal_ale(embedded, game, score, lives):
+    with twins(embedded, game) as pair:
+        pair.write(dict.fromkeys(score, 0x99))
+        pair.act(0)
+        had, pair.rewards = pair.ale.lives(), set()
+        pair.write(dict.fromkeys(score, 0) | {lives: int(pair.ale.getRAM()[lives]) + 0x11})
+        pair.act(0)
+        assert pair.rewards <= {1, 10} and pair.ale.lives() > had

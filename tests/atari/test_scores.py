@@ -78,3 +78,42 @@ def test_sb3_reports_an_episode_only_for_a_whole_game(first_game):
     episodes = [infos[0].get("episode") for _, _, done, infos in steps if done[0]]
     assert episodes[:2] == [None, None]
     assert (episodes[2]["r"], episodes[2]["l"]) == first_game
+
+
+def play_to_a_lost_life(pool):
+    pool.reset(seed=0)
+    while not (batch := pool.step([1])).terminated[0]:
+        pass
+    return batch
+
+
+def test_a_game_that_episodic_life_abandons_has_no_score(embedded):
+    with embedded.open(GAME, 1, workers=0, options=FAST | {"episodic_life": True}) as pool:
+        assert np.isnan(play_to_a_lost_life(pool).ended.returns[0])
+        assert not pool.last_episodes().finished[0]
+        pool.put("whole_games", True)
+        envserver.evaluate(pool, fire, 1)
+        assert pool.get("whole_games").all()
+
+
+def test_a_game_that_goes_on_is_neither_inherited_nor_dropped(embedded):
+    settings = {"workers": 0, "options": FAST | {"life_loss_info": True}}
+    with embedded.open(GAME, 1, autoreset="disabled", **settings) as pool:
+        assert play_to_a_lost_life(pool).ended.returns[0] > 0
+        state = pool.get_state()
+        assert envserver.evaluate(pool, lambda batch: [0], 1).returns.item() == 0
+    with embedded.open(GAME, 1, autoreset="next_step", **settings) as pool:
+        pool.reset()
+        pool.set_state(state)
+        assert pool.step([0]).info["lives"][0] == 2
+
+
+def test_a_replay_takes_a_lost_life_as_an_ending(embedded):
+    replay = embedded.create_replay("lives", 1000)
+    options = FAST | {"life_loss_info": True}
+    with embedded.open(GAME, 1, workers=1, options=options, replay=replay) as pool:
+        after = play_to_a_lost_life(pool).obs[0]
+        pool.step([1])
+    runs = replay.sample_sequences(3000, 1, min_size=1)
+    assert runs.terminated.any()
+    assert any(np.array_equal(obs[0], after) for obs in runs.obs[runs.first])

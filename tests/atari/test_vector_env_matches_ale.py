@@ -108,6 +108,7 @@ def test_lives_and_endings_equal_ale(options, mode):
 def test_every_vector_width_equals_ale(width, monkeypatch):
     monkeypatch.setenv("ENVSERVER_VECTOR_WIDTH", width)
     assert_same_run("seaquest", {}, MODES[0], 0, 30, num_envs=1)
+    assert_same_run("air_raid", {"img_width": 67}, MODES[0], 0, 10, num_envs=1)
 
 
 @pytest.mark.slow

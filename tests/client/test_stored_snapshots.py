@@ -49,7 +49,7 @@ def test_a_stored_snapshot_plays_on_as_it_did(client, env, blob, then):
 if __name__ == "__main__":
     arrays = {}
     with envserver.connect() as client:
-        for env in (name for name in client.envs() if not name.startswith("ALE/")):
+        for env in (name for name in client.envs() if "ALE/" not in name or "Pong" in name):
             with open_pool(client, env) as pool:
                 play(pool, pool.reset(seed=0), 11)
                 blob = pool.snapshot()

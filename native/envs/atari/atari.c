@@ -142,10 +142,15 @@ static void get(const es_env *env, int32_t value, void *out) {
 
 static void put(es_env *env, int32_t value, const void *in) {
     player *p = player_of(env);
-    if (value == RAM_VALUE)
-        memcpy(p->game.console.m.ram, in, sizeof p->game.console.m.ram);
-    else
+    const arcade *a = arcade_of(env);
+    if (value == WHOLE_GAMES_VALUE) {
         p->episode.whole_games = *(const uint8_t *)in;
+        return;
+    }
+    memcpy(p->game.console.m.ram, in, sizeof p->game.console.m.ram);
+    if (a->shows_ram)
+        memcpy((uint8_t *)env->obs[0] + (size_t)(a->stack - 1) * a->frame_bytes, in,
+               a->frame_bytes);
 }
 
 static void render(const es_env *env, uint8_t *rgb) {

@@ -29,6 +29,5 @@ ES_INLINE int32_t event_clock(event e) {
 }
 
 #define MASK_ANY(m) (((m)[0] | (m)[1] | (m)[2]) != 0)
-#define MASK_HAS(m, x) ((m)[(x) / 64] >> (x) % 64 & 1)
 
 #endif

@@ -1,5 +1,6 @@
 #include "player.h"
 
+#include <math.h>
 #include <string.h>
 
 /* As libstdc++ draws it, by Lemire's method. */
@@ -123,6 +124,8 @@ void player_step(es_env *env) {
     *env->exact_reward = a->clips_rewards ? (env->score > 0) - (env->score < 0) : env->score;
     *(double *)env->info[RAW_REWARD] = env->score;
     *(bool *)env->info[GAME_OVER] = over;
+    if (ended && !over && p->episode.frames < a->max_frames)
+        env->score = NAN; /* episodic_life abandons the game, and one life is no score. */
 
     uint8_t *stack = env->obs[0];
     memmove(stack, stack + a->frame_bytes, (size_t)(a->stack - 1) * a->frame_bytes);

@@ -5,11 +5,15 @@
 #include "palettes.h"
 #include "player.h"
 
+enum {
+    LAYOUT = 1
+}; /* Raise it with any change to `saved` or its parts, and keep reading the old. */
 enum { PICTURES = 3, MAX_FIGURE = 1 << 29 };
 
 typedef struct saved {
     uint64_t checksum; /* The ROM's. */
-    int32_t loaded, paddle;
+    uint16_t layout, loaded;
+    int32_t paddle;
     machine machine;
     twister random;
     progress progress;
@@ -32,6 +36,7 @@ size_t player_save(const es_env *env, void *out) {
         return size;
     saved *s = memset(out, 0, sizeof *s);
     s->checksum = a->title.rules->checksum;
+    s->layout = LAYOUT;
     s->loaded = p->loaded;
     s->paddle = p->game.controls.paddle;
     memcpy(&s->machine, &p->game.console.m, sizeof s->machine);
@@ -63,6 +68,8 @@ const char *player_load(es_env *env, const void *in, size_t size) {
     player *p = player_of(env);
     if (size != player_save(env, NULL) || s->checksum != a->title.rules->checksum)
         return "the state is not one of this game's";
+    if (s->layout != LAYOUT)
+        return "the state is of another version of envserver";
     if (!is_sound(s, a))
         return "the state is damaged: no console can be in it";
     game_set_switches(&p->game);

@@ -325,6 +325,8 @@ ES_INLINE void step(es_recording *recording, const es_rows *rows, const es_group
                                         turn->truncated[lane] * ES_TRUNCATED));
         else if (recording->queues[at.queues + (size_t)next].length == recording->n_step)
             emit(at, next, (successor){.mask = current_mask(at)});
+        if (group->going_on >> lane & 1) /* A new episode begins, though its counts go on. */
+            recording->queues[at.queues].next_flags = ES_FIRST;
     }
 }
 
