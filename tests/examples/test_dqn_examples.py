@@ -109,3 +109,18 @@ def test_graph_dqn_beats_greedy_and_comes_within_two_percent():
     assert excess("seed 0", result) <= 2
     assert figure(r"fewer than greedy \(95% CI (\S+)", result) > 0
     assert result.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", ["recurrent_dqn", "hindsight_bits"])
+def test_an_agent_learns_with_its_feature_and_not_without(name):
+    assert run(name).returncode == 0
+
+
+@pytest.mark.slow
+def test_rainbow_fills_its_replay_and_learns_from_all_of_it():
+    result = run("rainbow_atari", "--capacity", 2000, "--warm-up", 2000, "--updates", 8)
+    assert "2,000 rows in the replay" in result.stdout
+    assert re.search(r"the samples span [12],\d+ rows", result.stdout)
+    assert 0 < figure(r"loss (\S+),", result) < 10
