@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from envserver.pool.transport import Backend
+from envserver.pool.transport import Backend, Channel
 from envserver.protocol import messages as m
 from envserver.protocol.access import AccessKey, Endpoint
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
@@ -33,6 +33,10 @@ class _SharedBackend(LocalBackend):
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
         self.find()
         return super().ask(request)
+
+    def replay_channel(self) -> Channel:
+        self.find()
+        return super().replay_channel()
 
     def find(self) -> None:
         try:

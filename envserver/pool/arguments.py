@@ -16,6 +16,8 @@ _Choice = TypeVar("_Choice", bound=str)
 
 def whole(name: str, value: Any, least: int, most: int = 2**60) -> int:
     """A Python or NumPy integer within bounds."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidRequest(f"{name} must be an integer, not {value!r:.60}")
     if value < least or int(value) > most:

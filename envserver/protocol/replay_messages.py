@@ -12,6 +12,7 @@ from envserver.protocol.replay_spec import Parameters, Schema
 
 MAX_HEADER_BYTES = 1 << 16
 MAX_SAMPLE_ROWS = 1 << 24
+MAX_FUTURE_ROWS = 1 << 16  # Each follows its episode while writers wait.
 MAX_PAYLOAD_BYTES = 1 << 30  # Of all the frames of one call.
 PART_BYTES = 1 << 23  # Rows, updates and tables travel in parts of about this size.
 SLICE_SECONDS = 0.25  # The longest that a request is held before `Later`.
@@ -40,7 +41,7 @@ class Describe(Message):
 
 
 class Bind(Message):
-    """Give the replay this schema if it has none, or else its extras if it has no extras or rows.
+    """Give the replay this schema if it has none, and these extras unless it has fixed its own.
 
     Answered by `Description`.
     """
@@ -62,6 +63,7 @@ class Description(Message):
     action_low: tuple[int, ...]
     action_high: tuple[int, ...]
     entropy: int
+    extras_fixed: bool
 
 
 # ---- For the replay's own process. ----
@@ -102,7 +104,7 @@ class Add(Direct):
     count: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
     extras_bytes: _Natural = 0  # As in a `Draw`.
     bounded: bool = True  # Its actions were checked against the replay's bounds.
-    sender: _Token = 0  # Unless it is 0, a repeat of the sender's last token stores nothing twice.
+    sender: _Token = 0  # Unless it is 0, a token that is not above the sender's last is a repeat.
     token: _Token = 0
 
 
@@ -145,7 +147,9 @@ def decode_request(header: bytes | bytearray) -> Request:
     return request
 
 
-def check_sample_size(count: int, length: int, size: int) -> None:
+def check_sample(count: int, length: int, future: bool, size: int) -> None:
+    if future and count > MAX_FUTURE_ROWS:
+        raise InvalidRequest(f"with future=True, k must be at most {MAX_FUTURE_ROWS:,}")
     if size > MAX_PAYLOAD_BYTES:
         what = f"sequences of {length:,} steps" if length else "rows"
         raise OutOfCapacity(

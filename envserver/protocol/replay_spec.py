@@ -73,6 +73,7 @@ class Contents(Struct, frozen=True):
     entropy: int  # The seed, given or drawn.
     schema: Schema | None = None
     origin: Origin | None = None
+    extras_fixed: bool = False  # By the first step or add, even as none. A pool's opening does not.
 
 
 def check_name(name: object) -> str:

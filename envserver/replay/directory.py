@@ -48,3 +48,12 @@ def sync_directory(path: Path) -> None:
         os.fsync(directory)
     finally:
         os.close(directory)
+
+
+def remove_leftovers(replays: Path) -> None:
+    """What a killed server left: drafts, and the marks of replays that it never saved."""
+    marks = replays.glob(f".*{SUFFIX}.running")
+    orphans = [mark for mark in marks if not os.path.lexists(mark.with_name(mark.stem[1:]))]
+    for each in [*replays.glob(f".*{SUFFIX}.draft"), *orphans]:
+        with contextlib.suppress(OSError):
+            each.unlink()

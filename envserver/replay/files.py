@@ -101,7 +101,7 @@ class Header(Struct, frozen=True):
 class Saved(NamedTuple):
     header: Header
     root: Root | None = None  # Version 1 has no root and no index; its records come next.
-    table: Index | None = None
+    file_index: Index | None = None
 
 
 def preamble() -> bytes:

@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 _SMALL_BYTES = 32  # A frame up to this size takes about as little room in the rows as in the log.
 _LEAST_LOG_BYTES = 4 << 20
 _MOST_CHUNK_SHIFT = 24
-_NUMBER = Space("box", "float32")
+NUMBER = Space("box", "float32")
 
 
 class Column(NamedTuple):
@@ -65,8 +65,8 @@ class StoreLayout:
             *self._view("obs", 0),
             Field("action", schema.action, self.action),
             *self._view("next_obs", self.next_at),
-            Field("reward", _NUMBER, self.reward),
-            Field("discount", _NUMBER, self.discount),
+            Field("reward", NUMBER, self.reward),
+            Field("discount", NUMBER, self.discount),
             *self._player(),
             *self._mask("next_mask", self.next_at),
             *self._extras,
@@ -140,7 +140,7 @@ class StoreLayout:
             fields = [
                 *self._view("obs", 0),
                 Field("action", self.schema.action, self.action),
-                Field("reward", _NUMBER, self.step_reward),
+                Field("reward", NUMBER, self.step_reward),
                 Field("flags", Space("box", "uint8"), self._flags),
                 *self._player(),
                 *self._mask("mask", 0),
@@ -179,6 +179,11 @@ class SampleLayout:
                 self.outputs.append(Output(column, later, self.size, name, space.dtype, shape))
                 width = 8 * column.frames if positions and column.frames else column.bytes
                 self.size += round_up(math.prod(axes) * width, _ALIGNMENT)
+        self.masks = [each.name for each in self.outputs if each.name.endswith("mask")]
+        views = ["obs", "next_obs", *["future_obs"] * future] * (not schema.observation.is_leaf)
+        self.structures = dict.fromkeys(views, schema.observation)  # Fields of several arrays.
+        if schema.extras.parts:
+            self.structures["extras"] = schema.extras
 
 
 def stack_axis(leaf: Space, frame_stack: int) -> int | None:

@@ -21,6 +21,7 @@ class Budget:
         self._memory: dict[object, int] = {}
         self._measured: dict[object, int] = {}
         self._pools: set[object] = set()
+        self._growing: set[object] = set()
 
     @property
     def memory_used(self) -> int:
@@ -45,6 +46,11 @@ class Budget:
     def charge(self, holder: object, size: int) -> None:
         """Count memory that `holder` has taken already, in place of what it had."""
         self._memory[holder] = size
+
+    def room_to_grow(self, holder: object) -> int:
+        """An equal share of what is free, less a tenth of the budget that is left for pools."""
+        self._growing.add(holder)
+        return max(self.memory_free - self._settings.memory // 10, 0) // len(self._growing)
 
     def admit(self, holder: object, request: Open) -> None:
         """Count a new pool, after checking the limits that do not depend on its env."""
@@ -89,6 +95,7 @@ class Budget:
         self._memory.pop(holder, None)
         self._measured.pop(holder, None)
         self._pools.discard(holder)
+        self._growing.discard(holder)
 
 
 def pool_bytes(layout: Layout, n_step: int = 0) -> int:

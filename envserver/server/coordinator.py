@@ -204,6 +204,8 @@ class Lease:
 
     async def _feed(self, request: m.Feed) -> m.Feeding:
         """The replay counts this connection among its pools until it ends."""
+        if not self._coordinator.settings.embedded:
+            raise InvalidRequest("on a shared server, only its own workers feed a replay")
         replay, number = (
             self._coordinator.replays.find(request.replay),
             next(self._coordinator.pool_numbers),

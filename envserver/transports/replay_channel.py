@@ -79,6 +79,7 @@ class LocalChannel:
             if not isinstance(reply, m.Done):
                 return reply
             stream = socket.socket(fileno=os.dup(connection.descriptors(1)[0]))
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.ROOM_BYTES)
         stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
         return stream
 
@@ -107,4 +108,4 @@ class LocalChannel:
                     stream.close()
                 if len(self._streams) > _MAX_STREAMS:
                     self._streams.pop(next(iter(self._streams))).close()
-        return bytes(reply), [payload] if payload else []
+        return reply, [payload] if payload else []

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <deque>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdexcept>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,9 +17,11 @@
 
 extern "C" {
 #include "replay/adding.h"
+#include "replay/expanding.h"
 #include "replay/recording.h"
 #include "replay/sampling.h"
 #include "replay/saving.h"
+#include "width.h"
 }
 
 namespace nb = nanobind;
@@ -115,6 +118,25 @@ es_store store_of(nb::handle layout) {
     return store;
 }
 
+int64_t items_of(int64_t count, int64_t length, bool later) {
+    return count * (later ? 1 : std::max<int64_t>(length, 1));
+}
+
+// From a SampleLayout of layout.py, and the sample's memory.
+std::vector<es_output> outputs_of(nb::handle layout, const Bytes &sample) {
+    const int64_t count = get<int64_t>(layout, "count"), length = get<int64_t>(layout, "length");
+    const bool positions = get<bool>(layout, "positions");
+    std::vector<es_output> outputs;
+    for (nb::handle each : layout.attr("outputs")) {
+        const es_column column = column_of(each[0]);
+        const bool later = nb::cast<bool>(each[1]);
+        const size_t bytes = positions && column.frames ? 8 * size_t(column.frames) : column.bytes;
+        const int64_t items = items_of(count, length, later);
+        outputs.push_back({column, later, sample.array(nb::cast<size_t>(each[2]), items, bytes)});
+    }
+    return outputs;
+}
+
 class Store {
 public:
     Store(int descriptor, nb::handle layout, nb::handle parameters, uint64_t seed,
@@ -129,6 +151,7 @@ public:
         store.epsilon = number("epsilon");
         store.max_error = number("max_error");
         store.seed = seed;
+        store.width = es_pick_width();
         store.patience_ns = patience_ns;
         store.format.next_at = get<size_t>(layout, "next_at");
         store.format.flags_at = store.format.next_at - 1;
@@ -185,7 +208,6 @@ public:
         return dropped;
     }
 
-    // From a SampleLayout of layout.py.
     bool draw(nb::handle layout, int64_t min_size, bool again, nb::handle target) {
         Bytes out(target, PyBUF_WRITABLE);
         es_draw draw{};
@@ -198,25 +220,28 @@ public:
         draw.ids = reinterpret_cast<int64_t *>(out.array(0, draw.count, sizeof(int64_t)));
         draw.weights = reinterpret_cast<float *>(
             out.array(get<size_t>(layout, "weights_at"), draw.count, sizeof(float)));
-        std::vector<es_output> outputs;
-        for (nb::handle each : layout.attr("outputs")) {
-            const es_column column = column_of(each[0]);
-            const bool later = nb::cast<bool>(each[1]);
-            const size_t bytes = draw.positions && column.frames ? 8 * column.frames : column.bytes;
-            const int64_t items = draw.count * (later ? 1 : std::max<int64_t>(draw.length, 1));
-            outputs.push_back({column, later, out.array(nb::cast<size_t>(each[2]), items, bytes)});
-        }
+        const std::vector<es_output> outputs = outputs_of(layout, out);
         draw.outputs = outputs.data();
         draw.output_count = int32_t(outputs.size());
         return attempt([&] { return es_store_draw(&store, &draw); });
     }
 
-    void expand(nb::handle which, nb::handle positions, nb::handle target) {
-        const es_column column = column_of(which);
-        Bytes in(positions), out(target, PyBUF_WRITABLE);
-        const int64_t count = in.count(8 * size_t(column.frames));
-        uint8_t *arrays = out.array(0, count, column.bytes);
-        attempt([&] { return es_store_expand(&store, &column, in.data(), count, arrays); });
+    // A sample that has the positions of its frames -> the whole sample.
+    void expand(nb::handle compact, nb::handle source, nb::handle whole, nb::handle target) {
+        Bytes in(source), out(target, PyBUF_WRITABLE);
+        const std::vector<es_output> from = outputs_of(compact, in), to = outputs_of(whole, out);
+        const int64_t count = get<int64_t>(whole, "count"), length = get<int64_t>(whole, "length");
+        require(from.size() == to.size(), "the two layouts must be of one sample");
+        std::vector<es_expansion> expansions;
+        std::copy(in.data(), from[0].data, out.data()); // The ids and the weights.
+        for (size_t i = 0; i < to.size(); i++) {
+            const int64_t items = items_of(count, length, to[i].later);
+            if (to[i].column.frames)
+                expansions.push_back({to[i].column, from[i].data, items, to[i].data});
+            else
+                std::copy_n(from[i].data, size_t(items) * to[i].column.bytes, to[i].data);
+        }
+        attempt([&] { return es_store_expand(&store, expansions.data(), int(expansions.size())); });
     }
 
     std::pair<Counts, double> measure() {
@@ -348,6 +373,10 @@ NB_MODULE(replay, module) {
         store.format.bytes = 0; // Python adds the rows and frames, which may overflow here.
         store.frames.least_chunks = 0;
         return es_store_bytes(&store);
+    });
+    module.def("is_quiet", [](int descriptor) {
+        pollfd watched{descriptor, POLLIN, 0};
+        return descriptor >= 0 && poll(&watched, 1, 0) == 0;
     });
     nb::class_<Store>(module, "Store")
         .def(nb::init<int, nb::handle, nb::handle, uint64_t, int64_t>())

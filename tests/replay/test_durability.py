@@ -248,7 +248,9 @@ def test_damaged_files_are_reported_and_kept(tmp_path):
 def test_a_killed_server_restores_its_background_save_and_says_so(short_path):
     flags = f"--state-dir={short_path}", "--save-interval=0.1"
     address = f"ipc://{short_path}/socket"
-    with running_server(*flags) as server, envserver.connect(address) as client:
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(running_server(*flags))
+        client = stack.enter_context(envserver.connect(address, timeout=60))
         replay = client.create_replay("r", 10_000, n_step=3)
         pool = client.open("film", 5, options={"side": 9}, replay=replay)
         (journal := Journal(pool, 3, 0.99)).play(30).close()
@@ -257,10 +259,10 @@ def test_a_killed_server_restores_its_background_save_and_says_so(short_path):
         process = process_pid(client, "r")
         server.process.kill()
         eventually(lambda: is_gone(process))
-        with pytest.raises(ServerUnavailable):
-            replay.sample(1)
-        with running_server(*flags) as server:
-            assert stored(replay) == journal.rows
+        with ThreadPoolExecutor(1) as threads:
+            waiting = threads.submit(stored, replay)  # It waits for the server to be back.
+            server = stack.enter_context(running_server(*flags))
+            assert waiting.result(60) == journal.rows
             assert stored_sequences(replay, 5) == journal.sequences(5)
             assert re.search("'r' restored with 150 rows, as saved on .* not stop", server.log())
             assert replay.sample(150).ids.min() > given_out.max()

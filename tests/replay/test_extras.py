@@ -85,7 +85,7 @@ def test_extras_that_do_not_fit_are_refused_and_step_nothing(client, make_replay
         (pool, None, r"has the extras \{'h': float64\[2\]\}"),
         (other, None, "has the extras"),
         (pool, {"c": good["h"]}, "extras must be"),
-        (other, {"h": np.zeros(4)}, r"must have shape \(4, 2\)"),
+        (other, {"h": np.zeros((1, 4, 9999))}, r"must have shape \(4, 2\)"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
             each.step(actions, extras=bad)
@@ -96,6 +96,18 @@ def test_extras_that_do_not_fit_are_refused_and_step_nothing(client, make_replay
         pool.send(0, [0, 0], extras={"h": np.zeros((2, 2))})
     pool.close(), other.close()
     assert replay.sample(len(replay)).extras["h"].ravel().tolist() == list(range(12))
+
+
+def test_a_first_step_without_them_fixes_that_even_before_it_makes_a_row(client, make_replay):
+    replay = make_replay(n_step=3)
+    first, second = (client.open(COUNTDOWN, 2, workers=0, replay=replay) for _ in range(2))
+    with first, second:
+        first.reset(), second.reset()
+        first.send(1, [0])
+        assert not len(replay)
+        with pytest.raises(InvalidRequest, match="no extras"):
+            second.step([0, 0], extras={"h": [7, 7]})
+    assert replay.sample(1).extras is None
 
 
 def test_a_pool_without_them_or_without_a_replay_refuses_them(client, make_replay):

@@ -183,6 +183,8 @@ def test_a_sample_past_the_limit(make_replay):
         replay.sample(10_000)
     with pytest.raises(OutOfCapacity, match="sequences of 1,000,000 steps take"):
         replay.sample_sequences(10**6, 10**6)
+    with pytest.raises(InvalidRequest, match="k must be at most 65,536"):
+        replay.sample(10**5, future=True)
     with pytest.raises(InvalidRequest, match="length must be at least 1"):
         replay.sample_sequences(1, 0)
 

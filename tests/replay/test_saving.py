@@ -81,6 +81,15 @@ def test_a_save_writes_only_what_is_new_and_the_file_stays_small(tmp_path):
     assert contents_of(load(path, *shape)) == contents_of(ring)
 
 
+def test_a_file_that_is_linked_to_another_is_replaced_and_not_changed(path):
+    (ring := Ring(50)).add(range(10))
+    save(ring, path)
+    os.link(path, kept := path.with_name("kept"))
+    ring.add(range(10, 20))
+    save(ring, path)
+    assert [load(each, 50, 1, None).stats.size for each in (kept, path)] == [10, 20]
+
+
 @pytest.mark.parametrize("shape", [(3001, 1, None), (211, 16, 130)])
 def test_fifty_kills_during_saves_amid_a_writer_each_leave_a_whole_file(path, shape):
     ring, rng, saves = Ring(*shape), random.Random(1), set()

@@ -62,6 +62,25 @@ def test_no_sequence_spans_a_reset_a_put_a_pause_or_a_crash(client, make_replay,
     assert stored_sequences(replay, 6) == journal.sequences(6)
 
 
+def test_no_row_or_sequence_spans_a_set_state(client, make_replay):
+    replay = make_replay(n_step=2)
+    pool = client.open(fixture_env("melee"), 4, workers=0, options={"seats": 1}, replay=replay)
+    journal = Journal(pool, 2, 0.99)
+    states = pool.get_state([0, 1])  # Both are at the start of an episode.
+    journal.play(3).cut([2, 3], resets=True).see(pool.set_state(states, [2, 3]))
+    assert journal.play(3).close() == stored(replay)
+    assert stored_sequences(replay, 5) == journal.sequences(5)
+
+
+def test_a_lost_life_starts_a_new_episode(client, make_replay):
+    replay, options = make_replay(200), {"life_loss_info": True}
+    with client.open("ALE/Breakout-v5", 1, workers=0, options=options, replay=replay) as pool:
+        play(pool, 70)
+    runs = replay.sample_sequences(70, 1)
+    assert runs.terminated.sum() >= 2
+    assert runs.first.tolist() == [True, *runs.terminated[:-1, 0]]
+
+
 @pytest.mark.parametrize("stray_error", [1, 1e6])
 def test_sequences_follow_their_first_rows_priorities_among_rows_that_start_none(
     client, make_replay, stray_error

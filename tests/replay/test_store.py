@@ -171,6 +171,6 @@ def test_an_add_that_is_killed_and_sent_again_stores_each_row_once():
         while ring.peek().written == token * count:
             time.sleep(0.00001)
         kill_child(pid)
-        for _ in range(2):
-            ring.store.add(*rows, b"", 9, token)
+        for late in (0, 0, 1):  # The last is an earlier add that was held up.
+            ring.store.add(*rows, b"", 9, token - late)
     assert np.array_equal(ring.sample(500_000).numbers, np.arange(500_000))

@@ -1,5 +1,8 @@
 """The arrays given to Replay.add -> a schema, and arrays in it. What is wrong is refused here."""
 
+import os
+import secrets
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +14,11 @@ from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.replay_spec import NO_EXTRAS, Schema, check_schema
 from envserver.protocol.spec import Space
+from envserver.replay.layout import NUMBER
 from envserver.replay.schemas import describe
 
 _Array = NDArray[Any]
-_NUMBER = Space("box", "float32")
+_sender = threading.local()
 
 
 class Transitions(NamedTuple):
@@ -28,6 +32,14 @@ class Transitions(NamedTuple):
     next_mask: Any
     player: Any
     extras: Any
+
+
+def next_receipt() -> tuple[int, int]:
+    """This thread's name as a sender, and a token above all that it has used."""
+    if getattr(_sender, "pid", None) != os.getpid():  # A forked child is another sender.
+        _sender.pid, _sender.name, _sender.token = os.getpid(), 1 + secrets.randbits(62), 0
+    _sender.token += 1
+    return _sender.name, _sender.token
 
 
 def rows_axis(reward: object) -> tuple[int, ...]:
@@ -83,7 +95,7 @@ def arrays_of(
     """A contiguous array for each of a StoreLayout's fields. The actions' bounds may be empty."""
     axis = rows_axis(given.reward)
     action = _fit("action", given.action, schema.action, axis)
-    reward = _fit("reward", given.reward, _NUMBER, axis)
+    reward = _fit("reward", given.reward, NUMBER, axis)
     discount = _discounts(given.discount, axis)
     for name, values in (("action", action), ("reward", reward)):
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -187,7 +199,7 @@ def _discounts(value: object, axis: tuple[int, ...]) -> NDArray[np.float32]:
             f"discount must be numbers from 0 to 1, such as gamma * ~terminated, not {value!r:.60}"
         )
     given = given if given.ndim else np.broadcast_to(given, axis)
-    return _fit("discount", given, _NUMBER, axis)
+    return _fit("discount", given, NUMBER, axis)
 
 
 def _is_expected(name: str, value: object, expected: bool) -> bool:

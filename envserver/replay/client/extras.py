@@ -18,9 +18,11 @@ _LEAST_ROOM, _MOST_ROOM = 16, 64 << 10
 
 
 def room_for_extras(replay: Replay, num_envs: int, asked: int | None) -> int:
-    """For each env: enough for the replay's extras, if it has any yet."""
+    """For each env: enough for the replay's extras, if they are fixed yet."""
     share = min(max(_POOL_BYTES // num_envs, _LEAST_ROOM), _MOST_ROOM)
-    return replay.extras_space.nbytes or (share if asked is None else asked)
+    if fixed := replay.fixed_extras:
+        return fixed.nbytes
+    return share if asked is None else asked
 
 
 class ExtrasWriter:
@@ -55,10 +57,14 @@ class ExtrasWriter:
 
     def _agree(self, dispatcher: Dispatcher, extras: object, count: int) -> Space:
         """The replay's extras, which are these if it is still free to take them."""
+        if not self._replay.fixed_extras:
+            self._replay.refresh()
+        if fixed := self._replay.fixed_extras:
+            return _require_room(fixed, dispatcher)
         offered = adding.infer_extras(extras, 1)
         adding.extras_arrays(extras, offered, (count,))  # Refused extras must bind nothing.
         _require_room(offered, dispatcher)
-        return _require_room(self._replay.offer_extras(offered), dispatcher)
+        return _require_room(self._replay.fix_extras(offered), dispatcher)
 
 
 def _require_room(space: Space, dispatcher: Dispatcher) -> Space:

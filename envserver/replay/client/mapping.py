@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 
-from envserver._native.replay import Store
+from envserver._native.replay import Store, is_quiet
 from envserver.pool.forks import disown_on_fork
 from envserver.protocol import replay_messages as r
 from envserver.protocol.replay_spec import Contents
@@ -38,7 +38,7 @@ class Mapping:
     def store(self) -> Store | None:
         """None if calls must go through the replay's process."""
         held = self._held
-        if held and _is_open(held[1]):
+        if held and is_quiet(held[1].fileno()):
             return held[0]
         if time.monotonic() < self._next_try:
             return None
@@ -52,7 +52,7 @@ class Mapping:
     def is_current(self, store: Store) -> bool:
         """Whether all answers since `store()` came from the process that gave this store."""
         held = self._held
-        return held is not None and held[0] is store and _is_open(held[1])
+        return held is not None and held[0] is store and is_quiet(held[1].fileno())
 
     def close(self) -> None:
         held, self._held = self._held, None
@@ -97,11 +97,3 @@ class Mapping:
             with mapping._lock:
                 if mapping._held and mapping._held[1] is stream:
                     mapping._held = None
-
-
-def _is_open(stream: socket.socket) -> bool:
-    try:
-        stream.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,7 +33,6 @@ from envserver.protocol.replay_spec import (
     MAX_CAPACITY,
     MAX_FRAME_STACK,
     MAX_N_STEP,
-    NO_EXTRAS,
     Contents,
     Parameters,
 )
@@ -46,7 +44,7 @@ from envserver.replay.client.samples import Buffers, Bytes, Sample, Sequences, u
 from envserver.replay.layout import SampleLayout, StoreLayout
 
 _FIRST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.05
-_SENDERS = secrets.randbits(62)  # With a thread's id, it tells that thread's adds from all others.
+_ID = np.dtype(np.int64)
 
 # What the store raises in this process. Nothing has changed, and the replay's process, asked the
 # same, says what is wrong.
@@ -84,15 +82,21 @@ class Replay:
         return self._caller.backend
 
     @property
-    def extras_space(self) -> Space:
-        """For envserver's own use: its extras, when this last looked."""
-        return self._known.layout.schema.extras if self._known else NO_EXTRAS
+    def fixed_extras(self) -> Space | None:
+        """For envserver's own use: its extras, if they were fixed when this last looked."""
+        known = self._known
+        return known.layout.schema.extras if known and known.description.extras_fixed else None
 
-    def offer_extras(self, extras: Space) -> Space:
-        """For envserver's own use: its extras, which are these if it had no extras and no rows."""
-        if (known := self._refresh()) and extras.parts:
-            self._describe(r.Bind(self.name, self.uid, replace(known.layout.schema, extras=extras)))
-        return self.extras_space
+    def fix_extras(self, extras: Space) -> Space:
+        """For envserver's own use: its extras, which are these unless others came first."""
+        assert self._known
+        schema = replace(self._known.layout.schema, extras=extras)
+        self._describe(r.Bind(self.name, self.uid, schema))
+        return self._known.layout.schema.extras
+
+    def refresh(self) -> None:
+        """For envserver's own use: learn what its schema has become."""
+        self._describe(r.Describe(self.name, self.uid))
 
     def __repr__(self) -> str:
         return f"<Replay {self.name!r} of up to {self.capacity:,} rows>"
@@ -167,6 +171,11 @@ class Replay:
 
     def update(self, ids: Any, errors: Any) -> int:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
+        if _are_plain(ids, errors) and (store := self._own_store()):
+            try:
+                return store.update(ids, errors.astype(np.float64, "C", copy=False))
+            except _REFUSALS:
+                pass
         which = arguments.numeric_array("ids", ids)
         errors = to_host(errors, "errors") if is_on_device(errors) else errors
         if which.ndim != 1 or (which.size and which.dtype.kind not in "iu"):
@@ -209,19 +218,19 @@ class Replay:
         values = np.empty(0) if errors is None else adding.finite_errors(errors, axis, "row")
         if axis == (0,):
             return
-        if not self._known:
-            self._refresh()
+        if not self.fixed_extras:
+            self.refresh()
         if not self._known:
             schema = adding.infer_schema(given)
             adding.arrays_of(given, schema, (), ())  # Refused rows must bind nothing.
             self._describe(r.Bind(self.name, self.uid, schema))
-        elif extras is not None and not self.extras_space.parts:
+        elif not self.fixed_extras:
             description, layout, _ = self._known
             schema = replace(layout.schema, extras=adding.infer_extras(extras, len(axis)))
             adding.arrays_of(given, schema, description.action_low, description.action_high)
-            self.offer_extras(schema.extras)
+            self.fix_extras(schema.extras)
         while not self._add(given, values):
-            self._refresh()
+            self.refresh()
 
     def get(self, name: str) -> list[NDArray[Any]]:
         """A table of the env that feeds it, such as "graphs", as a list of arrays."""
@@ -255,10 +264,6 @@ class Replay:
             self._known = _Known(told, layout, Mapping(self._caller, self.name, contents, layout))
         return told
 
-    def _refresh(self) -> _Known | None:
-        self._describe(r.Describe(self.name, self.uid))
-        return self._known
-
     def _own_store(self) -> Store | None:
         """The store, if this process may change it."""
         store = self._known.mapping.store() if self._known else None
@@ -282,7 +287,7 @@ class Replay:
                     with contextlib.suppress(*_REFUSALS):
                         store.add(count, layout.columns, these, 0, theirs, 0, 0)
                         continue
-                receipt = _SENDERS + threading.get_native_id(), secrets.randbits(62)
+                receipt = adding.next_receipt()
                 request = r.Add(self.name, self.uid, count, layout.extras.bytes, bounded, *receipt)
                 reply = self._caller.call(request, *map(_frame, (*these, theirs)))[0]
             except EnvServerError as error:
@@ -335,30 +340,44 @@ class Replay:
         known, store = self._known, None
         if known:
             sample = known.layout.sample(*wanted, False)
-            r.check_sample_size(request.count, request.length, sample.size)
+            r.check_sample(*wanted, sample.size)
             store = known.mapping.store()
             if store and store.writable:
-                with contextlib.suppress(*_REFUSALS):
+                try:
                     if store.draw(sample, request.min_size, False, out := take(sample.size)):
                         return out, sample
+                except _REFUSALS:
+                    pass
             positions = store is not None and not store.writable and not request.again
             request = replace(request, extras_bytes=known.layout.extras.bytes, positions=positions)
         reply, frames = self._caller.call(request)
         if isinstance(reply, r.Counted):
             return reply
         if isinstance(reply, r.Outdated):
-            self._refresh()
+            self.refresh()
             return self._draw(request, take)
-        known = known or self._refresh()
+        if not known:
+            self.refresh()
+            known = self._known
         assert known
         sample = known.layout.sample(*wanted, False)
         if not (store and request.positions):
             return _own_bytes(frames[0]), sample
         with contextlib.suppress(Outdated):
             if known.mapping.is_current(store):
-                compact = known.layout.sample(*wanted, True)
-                return _expand(store, frames[0], compact, take(sample.size), sample), sample
+                out = take(sample.size)
+                store.expand(known.layout.sample(*wanted, True), frames[0], sample, out)
+                return out, sample
         return self._draw(replace(request, again=True), take)
+
+
+def _are_plain(ids: Any, errors: Any) -> bool:
+    """Whether they are as a learner usually has them, so that the store can check the rest."""
+    return (
+        type(ids) is type(errors) is np.ndarray
+        and ids.shape == errors.shape == (ids.size,)
+        and (ids.dtype, errors.dtype.kind) == (_ID, "f")
+    )
 
 
 def _length(length: int) -> int:
@@ -381,23 +400,6 @@ def _too_few(request: r.Draw, count: int) -> NotEnoughRows:
 def _own_bytes(frame: Frame) -> Bytes:
     raw = np.frombuffer(frame, np.uint64)
     return (raw if raw.flags.writeable and raw.flags.aligned else raw.copy()).view(np.uint8)
-
-
-def _expand(
-    store: Store, frame: Frame, compact: SampleLayout, out: Bytes, whole: SampleLayout
-) -> Bytes:
-    """A sample that has the positions of its frames -> the whole sample."""
-    source, target, start = memoryview(frame), out.data, compact.outputs[0].start
-    target[:start] = source[:start]
-    for (column, later, start, *_), output in zip(compact.outputs, whole.outputs, strict=True):
-        count = whole.count * (1 if later else whole.length or 1)
-        if column.frames:
-            positions = source[start : start + count * column.stored_bytes]
-            store.expand(column, positions, target[output.start :])
-        else:
-            size = count * column.bytes
-            target[output.start : output.start + size] = source[start : start + size]
-    return out
 
 
 def check_parameters(

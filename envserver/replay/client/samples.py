@@ -15,7 +15,7 @@ from envserver.replay.layout import SampleLayout
 Bytes = NDArray[np.uint8]
 
 _RECYCLED_BYTES = 1 << 20  # From here on, the kernel's fresh pages cost more than the copy.
-_SPARES = 2
+_KEPT = 3  # One in use, one that was prefetched, and one being drawn.
 
 
 class Sample(msgspec.Struct, eq=False):
@@ -72,48 +72,42 @@ class Buffers:
     """Memory for samples. A large one's is used again once no array refers to it."""
 
     def __init__(self) -> None:
-        self._spare: deque[Bytes] = deque(maxlen=_SPARES)
+        self._recent: deque[tuple[memoryview, weakref.ref[Bytes]]] = deque(maxlen=_KEPT)
 
     def take(self, size: int) -> Bytes:
         if size < _RECYCLED_BYTES:
             return np.empty(size, np.uint8)
-        memory = self._reuse(size + 64)
-        # Arrays made from this one keep it alive, since its own base is not an array.
-        lent = np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % 64)
-        weakref.finalize(lent, self._spare.append, memory).atexit = False
+        memory = self._reuse(size)
+        lent = np.frombuffer(memory, np.uint8)  # Its base is no array, so views keep it alive.
+        self._recent.append((memory, weakref.ref(lent)))
         return lent
 
-    def _reuse(self, size: int) -> Bytes:
-        for _ in range(_SPARES):
+    def _reuse(self, size: int) -> memoryview:
+        """The newest that is free, which may still be in the cache. Threads may call it at once."""
+        for _ in range(_KEPT):
             try:
-                memory = self._spare.pop()
+                memory, lent = entry = self._recent.pop()
             except IndexError:
                 break
-            if len(memory) == size:
+            if len(memory) == size and lent() is None:
                 return memory
-            self._spare.appendleft(memory)
-        return np.empty(size, np.uint8)
+            self._recent.appendleft(entry)
+        fresh = np.empty(size + 64, np.uint8)
+        return fresh[-fresh.ctypes.data % 64 :][:size].data
 
 
 def unpack(raw: Bytes, layout: SampleLayout) -> Any:
     """A Sample, or with a length Sequences, whose large arrays lie in `raw`."""
-    schema = layout.schema
     fields: dict[str, Any] = {"next_mask": None, "player": None, "extras": None}
-    leaves: dict[str, list[NDArray[Any]]] = {}
+    parts: dict[str, list[NDArray[Any]]] = {name: [] for name in layout.structures}
     for _, _, start, name, dtype, shape in layout.outputs:
-        array: NDArray[Any] = np.ndarray(shape, dtype, raw, start)
-        if name == "extras" or (name.endswith("obs") and not schema.observation.is_leaf):
-            leaves.setdefault(name, []).append(array)
-        elif name.endswith("mask"):
-            fields[name] = np.unpackbits(array, -1, schema.mask_size, "little").view(bool)
-        else:
-            fields[name] = array
-    for name, arrays in leaves.items():
-        space = schema.extras if name == "extras" else schema.observation
-        fields[name] = spaces.assemble(space, tuple(arrays))
-    if "obs" not in fields:  # A structure with no arrays in it.
-        empty = spaces.assemble(schema.observation, ())
-        fields |= dict.fromkeys(("obs", "next_obs", *["future_obs"] * layout.future), empty)
+        fields[name] = array = np.ndarray(shape, dtype, raw, start)
+        if name in parts:
+            parts[name].append(array)
+    for name, arrays in parts.items():
+        fields[name] = spaces.assemble(layout.structures[name], tuple(arrays))
+    for name in layout.masks:
+        fields[name] = np.unpackbits(fields[name], -1, layout.schema.mask_size, "little").view(bool)
     fields["ids"] = np.ndarray(layout.count, np.int64, raw)
     fields["weights"] = np.ndarray(layout.count, np.float32, raw, layout.weights_at)
     return _sequences(**fields) if layout.length else Sample(**fields)

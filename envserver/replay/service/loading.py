@@ -30,8 +30,8 @@ def restore(path: Path, store: Store, layout: StoreLayout, renumber: bool) -> No
             stats = saved.header.counts
             if renumber:
                 stats = replace(stats, first_id=max(stats.first_id + stats.written, time.time_ns()))
-            if saved.table:
-                _restore_blocks(file, saved.table, stats, store, layout)
+            if saved.file_index:
+                _restore_blocks(file, saved.file_index, stats, store, layout)
             else:
                 _migrate_records(file, stats, store, layout)
     except MemoryError:

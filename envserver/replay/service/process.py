@@ -5,6 +5,7 @@ The main thread follows the coordinator, each client's stream has a thread, and 
 
 import contextlib
 import hashlib
+import mmap
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ from pathlib import Path
 import zmq
 from msgspec.structs import astuple
 
+from envserver._native.replay import Store
 from envserver.protocol import frames
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
@@ -39,6 +41,7 @@ class ReplayProcess:
         self._dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         frames.join(self._dealer, hello.token, hello.socket)
         self._service: ReplayService | None = None
+        self._storage: Storage | None = None
         self._segment: list[int] = []  # The descriptor that clients may map, once there is one.
 
     def run(self) -> None:
@@ -71,26 +74,22 @@ class ReplayProcess:
         contents = message.contents
         if not contents.schema:
             return None
-        layout = StoreLayout(contents.schema, contents.parameters)
         with open(socket.recv_fds(self._lifeline, 1, 1)[1][0], "rb") as segment:
-            store = open_store(segment.fileno(), layout, contents)
+            if not self._storage or self._storage.layout.schema != contents.schema:
+                layout = StoreLayout(contents.schema, contents.parameters)
+                store = open_store(segment.fileno(), layout, contents)
+                _make_ready(store, layout, message)
+                self._storage = Storage(store, layout)
             access = os.O_RDWR if message.shares_lock else os.O_RDONLY
             self._segment = self._segment or [os.open(f"/proc/self/fd/{segment.fileno()}", access)]
-        if store.ready:
-            store.reformat()
-        elif message.path and message.restore:
-            restore(Path(message.path), store, layout, message.renumber)
-        else:
-            first_id = time.time_ns() if message.renumber else _first_id(contents.entropy)
-            store.begin(astuple(ReplayStats(first_id=first_id)), [])
-            store.finish()
-        store.bounded = bool(contents.origin and contents.origin.action_low)
-        return Storage(store, layout)
+        self._storage.store.bounded = bool(contents.origin and contents.origin.action_low)
+        return self._storage
 
     def _serve(self, service: ReplayService, stream: socket.socket) -> None:
         with stream, contextlib.suppress(OSError):
+            room = memoryview(mmap.mmap(-1, wire.ROOM_BYTES, mmap.MAP_PRIVATE))
             while True:
-                header, payload = wire.receive(stream)
+                header, payload = wire.receive(stream, room)
                 try:
                     request = r.decode_request(header)
                 except InvalidRequest as error:
@@ -101,6 +100,17 @@ class ReplayProcess:
                 else:
                     reply, arrays = service.answer(request, payload)
                     wire.send(stream, m.encode(reply), arrays)
+
+
+def _make_ready(store: Store, layout: StoreLayout, message: m.Hold) -> None:
+    if store.ready:
+        store.reformat()
+    elif message.path and message.restore:
+        restore(Path(message.path), store, layout, message.renumber)
+    else:
+        first_id = time.time_ns() if message.renumber else _first_id(message.contents.entropy)
+        store.begin(astuple(ReplayStats(first_id=first_id)), [])
+        store.finish()
 
 
 def _first_id(entropy: int) -> int:

@@ -53,7 +53,8 @@ class Saver:
         return True
 
     def _keep_saving(self, interval: float) -> None:
-        began = time.monotonic()
+        """A new replay's first save is at once, so that a crash cannot leave it unknown."""
+        began = time.monotonic() - (0 if self._path.exists() else interval)
         while True:
             time.sleep(max(0, began + interval - time.monotonic()))
             began = time.monotonic()
@@ -64,8 +65,14 @@ class Saver:
         contents, store = self._held()
         try:
             state = contents, store and replace(ReplayStats(*store.counts()), saved_ns=0)
-            if not if_changed or state != self._saved:
-                saving.save(self._path, contents, store)
+            is_due = not if_changed or state != self._saved
+            if is_due and (short := saving.save(self._path, contents, store)):
+                print(
+                    f"{self._path} is {short:,} rows short of full: its pools overwrite rows "
+                    "faster than they can be saved",
+                    file=sys.stderr,
+                    flush=True,
+                )
             self._saved = state
         except (OSError, Outdated) as error:
             raise EnvServerError(

@@ -6,7 +6,10 @@ unbroken run of rows, with all of their frames.
 """
 
 import contextlib
+import fcntl
+import mmap
 import os
+import stat
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,23 +33,38 @@ _NEWEST = 2**62
 _TRIES = 100
 
 
-def save(path: Path, contents: Contents, store: Store | None) -> None:
-    """If it fails or is killed, the file holds the last save or this one."""
+def save(path: Path, contents: Contents, store: Store | None) -> int:
+    """If it fails or is killed, the file holds the last save or this one.
+
+    Returns how many rows it is short of, since writers overwrote them before their turn.
+    """
     stats = ReplayStats(*store.counts()) if store else ReplayStats()
-    began = max(time.time_ns(), stats.saved_ns + 1)
-    if last := _last_save(path, contents, stats):
-        with path.open("r+b", buffering=0) as file:
-            _write(_Extents(file, last), contents, store, replace(stats, saved_ns=began))
-    else:
-        with _draft(path) as draft:
-            _write(_Extents(draft, None), contents, store, replace(stats, saved_ns=began))
+    stamped = replace(stats, saved_ns=max(time.time_ns(), stats.saved_ns + 1))
+    last = _last_save(path, contents, stats)
+    with path.open("r+b", buffering=0) if last else _draft(path) as file:
+        extents = _Extents(file, last)
+        try:
+            index = _write(extents, contents, store, stamped)
+        except OSError:
+            extents.give_back()
+            raise
+        extents.commit(index)
     if store:
-        store.mark_saved(began)
+        store.mark_saved(stamped.saved_ns)
+    return max(0, stats.size - index.stats.size)
 
 
 def _last_save(path: Path, contents: Contents, stats: ReplayStats) -> Saved | None:
-    """None unless the file is the very one that the store last wrote or was restored from."""
+    """None unless the file is the very one that the store last wrote or was restored from.
+
+    A link, or a file that is read-only, is someone's copy, and is replaced rather than changed.
+    """
     with contextlib.suppress(EnvServerError), files.reading(path) as file:
+        status = path.lstat()
+        if path.is_symlink() or status.st_nlink > 1 or not status.st_mode & stat.S_IWUSR:
+            return None
+        if not os.access(path, os.W_OK):
+            return None
         saved = files.read_saved(file)
         header = saved.header
         if (header.contents.uid, header.counts.saved_ns) == (contents.uid, stats.saved_ns or None):
@@ -70,12 +88,12 @@ def _draft(path: Path) -> Iterator[BinaryIO]:
 
 def _write(
     extents: "_Extents", contents: Contents, store: Store | None, stats: ReplayStats
-) -> None:
+) -> Index:
     last = extents.last.contents if extents.last else None
     index = Index(extents.write(msgspec.msgpack.encode(contents), last), stats)
     if store and contents.schema:
         index = _Rows(extents, store, StoreLayout(contents.schema, contents.parameters)).save(index)
-    extents.commit(index)
+    return index
 
 
 def _write_at(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
@@ -89,21 +107,48 @@ class _Extents:
 
     def __init__(self, file: BinaryIO, saved: Saved | None) -> None:
         self._file = file
+        self._size = os.fstat(file.fileno()).st_size
         self._root = saved.root if saved else None
-        self.last = saved.table if saved else None
+        self.last = saved.file_index if saved else None
         used = [self._root.extent, *self.last.extents()] if self._root and self.last else []
         self._free = _gaps(map(_pages, used), files.FIRST_EXTENT, _NEWEST)
 
     def write(self, data: bytes | memoryview, last: Extent | None = None) -> Extent:
         """If `last` holds the same bytes, it serves again."""
-        checksum, size = files.checksum(data), round_up(len(data), files.PAGE_BYTES)
+        checksum = files.checksum(data)
         if last and (last.size, last.checksum) == (len(data), checksum):
             return last
+        _write_at(self._file, data, start := self._allocate(len(data)))
+        return Extent(start, len(data), checksum)
+
+    def write_pages(self, room: memoryview, size: int) -> Extent:
+        """The start of memory that begins a page. It passes the page cache by, which takes most of
+        a save's CPU time, unless the file system refuses that."""
+        pages, flags = (
+            room[: round_up(size, files.PAGE_BYTES)],
+            fcntl.fcntl(self._file, fcntl.F_GETFL),
+        )
+        extent = Extent(self._allocate(size), size, files.checksum(room[:size]))
+        try:
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT)
+            _write_at(self._file, pages, extent.offset)
+        except OSError:
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags)
+            _write_at(self._file, pages, extent.offset)
+        finally:
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags)
+        return extent
+
+    def _allocate(self, size: int) -> int:
+        size = round_up(size, files.PAGE_BYTES)
         place = next(i for i, (start, stop) in enumerate(self._free) if stop - start >= size)
         start, stop = self._free[place]
         self._free[place : place + 1] = [(start + size, stop)] * (start + size < stop)
-        _write_at(self._file, data, start)
-        return Extent(start, len(data), checksum)
+        return start
+
+    def give_back(self) -> None:
+        """What a failed save added to the file, which may have filled the disk."""
+        os.ftruncate(self._file.fileno(), self._size)
 
     def commit(self, index: Index) -> None:
         """The root that named the last save is written second, so one is always sound."""
@@ -129,7 +174,9 @@ class _Rows:
         count = _BLOCK_BYTES // (layout.row_bytes + STATE_BYTES + layout.step_bytes // 4) + 1
         self._rows = memoryview(bytearray(count * layout.row_bytes))
         self._states = memoryview(bytearray(count * STATE_BYTES))
-        self._room = memoryview(bytearray(_BLOCK_BYTES if layout.step_bytes else 0))
+        self._room = memoryview(
+            mmap.mmap(-1, round_up(_BLOCK_BYTES, files.PAGE_BYTES), mmap.MAP_PRIVATE)
+        )
         self._frames = list(extents.last.frames) if extents.last else []
         self._missing = _gaps(((each.position, each.stop) for each in self._frames), 0, _NEWEST)
         self._floor = 0
@@ -205,12 +252,12 @@ class _Rows:
         copied = []
         for start, stop in self._missing:
             for position in range(max(start, low), min(stop, high), _BLOCK_BYTES):
-                room = self._room[: min(stop, high) - position]
+                size = min(stop, high, position + _BLOCK_BYTES) - position
                 try:
-                    self._store.export_frames(position, room)
+                    self._store.export_frames(position, self._room[:size])
                 except Outdated:
                     return False
-                copied.append(FrameBlock(position, self._extents.write(room)))
+                copied.append(FrameBlock(position, self._extents.write_pages(self._room, size)))
         self._frames += copied
         self._missing = [gap for span in self._missing for gap in _gaps([(low, high)], *span)]
         return True

@@ -53,9 +53,9 @@ class ReplayService:
                 raise self._locked() from None
         self._saver.save()
 
-    def answer(self, request: r.Request, payload: bytearray) -> _Answer:
+    def answer(self, request: r.Request, payload: memoryview) -> _Answer:
         try:
-            return self._answer(request, memoryview(payload))
+            return self._answer(request, payload)
         except Outdated:
             return r.Outdated(), []
         except EnvServerError as error:
@@ -128,7 +128,7 @@ class ReplayService:
         if request.extras_bytes != layout.extras.bytes:
             return r.Outdated(), []
         wanted = request.count, request.length, request.future
-        r.check_sample_size(*wanted[:2], layout.sample(*wanted, False).size)
+        r.check_sample(*wanted, layout.sample(*wanted, False).size)
         sample = layout.sample(*wanted, request.positions)
         out = memoryview(bytearray(sample.size))
         if store.draw(sample, request.min_size, request.again, out):

@@ -44,6 +44,8 @@ class Replays:
         self._replays: dict[str, ServedReplay] = {}
         self._unusable: dict[str, str] = {}  # Why each file was not restored.
         self._bindings: dict[tuple[ServedReplay, Schema], asyncio.Task[None]] = {}
+        if self._directory:
+            directory.remove_leftovers(self._directory)
         for path in sorted(self._directory.glob(f"*{directory.SUFFIX}")) if self._directory else ():
             self._restore(path)
 
@@ -88,10 +90,10 @@ class Replays:
     def _restore(self, path: Path) -> None:
         name = path.name.removesuffix(directory.SUFFIX)
         try:
-            directory.draft(path).unlink(missing_ok=True)
             header = files.read_header(path)
             contents = header.contents
-            if not header.counts.written and directory.running_mark(path).exists():
+            is_settled = contents.extras_fixed or header.counts.written
+            if not is_settled and directory.running_mark(path).exists():
                 # Clients may know it by a schema that it has lost, and would misread its next.
                 contents = replace(contents, uid=secrets.token_hex(8))
             replay = ServedReplay(check_name(name), contents, path, *self._server, saved=True)
@@ -138,7 +140,13 @@ class Replays:
         origin = contents.origin
         low, high = (origin.action_low, origin.action_high) if origin else ((), ())
         return r.Description(
-            contents.uid, contents.parameters, contents.schema, low, high, contents.entropy
+            contents.uid,
+            contents.parameters,
+            contents.schema,
+            low,
+            high,
+            contents.entropy,
+            contents.extras_fixed,
         )
 
     def _binding(self, replay: ServedReplay, schema: Schema) -> asyncio.Task[None]:

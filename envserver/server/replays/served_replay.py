@@ -72,6 +72,7 @@ class ServedReplay:
         try:
             if path:
                 directory.running_mark(path).touch()
+                directory.sync_directory(path)
         except OSError:
             budget.release(self)
             raise
@@ -105,7 +106,7 @@ class ServedReplay:
         return ours
 
     async def bind(self, schema: Schema, origin: Origin | None = None) -> None:
-        """Take the schema, its extras and the origin, where it has none yet."""
+        """Take the schema and the origin, where it has none yet. Without one, fix the extras."""
         check_schema(schema)
         async with self._binding:
             await self.ready()
@@ -113,6 +114,7 @@ class ServedReplay:
             if origin:
                 self._require_fit(schema, origin)
             after = replace(before, schema=self._merge(schema), origin=before.origin or origin)
+            after = after if origin else replace(after, extras_fixed=True)
             if after != before:
                 self._reserve(after)
                 try:
@@ -206,7 +208,8 @@ class ServedReplay:
             return
         if not self._binding.locked():  # Otherwise more may be reserved than the contents show.
             self._budget.charge(self, self._bytes_for(self.contents))
-        stats.allow(self.segment, self._shared_bytes() + self._budget.memory_free)
+        room = self._budget.memory_free if self._restoring else self._budget.room_to_grow(self)
+        stats.allow(self.segment, self._shared_bytes() + room)
         counts = self._counts()
         if (
             counts.evicted
@@ -228,8 +231,15 @@ class ServedReplay:
         """The schema to have, once `schema` has been offered."""
         ours, declared = self.contents.schema, self.contents.parameters.frame_stack
         if ours:
-            takes_extras = not ours.extras.parts and not self._counts().written
-            return replace(ours, extras=schema.extras) if takes_extras else ours
+            if schema.frame_stack > 1 and not ours.frame_stack:
+                _log.warning(
+                    "%s was begun with no frame stack, so it stores each of this pool's stacks "
+                    "whole. A replay made with frame_stack=%d would store each frame once.",
+                    self,
+                    schema.frame_stack,
+                )
+            is_fixed = self.contents.extras_fixed or self._counts().written
+            return ours if is_fixed else replace(ours, extras=schema.extras)
         leaves = schema.observation.leaves()
         if declared and declared > 1 and all(stack_axis(each, declared) is None for each in leaves):
             raise InvalidRequest(

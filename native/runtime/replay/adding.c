@@ -75,10 +75,14 @@ static int64_t begin_add(es_store_header *header, int64_t sender, int64_t token)
         if (receipts[i].sender == sender || receipts[i].stop < receipts[index].stop)
             index = i;
     es_receipt *receipt = &receipts[index];
+    if (receipt->sender == sender && receipt->token > token)
+        return INT64_MAX; /* It was held up on its way, and its sender has moved on. */
     if (receipt->sender != sender || receipt->token != token) {
-        receipt->stored = 0;
+        receipt->sender = 0;
         atomic_signal_fence(memory_order_seq_cst);
+        receipt->stored = 0;
         receipt->token = token;
+        atomic_signal_fence(memory_order_seq_cst);
         receipt->sender = sender;
     }
     header->adding_from = header->stats.written - receipt->stored;

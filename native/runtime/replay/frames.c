@@ -44,31 +44,23 @@ int64_t es_frames_floor(const es_frames *frames) {
     return __atomic_load_n(&frames->state->first, __ATOMIC_RELAXED) << frames->shift;
 }
 
-/* The bytes at a position. `bytes` is cut to those that lie in the same chunk. */
-static uint8_t *locate(const es_frames *frames, int64_t position, size_t *bytes) {
-    const int64_t size = INT64_C(1) << frames->shift, within = position & (size - 1);
-    const int64_t place = __atomic_load_n(&es_chunk_of(frames, position)->place, __ATOMIC_RELAXED);
-    *bytes = (size_t)es_least((int64_t)*bytes, size - within);
-    return frames->bytes + place * size + within;
-}
-
 void es_frames_write(const es_frames *frames, int64_t position, const uint8_t *in, size_t bytes) {
     for (size_t done = 0, part; (part = bytes - done); done += part) {
-        uint8_t *to = locate(frames, position + (int64_t)done, &part);
+        uint8_t *to = es_frames_locate(frames, position + (int64_t)done, &part);
         memcpy(to, in + done, part);
     }
 }
 
 void es_frames_read(const es_frames *frames, int64_t position, uint8_t *out, size_t bytes) {
     for (size_t done = 0, part; (part = bytes - done); done += part) {
-        const uint8_t *from = locate(frames, position + (int64_t)done, &part);
+        const uint8_t *from = es_frames_locate(frames, position + (int64_t)done, &part);
         memcpy(out + done, from, part);
     }
 }
 
 bool es_frames_equal(const es_frames *frames, int64_t position, const uint8_t *in, size_t bytes) {
     for (size_t done = 0, part; (part = bytes - done); done += part) {
-        const uint8_t *from = locate(frames, position + (int64_t)done, &part);
+        const uint8_t *from = es_frames_locate(frames, position + (int64_t)done, &part);
         if (memcmp(in + done, from, part))
             return false;
     }

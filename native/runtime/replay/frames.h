@@ -50,6 +50,14 @@ static inline es_chunk *es_chunk_of(const es_frames *frames, int64_t position) {
     return &frames->chunks[position >> frames->shift & frames->mask];
 }
 
+/* The bytes at a position. `bytes` is cut to those that lie in the same chunk. */
+static inline uint8_t *es_frames_locate(const es_frames *frames, int64_t position, size_t *bytes) {
+    const int64_t size = INT64_C(1) << frames->shift, within = position & (size - 1);
+    const int64_t place = __atomic_load_n(&es_chunk_of(frames, position)->place, __ATOMIC_RELAXED);
+    *bytes = (size_t)es_least((int64_t)*bytes, size - within);
+    return frames->bytes + place * size + within;
+}
+
 /* The position at which a write would need another chunk. */
 static inline int64_t es_frames_end(const es_frames *frames) {
     return (frames->state->first + frames->state->count) << frames->shift;

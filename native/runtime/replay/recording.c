@@ -15,7 +15,10 @@ typedef struct successor {
     uint8_t last_flags; /* For the queue's last row. */
 } successor;
 
-/* `seats` and `frames` are passed apart, so that the compiler makes a copy for the simplest case.
+/* What has happened to an env since its frames were last captured. */
+typedef enum change { NONE, A_STEP, UNKNOWN } change;
+
+/* `seats` and `frames` are passed apart, so that the compiler makes copies for the simplest cases.
  */
 typedef struct place {
     es_recording *recording;
@@ -27,7 +30,7 @@ typedef struct place {
 
 ES_INLINE place place_of(es_recording *recording, const es_rows *rows, const es_group *group,
                          uint64_t lane, int32_t seats, int32_t frames) {
-    const size_t env = recording->first_env[group->number] + lane;
+    const size_t env = recording->groups[group->number].first_env + lane;
     return (place){recording, rows, group->row + (int64_t)lane, env * (size_t)seats, seats, frames};
 }
 
@@ -83,17 +86,17 @@ static es_frame *new_frame(es_recording *recording, int32_t leaf, const uint8_t 
 
 /* Points a view at one leaf's frames. Each is compared, byte for byte, with those that it is likely
  * to be: its neighbours in the seat's last stack, and the one before it, which pads a new stack. */
-static void capture_frames(place at, int32_t leaf, bool moved, uint8_t *view) {
+ES_INLINE void capture_frames(place at, int32_t leaf, int32_t count, bool moved, uint8_t *view) {
     es_recording *recording = at.recording;
     const es_column *column = &recording->leaves[leaf];
-    const int32_t count = column->frames;
-    const size_t bytes = column->bytes / (size_t)count;
+    const size_t bytes = recording->store->format.frame_bytes[column->at / 8];
     const uint8_t *array = at.rows->obs[leaf] + (size_t)at.row * column->bytes;
     const size_t queue = at.queues + (size_t)mover(at);
     es_frame **latest = recording->latest + queue * (size_t)at.frames + column->at / 8;
     view += column->at;
     for (int32_t i = 0; i < count; i++) {
-        const uint8_t *data = es_frame_of(column, array, i, recording->scratch);
+        const uint8_t *data =
+            count == 1 ? array : es_frame_of(column, array, i, recording->scratch);
         es_frame *newer = i + 1 < count ? latest[i + 1] : NULL, *found = NULL;
         es_frame *likely[] = {moved ? newer : latest[i], moved ? latest[i] : newer,
                               i ? frame_in(view, i - 1) : NULL, i ? latest[i - 1] : NULL};
@@ -111,22 +114,26 @@ static void capture_frames(place at, int32_t leaf, bool moved, uint8_t *view) {
     }
 }
 
-/* The env's observation, without the mask. `moved` says that it has probably stepped since. */
-ES_INLINE void capture(place at, bool moved, uint8_t *view) {
+/* The env's observation, without the mask. */
+ES_INLINE void capture(place at, change since, uint8_t *view) {
     for (int32_t leaf = 0, leaves = at.recording->leaf_count; leaf < leaves; leaf++) {
         const es_column *column = &at.recording->leaves[leaf];
-        if (at.frames && column->frames)
-            capture_frames(at, leaf, moved, view);
-        else
+        if (!at.frames || !column->frames)
             es_copy(view + column->at, at.rows->obs[leaf] + (size_t)at.row * column->bytes,
                     column->bytes);
+        else if (since != NONE && column->frames == 1)
+            capture_frames(at, leaf, 1, since == A_STEP, view);
+        else if (since != NONE)
+            capture_frames(at, leaf, column->frames, since == A_STEP, view);
     }
+    if (since == NONE)
+        es_copy(view, at.recording->latest + at.queues * (size_t)at.frames, 8 * (size_t)at.frames);
 }
 
 /* ---- Staged rows -> the store. ---- */
 
-static void log_frames(es_store *store, uint8_t *view, int64_t serial, int64_t reach) {
-    for (int32_t i = 0; i < store->format.frames; i++) {
+ES_INLINE void log_frames(es_store *store, uint8_t *view, int64_t serial, int64_t reach) {
+    for (int32_t i = 0, frames = store->format.frames; i < frames; i++) {
         es_frame *frame = frame_in(view, i);
         if (!es_store_reaches(store, frame->position, reach))
             frame->position = es_store_append(store, frame->bytes, store->format.frame_bytes[i]);
@@ -223,7 +230,7 @@ ES_INLINE void emit(place at, int32_t seat, successor next) {
     if (next.view)
         es_copy(row + format.next_at, next.view, recording->mask.at);
     else
-        capture(at, true, row + format.next_at);
+        capture(at, A_STEP, row + format.next_at);
     if (next.mask)
         es_copy(row + format.next_at + recording->mask.at,
                 discount == 0 ? recording->all_legal : next.mask, recording->mask.bytes);
@@ -258,6 +265,7 @@ static void close_episode(place at, uint8_t ending) {
         if (next.view)
             release_view(at, next.view);
         queue->next_flags = 0;
+        queue->is_captured = false;
     }
 }
 
@@ -282,12 +290,15 @@ ES_INLINE void decide(es_recording *recording, const es_rows *rows, const es_gro
                       uint64_t lanes, const es_turn *turn, int32_t seats, int32_t frames) {
     const size_t flags_at = recording->store->format.flags_at;
     const size_t extras_bytes = recording->extras.bytes;
+    const es_group_notes *notes = &recording->groups[group->number];
+    const uint64_t went_on = notes->clock == group->clock ? notes->went_on : 0;
     ES_EACH_LANE (lane, lanes) {
         const place at = place_of(recording, rows, group, lane, seats, frames);
+        const bool starts = group->started[lane] == group->clock || went_on >> lane & 1;
         const int32_t seat = mover(at);
         const size_t index = at.queues + (size_t)seat;
         es_queue *queue = &recording->queues[index];
-        for (size_t each = 0; group->started[lane] == group->clock && each < (size_t)seats; each++)
+        for (size_t each = 0; starts && each < (size_t)seats; each++)
             recording->queues[at.queues + each].next_flags = ES_FIRST;
         if (seats > 1 && queue->length == recording->n_step) /* The player changed. */
             emit(at, seat, (successor){.mask = current_mask(at)});
@@ -296,7 +307,8 @@ ES_INLINE void decide(es_recording *recording, const es_rows *rows, const es_gro
         recording->rewards[entry] = 0;
         decision[flags_at] = ES_PLAYED | queue->next_flags;
         queue->next_flags = ES_FOLLOWS;
-        capture(at, false, decision);
+        capture(at, frames && queue->is_captured ? NONE : UNKNOWN, decision);
+        queue->is_captured = false;
         for (int32_t i = 0; i < frames && !recording->error; i++)
             frame_in(decision, i)->users++;
         if (recording->mask.bytes)
@@ -310,8 +322,12 @@ ES_INLINE void decide(es_recording *recording, const es_rows *rows, const es_gro
 
 ES_INLINE void step(es_recording *recording, const es_rows *rows, const es_group *group,
                     uint64_t lanes, const es_turn *turn, int32_t seats, int32_t frames) {
+    recording->groups[group->number].went_on = group->going_on;
+    recording->groups[group->number].clock = group->clock;
     ES_EACH_LANE (lane, lanes) {
         const place at = place_of(recording, rows, group, lane, seats, frames);
+        if (frames && lane + 2 < (uint64_t)group->count)
+            __builtin_prefetch(recording->latest[(at.queues + 2 * (size_t)seats) * (size_t)frames]);
         for (size_t seat = 0; seat < (size_t)seats; seat++) {
             int32_t length = recording->queues[at.queues + seat].length;
             if (length)
@@ -320,13 +336,14 @@ ES_INLINE void step(es_recording *recording, const es_rows *rows, const es_group
                                        : turn->reward[lane * (size_t)seats + seat];
         }
         const int32_t next = mover(at);
-        if (turn->terminated[lane] | turn->truncated[lane])
+        es_queue *queue = &recording->queues[at.queues + (size_t)next];
+        if (turn->terminated[lane] | turn->truncated[lane]) {
             close_episode(at, (uint8_t)(turn->terminated[lane] * ES_TERMINATED |
                                         turn->truncated[lane] * ES_TRUNCATED));
-        else if (recording->queues[at.queues + (size_t)next].length == recording->n_step)
+        } else if (queue->length == recording->n_step) {
             emit(at, next, (successor){.mask = current_mask(at)});
-        if (group->going_on >> lane & 1) /* A new episode begins, though its counts go on. */
-            recording->queues[at.queues].next_flags = ES_FIRST;
+            queue->is_captured = seats == 1; /* Until its next step, or a cut. */
+        }
     }
 }
 
@@ -336,6 +353,8 @@ static void decided(void *self, const es_rows *rows, const es_group *group, uint
                     const es_turn *turn) {
     if (rows->seats == 1 && !frames_of(self))
         decide(self, rows, group, lanes, turn, 1, 0);
+    else if (rows->seats == 1 && frames_of(self) == 1)
+        decide(self, rows, group, lanes, turn, 1, 1);
     else
         decide(self, rows, group, lanes, turn, rows->seats, frames_of(self));
 }
@@ -344,11 +363,14 @@ static void stepped(void *self, const es_rows *rows, const es_group *group, uint
                     const es_turn *turn) {
     if (rows->seats == 1 && !frames_of(self))
         step(self, rows, group, lanes, turn, 1, 0);
+    else if (rows->seats == 1 && frames_of(self) == 1)
+        step(self, rows, group, lanes, turn, 1, 1);
     else
         step(self, rows, group, lanes, turn, rows->seats, frames_of(self));
 }
 
 static void cut(void *self, const es_rows *rows, const es_group *group, uint64_t lanes) {
+    ((es_recording *)self)->groups[group->number].went_on &= ~lanes;
     ES_EACH_LANE (lane, lanes)
         close_episode(place_of(self, rows, group, lane, rows->seats, frames_of(self)), 0);
 }
@@ -365,7 +387,7 @@ bool es_recording_allocate(es_recording *self, const int64_t *counts, int32_t ru
     }
     const size_t queues = envs * (size_t)self->seats, n = (size_t)self->n_step;
     self->staged_limit = (int64_t)(STAGED_BYTES / step_bytes + 1);
-    self->first_env = calloc(envs / ES_BLOCK + (size_t)runs + 1, sizeof(size_t));
+    self->groups = calloc(envs / ES_BLOCK + (size_t)runs + 1, sizeof(es_group_notes));
     self->powers = calloc(n + 1, sizeof(double));
     self->queues = calloc(queues + 1, sizeof(es_queue));
     self->decisions = calloc(queues * n + 1, format->next_at);
@@ -376,14 +398,14 @@ bool es_recording_allocate(es_recording *self, const int64_t *counts, int32_t ru
     self->scratch = calloc(scratch_bytes, 1);
     self->staged = calloc((size_t)self->staged_limit, format->bytes);
     self->staged_queues = calloc((size_t)self->staged_limit, sizeof(size_t));
-    if (!self->first_env || !self->powers || !self->queues || !self->decisions || !self->rewards ||
+    if (!self->groups || !self->powers || !self->queues || !self->decisions || !self->rewards ||
         !self->latest || !self->last_row || !self->all_legal || !self->scratch || !self->staged ||
         !self->staged_queues)
         return false;
     envs = 0;
     for (int32_t run = 0; run < runs; envs += (size_t)counts[run++])
         for (size_t first = 0; first < (size_t)counts[run]; first += ES_BLOCK)
-            self->first_env[groups++] = envs + first;
+            self->groups[groups++].first_env = envs + first;
     for (size_t power = 0; power <= n; power++)
         self->powers[power] = pow(self->gamma, (double)power);
     for (int32_t action = 0; action < mask_size; action++)
@@ -395,9 +417,9 @@ bool es_recording_allocate(es_recording *self, const int64_t *counts, int32_t ru
 void es_recording_free(es_recording *self) {
     for (es_frame *frame; (frame = self->made); free(frame))
         self->made = frame->next_made;
-    void *arrays[] = {self->first_env, self->powers, self->queues,       self->decisions,
-                      self->rewards,   self->latest, self->last_row,     self->all_legal,
-                      self->scratch,   self->staged, self->staged_queues};
+    void *arrays[] = {self->groups,  self->powers, self->queues,       self->decisions,
+                      self->rewards, self->latest, self->last_row,     self->all_legal,
+                      self->scratch, self->staged, self->staged_queues};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++)
         free(arrays[i]);
 }

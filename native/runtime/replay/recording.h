@@ -20,7 +20,14 @@ typedef struct es_frame {
 typedef struct es_queue {
     uint16_t oldest, length;
     uint8_t next_flags;
+    bool is_captured; /* The frames that its env shows now are the queue's latest. */
 } es_queue;
+
+typedef struct es_group_notes {
+    size_t first_env;
+    uint64_t went_on; /* Lanes whose episode ended at `clock` with no reset, as at a lost life. */
+    int64_t clock;
+} es_group_notes;
 
 /* Zero it and fill the fields down to `leaves`; then allocate. */
 typedef struct es_recording {
@@ -33,8 +40,8 @@ typedef struct es_recording {
     es_column leaves[ES_MAX_LEAVES]; /* In the pool's order. */
 
     es_recorder recorder;
-    size_t *first_env; /* By group number. */
-    double *powers;    /* Of gamma. */
+    es_group_notes *groups;
+    double *powers; /* Of gamma. */
     es_queue *queues;
     uint8_t *decisions;
     double *rewards;   /* What has accrued to each decision. */

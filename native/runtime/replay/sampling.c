@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "envserver.h"
+#include "expanding.h"
 
 #define CHUNK 256  /* Rows in one pass over the tree. */
 #define REDRAWS 16 /* For each draw, before a sample of sequences goes through all the rows. */
@@ -13,6 +14,8 @@ typedef struct picks {
     const uint8_t **steps; /* NULL is padding. */
     const uint8_t **later;
     uint8_t **targets; /* For each output: its data, or room for its frames' positions. */
+    es_expansion *expansions;
+    int32_t expansion_count;
 } picks;
 
 static int64_t steps_of(const es_draw *draw) { return draw->count * es_most(draw->length, 1); }
@@ -27,6 +30,11 @@ static int64_t items_of(const es_draw *draw, const es_output *output) {
 static int64_t next_of(const es_store *store, int64_t slot) {
     const int64_t next = slot + store->links[slot];
     return next == slot ? -1 : next < store->capacity ? next : next - store->capacity;
+}
+
+static const uint8_t *view_after(const es_store *store, int64_t slot) {
+    const int64_t next = next_of(store, slot);
+    return next < 0 ? es_store_row(store, slot) + store->format.next_at : es_store_row(store, next);
 }
 
 /* A sequence needs the view after each step: from the next step's row, or from the step's own. */
@@ -88,24 +96,54 @@ static void follow_episodes(const es_store *store, const es_draw *draw, const pi
                 const uint8_t *row = NULL;
                 if (slots[i] >= 0 && is_step(store, slots[i])) {
                     row = es_store_row(store, slots[i]);
+                    picked->later[first + i] = view_after(store, slots[i]);
                     slots[i] = next_of(store, slots[i]);
-                    picked->later[first + i] =
-                        slots[i] < 0 ? row + store->format.next_at : es_store_row(store, slots[i]);
                 }
                 picked->steps[(first + i) * draw->length + step] = row;
             }
     }
 }
 
-/* One of the views after a row's own, each as likely. */
-static const uint8_t *future_view(const es_store *store, es_rng *rng, int64_t slot) {
-    uint32_t views = 1;
-    for (int64_t at = slot; views < ES_FUTURE_STEPS && (at = next_of(store, at)) >= 0;)
-        views++;
-    for (uint32_t left = es_below(rng, views); left; left--)
-        slot = next_of(store, slot);
-    const int64_t next = next_of(store, slot);
-    return next < 0 ? es_store_row(store, slot) + store->format.next_at : es_store_row(store, next);
+/* Moves each slot on by up to so many steps of its episode, and leaves in `steps` those that it
+ * could not take. They move in turn, so that their cache misses overlap. */
+static void advance(const es_store *store, int64_t *slots, uint32_t *steps, int32_t count) {
+    int32_t moving[CHUNK];
+    for (int32_t i = 0; i < count; i++)
+        moving[i] = i;
+    for (int32_t kept; count; count = kept) {
+        kept = 0;
+        for (int32_t each = 0; each < count; each++) {
+            const int32_t i = moving[each];
+            const int64_t next = steps[i] ? next_of(store, slots[i]) : -1;
+            if (next >= 0) {
+                slots[i] = next;
+                steps[i]--;
+                moving[kept++] = i;
+            }
+        }
+    }
+}
+
+/* For each row, one of the views after its own, each as likely. */
+static void pick_futures(const es_store *store, es_rng *rng, const es_draw *draw,
+                         const picks *picked) {
+    for (int64_t first = 0; first < draw->count; first += CHUNK) {
+        const int32_t count = (int32_t)es_least(CHUNK, draw->count - first);
+        int64_t slots[CHUNK];
+        uint32_t steps[CHUNK];
+        for (int32_t i = 0; i < count; i++) {
+            slots[i] = draw->ids[first + i];
+            steps[i] = ES_FUTURE_STEPS - 1;
+        }
+        advance(store, slots, steps, count);
+        for (int32_t i = 0; i < count; i++) {
+            slots[i] = draw->ids[first + i];
+            steps[i] = es_below(rng, ES_FUTURE_STEPS - steps[i]);
+        }
+        advance(store, slots, steps, count);
+        for (int32_t i = 0; i < count; i++)
+            picked->later[first + i] = view_after(store, slots[i]);
+    }
 }
 
 /* ---- Copying. ---- */
@@ -158,42 +196,6 @@ static void gather(const es_store *store, const es_draw *draw, const picks *pick
     }
 }
 
-es_outcome es_store_expand(const es_store *store, const es_column *column, const void *positions,
-                           int64_t count, uint8_t *out) {
-    const size_t frames = (size_t)column->frames, bytes = column->bytes / frames;
-    const size_t part = bytes / column->pixels;
-    uint8_t *scratch = column->pixels > 1 ? malloc(bytes) : NULL;
-    if (column->pixels > 1 && !scratch)
-        return ES_NO_MEMORY;
-    int64_t lowest = INT64_MAX;
-    for (int64_t item = 0; item < count; item++, out += column->bytes) {
-        if (es_integer_at(positions, item * column->frames) < 0) {
-            memset(out, 0, column->bytes);
-            continue;
-        }
-        for (size_t i = 0; i < frames; i++) {
-            const int64_t position = es_integer_at(positions, item * column->frames + (int64_t)i);
-            lowest = es_least(lowest, position);
-            es_frames_read(&store->frames, position, scratch ? scratch : out + i * bytes, bytes);
-            if (scratch)
-                es_copy_strided(out + i * part, frames * part, scratch, part, part, column->pixels);
-        }
-    }
-    free(scratch);
-    return lowest >= es_frames_floor(&store->frames) ? ES_DONE : ES_OUTDATED;
-}
-
-static es_outcome expand_all(const es_store *store, const es_draw *draw, const picks *picked) {
-    es_outcome outcome = ES_DONE;
-    for (int32_t i = 0; !outcome && i < draw->output_count; i++) {
-        const es_output *output = &draw->outputs[i];
-        if (picked->targets[i] != output->data)
-            outcome = es_store_expand(store, &output->column, picked->targets[i],
-                                      items_of(draw, output), output->data);
-    }
-    return outcome;
-}
-
 /* ---- A whole sample. ---- */
 
 static void weigh(const es_store *store, const es_draw *draw, int64_t batch) {
@@ -220,11 +222,10 @@ static es_outcome draw_under_lock(es_store *store, const es_draw *draw, const pi
             return ES_TOO_FEW;
         follow_episodes(store, draw, picked);
     }
-    for (int64_t i = 0; !draw->length && i < draw->count; i++) {
+    for (int64_t i = 0; !draw->length && i < draw->count; i++)
         picked->steps[i] = es_store_row(store, slots[i]);
-        if (draw->future)
-            picked->later[i] = future_view(store, &rng, slots[i]);
-    }
+    if (draw->future && !draw->length)
+        pick_futures(store, &rng, draw, picked);
     gather(store, draw, picked, false);
     gather(store, draw, picked, true);
     weigh(store, draw, batch);
@@ -239,34 +240,44 @@ static es_outcome draw_under_lock(es_store *store, const es_draw *draw, const pi
     return ES_DONE;
 }
 
+static es_outcome expand(const es_store *store, const picks *picked) {
+    return es_store_expand(store, picked->expansions, picked->expansion_count);
+}
+
 /* If writers overtake the copying of the frames, it all happens once more, with them held off. */
 static es_outcome draw_and_expand(es_store *store, const es_draw *draw, const picks *picked) {
     es_outcome outcome = es_store_lock(store);
     if (!outcome)
         outcome = es_store_unlock(store, draw_under_lock(store, draw, picked, draw->again));
-    if (outcome || (outcome = expand_all(store, draw, picked)) != ES_OUTDATED)
+    if (outcome || (outcome = expand(store, picked)) != ES_OUTDATED)
         return outcome;
     if ((outcome = es_store_lock(store)))
         return outcome;
     outcome = draw_under_lock(store, draw, picked, true);
-    return es_store_unlock(store, outcome ? outcome : expand_all(store, draw, picked));
+    return es_store_unlock(store, outcome ? outcome : expand(store, picked));
 }
 
 es_outcome es_store_draw(es_store *store, const es_draw *draw) {
-    size_t words = (size_t)(steps_of(draw) + draw->count + draw->output_count);
+    size_t words = (size_t)(steps_of(draw) + draw->count);
     for (int32_t i = 0; !draw->positions && i < draw->output_count; i++)
         words += (size_t)(items_of(draw, &draw->outputs[i]) * draw->outputs[i].column.frames);
     const uint8_t **memory = malloc(words * sizeof(int64_t));
     if (!memory)
         return ES_NO_MEMORY;
-    picks picked = {memory, memory + steps_of(draw), NULL};
-    picked.targets = (uint8_t **)(picked.later + draw->count);
-    uint8_t *spare = (uint8_t *)(picked.targets + draw->output_count);
+    uint8_t *targets[draw->output_count];
+    es_expansion expansions[draw->output_count];
+    picks picked = {memory, memory + steps_of(draw), targets, expansions, 0};
+    uint8_t *spare = (uint8_t *)(picked.later + draw->count);
     for (int32_t i = 0; i < draw->output_count; i++) {
         const es_output *output = &draw->outputs[i];
-        const bool expands = output->column.frames && !draw->positions;
-        picked.targets[i] = expands ? spare : output->data;
-        spare += expands ? (size_t)items_of(draw, output) * gathered_bytes(&output->column) : 0;
+        targets[i] = output->data;
+        if (output->column.frames && !draw->positions) {
+            const int64_t count = items_of(draw, output);
+            expansions[picked.expansion_count++] =
+                (es_expansion){output->column, spare, count, output->data};
+            targets[i] = spare;
+            spare += (size_t)count * gathered_bytes(&output->column);
+        }
     }
     const es_outcome outcome = draw_and_expand(store, draw, &picked);
     free(memory);

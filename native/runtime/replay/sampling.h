@@ -28,8 +28,4 @@ typedef struct es_draw {
 
 es_outcome es_store_draw(es_store *store, const es_draw *draw);
 
-/* Copies the frames of `count` arrays, with no lock. ES_OUTDATED if some had been overwritten. */
-es_outcome es_store_expand(const es_store *store, const es_column *column, const void *positions,
-                           int64_t count, uint8_t *out);
-
 #endif

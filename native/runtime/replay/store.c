@@ -9,7 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#define CHUNK 256 /* Rows in one pass over the tree. */
+#define CHUNK 256        /* Rows in one pass over the tree. */
+#define AHEAD_BYTES 2048 /* Small frames fetch the log this far ahead of themselves. */
 #define SECOND_NS 1000000000
 
 /* Only a crash moves first_id this high. Lower ids may then be the replay's own, from before. */
@@ -246,6 +247,9 @@ int64_t es_store_append(es_store *store, const uint8_t *frame, size_t bytes) {
         }
         es_frames_recycle(frames);
     }
+    for (size_t at = 0, unused = 0; at < bytes && bytes < AHEAD_BYTES; at += 64)
+        __builtin_prefetch(es_frames_locate(frames, position + (int64_t)at + AHEAD_BYTES, &unused),
+                           1);
     es_frames_write(frames, position, frame, bytes);
     in_order();
     header->frames.head = position + (int64_t)bytes;

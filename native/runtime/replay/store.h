@@ -12,6 +12,7 @@
 
 #include <pthread.h>
 
+#include "envserver.h"
 #include "frames.h"
 #include "tree.h"
 
@@ -54,6 +55,7 @@ typedef struct es_store {
     double alpha, beta, beta_increment, epsilon, max_error;
     uint64_t seed;
     int64_t patience_ns; /* For the lock; zero waits for ever. */
+    es_width width;
     es_row_format format;
     es_frames frames;
 
