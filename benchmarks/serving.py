@@ -41,11 +41,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server() -> Iterator[Server]:
+def running_server(*flags: str) -> Iterator[Server]:
     """Start a server on a private socket, with the cores that this process may use."""
     with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
         socket = Path(directory, "socket")
-        command = [sys.executable, "-m", "envserver", "serve", "--socket", str(socket)]
+        command = [sys.executable, "-m", "envserver", "serve", "--socket", str(socket), *flags]
         log = Path(directory, "log")
         with (
             log.open("w") as stderr,
