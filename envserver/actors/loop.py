@@ -158,7 +158,7 @@ class Loop:
 
     def _split(self, decided: Any) -> tuple[Any, Any]:
         """A pool with no replay drops the extras, so that one policy can train and be evaluated."""
-        actions, extras = split(decided)
+        actions, extras = split(decided, self._action_space)
         return actions, extras if self._pool.feeds_replay else None
 
     def _reset_finished(self, batch: Batch) -> Batch:

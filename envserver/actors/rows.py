@@ -1,5 +1,6 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,15 +23,15 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
 
 
-def copy_actions(actions: Any, space: Space) -> Any:
+def copy_actions(actions: Any, space: Space, name: str = "actions") -> Any:
     """On the host, as `take` would give them. What fits no space is left for the pool to refuse."""
     if space.is_leaf or (space.parts and isinstance(actions, np.ndarray)):
-        return on_host("actions", actions).copy()
+        return on_host(name, actions).copy()
     if space.is_object and isinstance(actions, list | tuple | np.ndarray):
-        return _object_array(actions)
+        return _object_array(copy.deepcopy(actions))
     if space.names and isinstance(actions, Mapping) and set(actions) == set(space.names):
         parts = zip(space.names, space.parts, strict=True)
-        return {name: copy_actions(actions[name], part) for name, part in parts}
+        return {key: copy_actions(actions[key], part) for key, part in parts}
     if space.kind == "tuple" and isinstance(actions, tuple) and len(actions) == len(space.parts):
         return tuple(map(copy_actions, actions, space.parts))
     return actions

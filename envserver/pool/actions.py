@@ -73,7 +73,7 @@ def _split(name: str, actions: Any, space: Space, rows: Rows) -> list[Any]:
     if space.is_leaf:
         return list(_checked_leaf(name, actions, space, rows).astype(space.dtype))
     if space.parts:
-        parts = (_split(*part, rows) for part in _parts(name, actions, space))
+        parts = (_split(*part, rows) for part in action_parts(name, actions, space))
         singles = list(zip(*parts, strict=True))
         if space.names:
             return [dict(zip(space.names, each, strict=True)) for each in singles]
@@ -114,7 +114,7 @@ def _flatten(name: str, actions: Any, space: Space, rows: Rows) -> Iterator[NDAr
     if space.is_leaf:
         yield _checked_leaf(name, actions, space, rows).reshape(rows.count, -1)
         return
-    for part in _parts(name, actions, space):
+    for part in action_parts(name, actions, space):
         yield from _flatten(*part, rows)
 
 
@@ -138,7 +138,7 @@ def _checked_leaf(name: str, actions: Any, space: Space, rows: Rows) -> NDArray[
     return array
 
 
-def _parts(name: str, actions: Any, space: Space) -> list[tuple[str, Any, Space]]:
+def action_parts(name: str, actions: Any, space: Space) -> list[tuple[str, Any, Space]]:
     """The name, the actions and the space of each part of a Dict or Tuple."""
     keys: Sequence[str | int] = space.names or range(len(space.parts))
     if space.kind == "dict" and not (isinstance(actions, Mapping) and set(actions) == set(keys)):

@@ -127,6 +127,28 @@ def test_actors_hand_over_text(embedded, settings):
         assert list(each.obs["say"] + "!") == list(each.action["say"]) == list(each.next_obs["say"])
 
 
+def test_a_pair_that_ends_in_a_dict_is_an_action_and_no_extras(embedded):
+    space, seen = spaces.Tuple([spaces.Discrete(9), spaces.Dict(n=spaces.Discrete(9))]), []
+    with embedded.open(functools.partial(Parrot, space), 3, workers=0) as pool:
+        for policy in (lambda batch: batch.obs, lambda batch: (batch.obs, {"value": [0] * 3})):
+            assert envserver.Actors(pool, policy, 2, on_experience=seen.append).start().join()
+    assert seen and all(list(each.action[1]["n"]) == list(each.next_obs[1]["n"]) for each in seen)
+
+
+def test_experience_keeps_objects_that_the_policy_uses_again(embedded):
+    space, seen = spaces.Sequence(spaces.Box(0, 999, ()), stack=True), []
+    reused = [np.zeros(1, np.float32) for _ in range(2)]
+
+    def policy(batch):
+        for each in reused:
+            each += 1
+        return reused
+
+    with embedded.open(functools.partial(Parrot, space), 2, workers=0, buffers=1) as pool:
+        assert envserver.Actors(pool, policy, 3, on_experience=seen.append).start().join()
+    assert [each.action[0][0] for each in seen] == list(range(1, len(seen) + 1))
+
+
 def test_a_replay_is_refused_with_the_reason(embedded):
     replay = embedded.create_replay("texts", 10)
     with pytest.raises(InvalidRequest, match="no fixed size"):

@@ -117,6 +117,37 @@ def test_agents_may_speak(embedded):
         assert pool.step(["hello", "there"]).ended.obs == ("hello", "there")
 
 
+def test_each_seats_policy_may_speak(embedded):
+    from pettingzoo.utils import parallel_to_aec
+
+    space, seen = spaces.Dict(say=spaces.Text(9), n=spaces.Discrete(9)), []
+
+    def speaker(word):
+        return lambda batch: {"say": [word] * len(batch.env_ids), "n": batch.env_ids}
+
+    class Talk(Unlike):
+        def reset(self, seed=None, options=None):
+            return super().reset()[0], {0: {}, 1: {}}
+
+        def step(self, actions):
+            no = dict.fromkeys(actions, False)
+            return actions, dict.fromkeys(actions, 0), no, no.copy(), {0: {}, 1: {}}
+
+    settings = {"workers": 0, "buffers": 1, "max_episode_steps": 4}
+    with embedded.open(lambda: parallel_to_aec(Talk(space, space)), 3, **settings) as pool:
+        pool.reset()
+        pool.step({"say": ["yes"] * 3, "n": [0, 1, 2]})
+        pool.reset(where=np.array([False, True, False]))  # So that both seats move in one batch.
+        policies = [speaker("yes"), speaker("no")]
+        assert envserver.Actors(pool, policies, 1, on_experience=seen.append).start().join()
+        with pytest.raises(InvalidRequest, match=r"seat 0's actions.* must have shape \(3,\)"):
+            envserver.evaluate(pool, [lambda batch: {"say": ["a"], "n": [0] * 3}] * 2, 1)
+    assert seen[0].player.tolist() == [1, 0, 1]
+    for each in seen:
+        assert list(each.action["say"]) == [("yes", "no")[seat] for seat in each.player]
+        assert list(each.action["n"]) == list(each.env_ids)
+
+
 def test_spaces_that_cannot_be_padded_are_refused(embedded):
     with pytest.raises(InvalidRequest, match=r"cannot be padded into one: Discrete\(2\), Box"):
         embedded.open(lambda: Unlike(spaces.Discrete(2), spaces.Box(0, 1)), 2, workers=0)
