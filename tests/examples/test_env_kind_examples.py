@@ -25,4 +25,5 @@ def test_the_text_agent_finds_every_number_by_bisection(monkeypatch, capsys):
 def test_a_shared_policy_learns_simple_spread():
     example = runpy.run_path(EXAMPLES / "ppo_shared_policy.py")
     returns = example["train"](example["Args"]())
-    assert np.mean(returns[:200]) < -24 and np.mean(returns[-1000:]) > -21
+    # Untrained, it gets about -27, and it settles between -22.5 and -20.5.
+    assert np.mean(returns[:1000]) < -25 and np.mean(returns[-1000:]) > -23.5

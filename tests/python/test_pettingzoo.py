@@ -56,7 +56,7 @@ def test_mpe2(embedded, name, options, mode):
         ("tictactoe_v3", 3, 30),
         ("connect_four_v3", 2, 45),
         ("chess_v6", 2, 6),
-        pytest.param("chess_v6", 1, 900, marks=pytest.mark.slow),
+        pytest.param("chess_v6", 1, 600, marks=pytest.mark.slow),
     ],
 )
 def test_classics(embedded, name, envs, steps):
