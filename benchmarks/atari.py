@@ -1,8 +1,9 @@
 """The Atari games through `make_vec`, against ale-py's vector env and EnvPool.
 
-Every ratio is measured at its own size. Either peer takes a good tenth of a second to open each
-env, so a whole run takes most of an hour; `--games`, `--sample` and `--sizes` choose a part. At
-each size the first game meets both peers in both modes, and the others meet the one that won there.
+Every ratio is measured at its own size. At each size the first game meets both peers in both modes,
+and the others meet the one that won there. Either peer takes a good tenth of a second to open each
+env, so by default it runs every 13th game and leaves out 1,024 envs. `--sample 1 --sizes 1 8 1024`
+runs everything, in over an hour.
 """
 
 import argparse
@@ -137,17 +138,17 @@ def opening(report: Report) -> None:
 
 
 def main() -> None:
-    """Only a run of everything replaces build/benchmarks/atari.json."""
+    """Only a run with no arguments replaces build/benchmarks/atari.json."""
     parser = argparse.ArgumentParser("python -m benchmarks.atari", description=__doc__)
     every_case = ["games", "sizes", "opening"]
     parser.add_argument("--cases", nargs="+", choices=every_case, default=every_case)
     parser.add_argument("--games", nargs="+", choices=ALL_GAMES, metavar="GAME", help="as in Pong")
-    parser.add_argument("--sample", type=int, default=1, metavar="N", help="every Nth game")
-    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 8, 1024], metavar="ENVS")
+    parser.add_argument("--sample", type=int, default=13, metavar="N", help="every Nth game")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 8], metavar="ENVS")
     args = parser.parse_args()
     report = Report("atari" if args == parser.parse_args([]) else "atari-part")
     if "games" in args.cases:
-        all_games(report, (args.games or ALL_GAMES)[:: args.sample])
+        all_games(report, args.games or ALL_GAMES[:: args.sample])
     if "sizes" in args.cases:
         sizes(report, args.games or FIVE_GAMES, args.sizes)
     if "opening" in args.cases:
