@@ -28,8 +28,10 @@ _HOMES = {
     "GraphSet": "adapters.graphs",
     "LastEpisodes": "pool.batch",
     "NotEnoughRows": "replay.client.replay",
+    "Policy": "pool.policy",
     "Pool": "pool.pool",
     "Replay": "replay.client.replay",
+    "Rollout": "pool.rollouts",
     "Sample": "replay.client.samples",
     "Sequences": "replay.client.samples",
     "Vectorized": "envs.vectorized",
@@ -49,7 +51,9 @@ if TYPE_CHECKING:
     from envserver.client.client import Client, connect
     from envserver.envs.vectorized import Vectorized
     from envserver.pool.batch import Batch, Ended, LastEpisodes
+    from envserver.pool.policy import Policy
     from envserver.pool.pool import Pool
+    from envserver.pool.rollouts import Rollout
     from envserver.replay.client.replay import NotEnoughRows, Replay
     from envserver.replay.client.samples import Sample, Sequences
 else:
@@ -80,8 +84,10 @@ __all__ = [
     "LastEpisodes",
     "NotEnoughRows",
     "OutOfCapacity",
+    "Policy",
     "Pool",
     "Replay",
+    "Rollout",
     "Sample",
     "Sequences",
     "ServerUnavailable",

@@ -35,6 +35,7 @@ def test_every_link_has_its_file_and_its_heading():
         "docs/masks.md",
         "docs/mujoco.md",
         "docs/replay.md",
+        pytest.param("docs/rollouts.md", marks=pytest.mark.slow),
     ],
 )
 def test_the_first_example_runs_as_written(page, tmp_path):

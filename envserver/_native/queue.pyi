@@ -9,9 +9,8 @@ _Which: TypeAlias = int | tuple[int, ...] | None
 
 class CommandQueue:
     awaits_copier: bool
+    playing: bool
     def __init__(self, memory: mmap.mmap, layout: Layout, /) -> None: ...
-    @property
-    def playing(self) -> bool: ...
     @property
     def turns(self) -> int: ...
     @property

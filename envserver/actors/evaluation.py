@@ -12,9 +12,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver.actors.actors import require_free
+from envserver.actors.by_rollouts import RolloutLoop
 from envserver.actors.loop import Loop, log
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
+from envserver.pool.policy import Policy
 from envserver.pool.pool import Pool
 from envserver.pool.seeds import Seed
 from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidRequest, WorkerCrashed
@@ -59,7 +61,7 @@ class Evaluation(Struct, eq=False):
 
 def evaluate(
     pool: Pool,
-    policy: Policies,
+    policy: Policies | Policy | list[Policy],
     episodes_per_env: int,
     seed: Seed = None,
     *,
@@ -67,20 +69,24 @@ def evaluate(
 ) -> Evaluation:
     """Reset the pool, and score the first `episodes_per_env` episodes of every env.
 
-    The policy runs on this thread, on batches of the whole pool, so that even one that draws
-    random numbers plays the same episodes for any workers and buffers. Nothing reaches a replay.
-    `progress=None` shows a bar if standard error is a terminal.
+    A function runs on this thread, on batches of the whole pool, so that even one that draws
+    random numbers plays the same episodes for any workers and buffers. A Policy runs in the
+    workers. Nothing reaches a replay. `progress=None` shows a bar if standard error is a terminal.
     """
     require_free(pool)
     quota = Quota(pool, episodes_per_env)
-    loop = Loop(pool, combine(pool, policy), quota, None)
+    given: Any = policy
+    seats = given if isinstance(given, list | tuple) else [given]
+    in_workers = any(isinstance(each, Policy) for each in seats)
+    loop = RolloutLoop(pool, quota) if in_workers else Loop(pool, combine(pool, given), quota, None)
+    acting = pool.lent_to(given) if in_workers else contextlib.nullcontext()
     shown = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
     bar = _bar(loop, quota.owed, bool(progress)) if shown else contextlib.nullcontext()
     with _playing_whole_games(pool):
         if pool.plan.spec.keeps_score and pool.plan.autoreset == "disabled":
             pool.reset()  # This one may only let a game go on past a lost life.
         first = pool.reset(seed)
-        with pool.unrecorded(), bar:
+        with acting, pool.unrecorded(), bar:
             loop.run(first)
     if loop.lost:
         log.warning("crashes cost %d episodes, so long ones may be under-counted", loop.lost)
@@ -108,7 +114,7 @@ def _playing_whole_games(pool: Pool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _bar(loop: Loop, total: int, asked_for: bool) -> Iterator[None]:
+def _bar(loop: Loop | RolloutLoop, total: int, asked_for: bool) -> Iterator[None]:
     """A bar that nobody asked for appears only on a long run, and leaves no trace."""
     from rich import progress
     from rich.console import Console

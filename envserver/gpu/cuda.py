@@ -223,6 +223,15 @@ class Device:
     def upload(self, target: int, source: int, size: int, stream: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyHostToDevice, stream)
 
+    def upload_unpinned(self, target: int, source: NDArray[np.uint8], stream: int) -> None:
+        """By way of pinned memory. It waits for the copy."""
+        pinned = self._cupy.cuda.alloc_pinned_memory(len(source))
+        np.frombuffer(pinned, np.uint8, len(source))[:] = source
+        try:
+            self.upload(target, pinned.ptr, len(source), stream)
+        finally:
+            self.wait(stream)
+
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDeviceToDevice, stream)
 

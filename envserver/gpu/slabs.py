@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from envserver.gpu.cuda import Device
 from envserver.gpu.staging import SlabLayout, field_bytes
 from envserver.protocol import text
 from envserver.shm.layout import Layout
+
+_PINNED_BYTES = 8 << 20  # A rollout passes through so much pinned memory at a time.
 
 Arrays = list[Any]  # One for each of `Slabs.columns`.
 
@@ -88,6 +91,15 @@ class Slabs:
             *offsets, size = itertools.accumulate(sizes, initial=0)
             self._packings[rows] = dict(zip(self._together, offsets, strict=True)), size
         return self._packings[rows]
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        """A host array in new memory, for any stream to read. It is complete when this returns."""
+        device, source = self.device, array.reshape(-1).view(np.uint8)
+        with device.active("copying a rollout for the trainer to own"):
+            block, queue = device.allocate_for_anyone(array.nbytes), self._stream.ptr
+            for at in range(0, len(source), _PINNED_BYTES):
+                device.upload_unpinned(block.ptr + at, source[at : at + _PINNED_BYTES], queue)
+            return device.array(block, array.shape, array.dtype)
 
     def _behind_readers(self, stream: int | None) -> int:
         """A stream whose next work follows every kernel that reads the blocks just reused."""

@@ -124,6 +124,9 @@ class Stager:
         with self.device.active(f"reading {name}"):
             return self.device.fetch(name, value, handle, self._download_stream)
 
+    def to_device(self, array: Any) -> Any:
+        return self._slabs.upload(array)
+
     def close(self) -> None:
         self.uploads.close()
         with contextlib.suppress(EnvServerError), self.device.active("freeing memory"):

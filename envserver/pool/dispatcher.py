@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from envserver.pool import actions as action_checks
-from envserver.pool.transport import Done, Reply, Rows, Transport, Which
+from envserver.pool.transport import Done, Finish, Reply, Rows, Transport, Which
 from envserver.protocol import calls
 from envserver.protocol.errors import (
     CallOrderError,
@@ -35,6 +35,7 @@ class Dispatcher:
         self._packs_actions = self.layout.plan.spec.action.is_packed
         self.failure: EnvServerError | None = None
         self._has_set = False
+        self.rollout: Any = None  # While one is in flight, what Rollouts needs to receive it.
         self.watch: Callable[[Done], Done] = lambda done: done
 
     def flush(self, together: bool) -> None:
@@ -69,6 +70,10 @@ class Dispatcher:
         return self.guarded(self.transport.wait, self.watch(done), which)  # type: ignore[no-any-return]
 
     def call(self, call: calls.Call, rows: Rows | None = None) -> Reply:
+        return self.guarded(self.start_call(call, rows))
+
+    def start_call(self, call: calls.Call, rows: Rows | None = None) -> Finish:
+        """Call what it returns through `guarded`."""
         if isinstance(call, calls.Put | calls.SetAttr):
             self._has_set = True
             if self.failure:  # The value that it replaces may be what every new worker dies of.
@@ -79,12 +84,13 @@ class Dispatcher:
         if odd or len(call.items) not in (0, count) or given != count * size * call.sends_rows:
             raise InvalidRequest("a call needs int64 ids, and an equal share of its data for each")
         if not count:
-            return Reply(np.empty((0, size), np.uint8), [], [])
+            return lambda: Reply(np.empty((0, size), np.uint8), [], [])
         table = rows.reshape(count, size) if rows is not None and call.sends_rows else None
-        return self.guarded(self.transport.call, call, table, (count, size))
+        return self.guarded(self.transport.start_call, call, table, (count, size))
 
     def start_over(self) -> None:
         """Drop what is in flight, and replace what has died."""
+        self.rollout = None
         if self.failure:
             self.guarded(self.transport.revive)
             self.failure = None
@@ -94,6 +100,8 @@ class Dispatcher:
     def require_alive(self) -> None:
         if self.failure:
             raise type(self.failure)(*self.failure.args)
+        if self.rollout:
+            raise CallOrderError("a rollout is in flight; recv_rollout() it, or reset(), first")
 
     def require_playing(self, doing: str) -> None:
         self.require_alive()
@@ -125,6 +133,7 @@ class Dispatcher:
 
     def _fail(self, error: EnvServerError) -> None:
         """Nothing half done is ever returned after a failure."""
+        self.rollout = None
         self.queue.abandon()
         if self.transport.closed:
             raise CallOrderError("the pool is closed") from None

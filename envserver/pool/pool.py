@@ -12,6 +12,8 @@ from envserver.pool.attributes import Attributes
 from envserver.pool.batch import Batch, Ended, LastEpisodes
 from envserver.pool.dispatcher import Dispatcher
 from envserver.pool.forks import disown_on_fork
+from envserver.pool.policy import Policy
+from envserver.pool.rollouts import Rollout, Rollouts
 from envserver.pool.states import States
 from envserver.pool.transport import Rows, Transport
 from envserver.protocol import calls
@@ -73,6 +75,7 @@ class Pool:
         self._queue.make_batches(Batch, Ended, stager is not None)
         self._attributes = Attributes(dispatcher, trusted)
         self._states = States(plan)
+        self._rollouts = Rollouts(dispatcher)
         self._finishers = finishers.for_pool(dispatcher, trusted)
         self._copy = copy or stager is not None
         self._flush = None if transport.direct else dispatcher.flush
@@ -216,6 +219,51 @@ class Pool:
         """Device arrays as NumPy's, in dicts and tuples too, once `stream` has computed them."""
         return self._stager.to_host(value, stream, name) if self._stager else value
 
+    # ---- Rollouts. ----
+
+    def set_policy(self, policy: Policy | list[Policy]) -> None:
+        """Give the workers a policy to act by, or one for each seat. They try it at once."""
+        self._rollouts.set_policy(policy)
+
+    def set_weights(self, weights: Mapping[str, Any], seat: int | None = None) -> None:
+        """New weights, such as a module's `state_dict()`, for the rollouts that start from now."""
+        self._rollouts.set_weights(weights, seat)
+
+    def rollout(self, steps: int) -> Rollout:
+        """Have the policy play every env for so many steps, and return them all."""
+        self.async_rollout(steps)
+        return self.recv_rollout()
+
+    def async_rollout(self, steps: int) -> None:
+        """Start a rollout, and return at once."""
+        if self._expects_extras:  # It has none to give.
+            self._write_extras(None, None, None)
+        self._rollouts.start(steps)
+
+    def recv_rollout(self) -> Rollout:
+        """Wait for the rollout in flight."""
+        stager, dispatcher = self._stager, self._dispatcher
+        in_flight, upload = dispatcher.rollout, stager.to_device if stager else np.asarray
+        try:
+            rollout = self._rollouts.receive(upload)
+            self._update_recording()  # An `unrecorded` block may have ended meanwhile.
+        except BaseException:
+            if in_flight and dispatcher.queue.playing:
+                dispatcher.rollout, dispatcher.queue.playing = in_flight, False
+            raise
+        return rollout
+
+    @contextlib.contextmanager
+    def lent_to(self, policy: Policy | list[Policy]) -> Iterator[None]:
+        """For envserver's own use: `set_policy`, until the block ends."""
+        rollouts = self._rollouts
+        before = rollouts.acting
+        try:
+            rollouts.set_policy(policy)
+            yield
+        finally:
+            rollouts.acting = before
+
     # ---- States. ----
 
     def snapshot(self) -> bytes:
@@ -343,7 +391,7 @@ class Pool:
 
     def _forget(self, why: str) -> None:
         gone: Any = _Gone(why)
-        self._queue = self._dispatcher = self._attributes = gone
+        self._queue = self._dispatcher = self._attributes = self._rollouts = gone
         self._flush = self._server = self._stager = self._extras = None
         self._finishers = []
 

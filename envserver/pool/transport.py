@@ -28,6 +28,10 @@ class Reply(NamedTuple):
     payloads: list[bytes]
 
 
+# Waits for a call's reply. After Ctrl-C it may be called again, until another call starts.
+Finish: TypeAlias = Callable[[], Reply]
+
+
 class Transport(Protocol):
     """A command queue, and whatever answers the commands that are rung on it.
 
@@ -48,8 +52,8 @@ class Transport(Protocol):
     def wait(self, done: Done, which: Which) -> Any:
         """Return what `done` does, once that is true. It depends on no other buffers."""
 
-    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
-        """Carry out a call, after the commands already rung. It sends or gets rows of `shape`."""
+    def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
+        """Queue a call after the commands already rung. It sends or gets rows of `shape`."""
 
     def revive(self) -> None:
         """After a failure, replace what died. Every command rung so far will then complete."""

@@ -14,9 +14,12 @@ from msgspec import Meta
 
 from envserver.protocol import messages as m
 from envserver.protocol import text
-from envserver.protocol.spec import EnvSpec
+from envserver.protocol.spec import MAX_SEATS, EnvSpec, Plan
+
+MAX_STEPS = 1 << 30  # Of one rollout.
 
 _Name = Annotated[str, Meta(max_length=200)]
+_Natural = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Call(m.Message, kw_only=True, omit_defaults=True):
@@ -31,8 +34,17 @@ class Call(m.Message, kw_only=True, omit_defaults=True):
     sends_rows: ClassVar[bool] = False  # Otherwise its rows come back.
     writes_results: ClassVar[bool] = False  # It may change the segment's result columns.
     lasting: ClassVar[bool] = False  # A dead worker's replacement repeats it.
+    restarts: ClassVar[bool] = False  # If its worker dies within it, the replacement begins anew.
 
     def row_bytes(self, spec: EnvSpec) -> int:
+        return 0
+
+    def blocks(self, spec: EnvSpec) -> tuple[tuple[int, int], ...]:
+        """Its rows are arrays of (planes, envs, bytes), end to end. Each one's planes and bytes."""
+        return ((1, self.row_bytes(spec)),)
+
+    def memory_bytes(self, plan: Plan) -> int:
+        """What the server must set aside for it, beyond the pool's own memory."""
         return 0
 
 
@@ -72,6 +84,39 @@ class Load(Call):
 
     statistics: bool
     writes_results = True
+
+
+# ---- Rollouts. ----
+
+
+class LoadPolicy(Call):
+    """Each worker tries the models, and its payload is their policies.Signature."""
+
+    models: Annotated[tuple[bytes, ...], Meta(max_length=MAX_SEATS)]
+    seats: tuple[int, ...]  # Each one's model.
+    env_bytes: _Natural  # Of the longest rollout to come.
+    restarts = True
+
+    def memory_bytes(self, plan: Plan) -> int:
+        """The rows and a copy; the models here, and as each worker reads, checks and runs them."""
+        return 2 * plan.num_envs * self.env_bytes + (1 + 3 * plan.slots) * sum(
+            map(len, self.models)
+        )
+
+
+class Rollout(LoadPolicy):
+    """Its rows, and each worker's payload of endings, are as shm/trajectories.py says."""
+
+    steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+    serial: _Natural  # Of the policy, whose recurrent state lasts while this stays the same.
+    outline: tuple[tuple[_Natural, _Natural], ...]
+    writes_results = True
+
+    def row_bytes(self, spec: EnvSpec) -> int:
+        return self.env_bytes
+
+    def blocks(self, spec: EnvSpec) -> tuple[tuple[int, int], ...]:
+        return self.outline
 
 
 # ---- For C envs. ----

@@ -142,6 +142,12 @@ class Abort(Message):
     slots: tuple[int, ...]
 
 
+class Reserve(Message):
+    """Set aside this much for the pool's calls, in place of what they had. Answered by `Done`."""
+
+    size: Annotated[int, Meta(ge=0)]
+
+
 class Revive(Message):
     """Replace the pool's dead workers."""
 
@@ -250,7 +256,7 @@ class Finish(Message):
     """Take no more changes, and save."""
 
 
-_AboutPools = Open | Feed | Check | Abort | Revive | Close
+_AboutPools = Open | Feed | Check | Abort | Reserve | Revive | Close
 Request = _AboutPools | GetStatus | ListEnvs | ReplayCall | ReplayConnect
 Reply = Done | Later | Failure | Opened | Feeding | Status | Envs | ReplayAnswer
 ToWorker = Load | Attach | ReadTables | Record | Hold | Serve | Finish

@@ -10,7 +10,7 @@ from envserver.shm.layout import Layout
 
 _WORKER_BYTES = 16 << 20
 _PYTHON_WORKER_BYTES = 48 << 20
-_RUNNER_BYTES_PER_ENV = 26  # Its random stream and step count; a return per seat comes on top.
+_RUNNER_BYTES_PER_ENV = 34  # Its random streams and step count; a return per seat comes on top.
 
 
 class Budget:

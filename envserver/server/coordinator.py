@@ -172,6 +172,8 @@ class Lease:
         match request:
             case m.Abort():
                 return await self._pool.abort(request.slots)
+            case m.Reserve() if not self._releasing:
+                self._coordinator.budget.reserve(self, request.size, "the policy and its rollout")
             case m.Revive():
                 await self._pool.revive()
         return self._pool.failure or m.Done()
@@ -235,6 +237,7 @@ class Lease:
         error = await self._pool.close()
         self._coordinator.memory.forget(self._pool)
         self._coordinator.budget.release(self._pool)
+        self._coordinator.budget.release(self)
         if self._coordinator.pools.pop(self._pool.number, None):
             _log.info("%s closed", self._pool)
         return error

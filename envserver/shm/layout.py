@@ -2,7 +2,7 @@
 
 import mmap
 import os
-import sys
+import struct
 from collections.abc import Iterable
 from typing import BinaryIO
 
@@ -14,6 +14,7 @@ from envserver.protocol.spec import Plan
 from envserver.shm.columns import Column, Role, declare
 
 COUNTS = 1 << 31  # A bell counts modulo this.
+_PROGRESS = struct.Struct("I4xI")  # Of an es_progress: `completed` and `rolled`.
 
 
 class Run(Struct, frozen=True):
@@ -78,8 +79,8 @@ class Layout:
 
 def completed_commands(segment: BinaryIO, runs: Iterable[Run]) -> int:
     """The steps and resets that these runs have had, read without mapping the segment."""
-    bells = (os.pread(segment.fileno(), 4, LINE * run.number) for run in runs)
-    return sum(int.from_bytes(bell, sys.byteorder) >> 1 for bell in bells)
+    lines = (os.pread(segment.fileno(), _PROGRESS.size, LINE * run.number) for run in runs)
+    return sum((bell >> 1) + rolled for bell, rolled in map(_PROGRESS.unpack, lines))
 
 
 def round_up(count: int, multiple: int) -> int:

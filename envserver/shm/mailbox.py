@@ -54,6 +54,7 @@ class Mailbox:
         self._views: dict[int, memoryview] = {}
         self._words = self._mapped(_CALL, _CALL_START).cast("q")
         self._journal_limit = mmap.PAGESIZE
+        self._long_answers: dict[int, int] = {}  # The size of each, by its region.
 
     # ---- The owner's side. ----
 
@@ -67,14 +68,16 @@ class Mailbox:
     def take_answer(self, slot: int, number: int) -> m.Answer | m.Failure:
         size, answered = self._head(slot)
         if answered != number or size <= 0:  # It was never rung, or a replacement skipped it.
-            return m.Failure("WorkerCrashed", "a worker died within the call")
+            return m.Failure("WorkerCrashed", "a worker died within the call; call reset()")
         answer: m.Answer | m.Failure = calls.decode_answer(self._read(slot, _HEAD.size, size))
         if size > _KEPT_BYTES:
-            self._free(_ANSWERS + slot, size)
+            self._long_answers[_ANSWERS + slot] = size
         return answer
 
     def finish(self) -> None:
-        """The call's rows are no longer needed."""
+        """The call's rows and answers are no longer needed."""
+        while self._long_answers:
+            self._free(*self._long_answers.popitem())
         if (size := self._words[0] + self._words[1]) > _KEPT_BYTES:
             self._free(_CALL, size)
 
@@ -95,12 +98,12 @@ class Mailbox:
         return answered == number and size > 0
 
     def begin(self, slot: int, number: int) -> tuple[calls.Call, memoryview] | None:
-        """The call, with its rows; None if a dead worker had begun it."""
-        if self._head(slot) == (_BEGUN, number):
-            return None
+        """The call, with its rows; None if it was lost with a dead worker that had begun it."""
+        again = self._head(slot) == (_BEGUN, number)
         self._write(slot, 0, _HEAD.pack(_BEGUN, number))
         message, rows = self._call(self._words[0], self._words[1])
-        return calls.decode_call(message), rows
+        call = calls.decode_call(message)
+        return None if again and not call.restarts else (call, rows)
 
     def answer(self, slot: int, number: int, answer: m.Answer | m.Failure) -> None:
         if _HEAD.size + len(body := m.encode(answer)) > self._region_bytes:

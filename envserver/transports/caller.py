@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from envserver._native.queue import CommandQueue
-from envserver.pool.transport import Reply, Rows
+from envserver.pool.transport import Finish, Reply, Rows
 from envserver.protocol import calls
 from envserver.protocol import messages as m
 from envserver.shm.layout import Layout
@@ -23,9 +23,9 @@ class Caller:
         self._routes, self._queue, self._mailbox = Routes(layout), queue, mailbox
         self._unjournaled: tuple[calls.Call, Rows, dict[int, int]] | None = None
 
-    def call(
+    def start(
         self, call: calls.Call, rows: Rows | None, shape: tuple[int, int], wait: Callable[[], None]
-    ) -> Reply:
+    ) -> Finish:
         """See Transport. `wait` returns once every call so far has been answered."""
         mailbox, slots = self._mailbox, self._routes.slots(call.ids)
         wait()  # An interrupted call may still be using the mailbox.
@@ -36,15 +36,22 @@ class Caller:
         numbers = {slot: self._queue.next_call(slot) for slot in slots}
         self._unjournaled = (call, table, numbers) if call.lasting else None
         self._queue.call(slots)
-        wait()
-        returned = table.copy() if rows is None else _NO_ROWS
-        answers = self._answers(numbers)
-        if call.lasting:
-            self._journal(call, table, answers)
-        mailbox.finish()
-        if failures := [each for each in answers.values() if isinstance(each, m.Failure)]:
-            raise max(failures, key=lambda each: each.kind == "WorkerCrashed").error()
-        return self._routes.join(call.ids, answers, returned)  # type: ignore[arg-type]
+        taken = None
+
+        def finish() -> Reply:
+            nonlocal taken
+            if not taken:
+                wait()
+                taken = self._answers(numbers), table.copy() if rows is None else _NO_ROWS
+            answers, returned = taken
+            if call.lasting:
+                self._journal(call, table, answers)
+            mailbox.finish()
+            if failures := [each for each in answers.values() if isinstance(each, m.Failure)]:
+                raise max(failures, key=lambda each: each.kind == "WorkerCrashed").error()
+            return self._routes.join(call.ids, answers, returned)  # type: ignore[arg-type]
+
+        return finish
 
     def catch_up(self) -> None:
         """Journal a lasting call that was interrupted, for the workers that have answered it."""

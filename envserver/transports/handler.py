@@ -1,6 +1,6 @@
 """Wire requests -> a pool in shared memory -> wire replies, for a trainer with only a mirror."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,22 @@ class PoolHandler:
         self._dispatcher.guarded(self.transport.check, self._queue.late(None))
         return self.try_finish(request, patience_ns)
 
+    def start_call(self, call: calls.Call, frames: Sequence[Any]) -> Callable[[], Outcome]:
+        """Returns what awaits it, which may be called again after Ctrl-C."""
+        rows = np.frombuffer(frames[0], np.uint8) if frames else None
+        if isinstance(call, calls.Put):
+            lookups.check_put(self._layout.plan.spec, call, rows)
+        finish = self._dispatcher.start_call(call, rows)
+
+        def outcome() -> Outcome:
+            reply = self._dispatcher.guarded(finish)
+            if isinstance(call, calls.RecordExtras):
+                self._extras_width = call.width
+            answer = m.Answer(tuple(reply.items), tuple(reply.payloads))
+            return answer, (reply.rows.reshape(-1).data,)
+
+        return outcome
+
     def finish(self, request: PoolRequest, frames: Sequence[Any] = ()) -> Outcome:
         """Await a command that was rung, or carry out any other request."""
         dispatcher = self._dispatcher
@@ -72,14 +88,7 @@ class PoolHandler:
             return m.Done(), ()
         dispatcher.require_alive()
         if isinstance(request, calls.Call):
-            rows = np.frombuffer(frames[0], np.uint8) if frames else None
-            if isinstance(request, calls.Put):
-                lookups.check_put(self._layout.plan.spec, request, rows)
-            reply = dispatcher.call(request, rows)
-            if isinstance(request, calls.RecordExtras):
-                self._extras_width = request.width
-            answer = m.Answer(tuple(reply.items), tuple(reply.payloads))
-            return answer, (reply.rows.reshape(-1).data,)
+            return self.start_call(request, frames)()
         if isinstance(request, wire.Look):
             dispatcher.wait(None)
             return self._pack(list(self._packers))

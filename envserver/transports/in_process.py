@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from envserver._native.queue import CommandQueue
 from envserver._native.runner import EnvFailed
 from envserver.pool.forks import disown_on_fork
-from envserver.pool.transport import Done, Reply, Rows, Which
+from envserver.pool.transport import Done, Finish, Rows, Which
 from envserver.protocol import calls, planning, text
 from envserver.protocol import messages as m
 from envserver.protocol.errors import CallOrderError, OutOfCapacity, WorkerCrashed
@@ -109,7 +109,7 @@ class InProcessTransport:
         try:
             with self._busy:
                 executor = self._executor or self._replace()
-                while executor.serve(0):
+                while executor.serve(0) and not self.closed:
                     pass
         except EnvFailed as error:
             self._executor = None
@@ -126,8 +126,10 @@ class InProcessTransport:
             self.flush()
         return result
 
-    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
-        return self._caller.call(call, rows, shape, self.flush)
+    def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
+        if size := call.memory_bytes(self.layout.plan):
+            _require_memory(self.layout, size)
+        return self._caller.start(call, rows, shape, self.flush)
 
     def revive(self) -> None:
         with self._busy:
@@ -166,10 +168,10 @@ def _close_envs(executor: Executor, host: Host) -> None:
         raise interruption
 
 
-def _require_memory(layout: Layout) -> None:
-    size = layout.size + layout.num_envs * layout.plan.spec.state_bytes
+def _require_memory(layout: Layout, for_calls: int = 0) -> None:
+    size = for_calls + layout.size + layout.num_envs * layout.plan.spec.state_bytes
     if size > (total := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
         raise OutOfCapacity(
-            f"the pool needs {text.size(size)}, and this machine has {text.size(total)}; open "
-            "fewer envs"
+            f"the pool needs {text.size(size)}, and this machine has {text.size(total)}; ask "
+            f"for fewer {'steps' if for_calls else 'envs'}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envserver._native.queue import CommandQueue
-from envserver.pool.transport import Channel, Done, Reply, Rows, Which
+from envserver.pool.transport import Channel, Done, Finish, Rows, Which
 from envserver.protocol import calls
 from envserver.protocol import messages as m
 from envserver.protocol.timeouts import SLICE_NS, Timeout
@@ -72,6 +72,7 @@ class LocalTransport:
     def __init__(self, connection: Connection, request: m.Open) -> None:
         self.closed = False
         self._connection = connection
+        self._reserved = 0  # For calls, from the server's memory budget.
         self._step_timeout = request.step_timeout
         self._start_timeout = 2 * request.step_timeout + _START_SECONDS
         self._alerts_checked = 0
@@ -94,8 +95,11 @@ class LocalTransport:
             self.check(self.queue.late(which))
         return result
 
-    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
-        return self._caller.call(call, rows, shape, self._await_answers)
+    def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
+        if (size := call.memory_bytes(self.layout.plan)) > self._reserved:
+            m.expect(self._connection.ask(m.Reserve(min(size, 2**63))), m.Done)
+            self._reserved = size
+        return self._caller.start(call, rows, shape, self._await_answers)
 
     def check(self, late: list[int]) -> None:
         """Raise if the pool has failed, or if one of these slots has done nothing for too long."""

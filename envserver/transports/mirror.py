@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from envserver._native.queue import CommandQueue
-from envserver.pool.transport import Done, Reply, Rows, Which
+from envserver.pool.transport import Done, Finish, Reply, Rows, Which
 from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
 from envserver.protocol.errors import (
@@ -28,7 +28,7 @@ from envserver.protocol.spec import Plan
 from envserver.shm.extras import extras_rows
 from envserver.shm.layout import Layout
 from envserver.shm.results import Unpacker, frame_bytes
-from envserver.transports.routing import Routes
+from envserver.transports.routing import Routes, place_rows
 from envserver.transports.sessions import Request, Session, complete
 
 # Below this, a message costs more than its bytes, so a whole pool's step travels as one.
@@ -70,20 +70,26 @@ class MirrorTransport:
                 late[0].collect(None)
         return result
 
-    def call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Reply:
+    def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
         self._collect_all()
         shares = self._split(call)
         requests = {
             slot: self._shards[slot].ask(share, None if rows is None else rows[places])
             for slot, (share, places) in shares.items()
         }
-        self._collect_all()
-        answers, returned = {}, np.empty(shape if rows is None else (0, 0), np.uint8)
-        for slot, request in requests.items():
-            answers[slot], frame = self._shards[slot].answer(request)
-            if returned.size:
-                returned[shares[slot][1]] = np.frombuffer(frame, np.uint8).reshape(-1, shape[1])
-        return self._routes.join(call.ids, answers, returned)
+        for slot in shares:
+            self._shards[slot].session.transmit()
+
+        def finish() -> Reply:
+            self._collect_all()
+            answers, returned = {}, np.empty(shape if rows is None else (0, 0), np.uint8)
+            for slot, request in requests.items():
+                answers[slot], frame = self._shards[slot].answer(request)
+                if returned.size:
+                    place_rows(returned, shares[slot][1], frame, call.blocks(self.layout.plan.spec))
+            return self._routes.join(call.ids, answers, returned)
+
+        return finish
 
     def revive(self) -> None:
         self.flush()

@@ -2,7 +2,7 @@
 
 import bisect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -58,3 +58,14 @@ class Routes:
             own = {slot: iter(answer.items) for slot, answer in answers.items()}
             items = [next(own[slot]) for slot in self.owners(ids).tolist()]
         return Reply(rows, items, [each for answer in answers.values() for each in answer.payloads])
+
+
+def place_rows(rows: Rows, places: Any, frame: Any, blocks: Iterable[tuple[int, int]]) -> None:
+    """Copy one server's share of a call's rows to where its envs stand. See Call.blocks."""
+    whole, share = rows.reshape(-1), np.frombuffer(frame, np.uint8)
+    envs, own, at = len(rows), len(share) // rows.shape[1], 0
+    for planes, size in blocks:
+        end = at + planes * size
+        given = share[at * own : end * own].reshape(planes, own, size)
+        whole[at * envs : end * envs].reshape(planes, envs, size)[:, places] = given
+        at = end

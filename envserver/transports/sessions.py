@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
+from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
-from envserver.protocol import wire
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.timeouts import SLICE_NS
 from envserver.transports.handler import Outcome, PoolHandler
@@ -21,6 +21,7 @@ class Request(Struct, eq=False):
     message: wire.Request
     frames: Sequence[bytes] = ()
     number: int | None = None  # For the session's own use.
+    finish: Callable[[], Outcome] | None = None  # The same.
     outcome: Outcome | None = None
 
 
@@ -69,6 +70,11 @@ class LocalSession:
         for request in self.pending:
             if request.outcome:
                 continue
+            in_turn = request is self.pending[0] and request.number is None
+            if in_turn and isinstance(request.message, calls.Call):
+                request.number = 0  # It is begun at most once.
+                with self._noting_failure(request):
+                    request.finish = self._handler.start_call(request.message, request.frames)
             if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
                 return  # `settle` carries it out in its turn, and nothing may overtake it.
             if isinstance(request.message, wire.Step | wire.Reset):
@@ -85,8 +91,13 @@ class LocalSession:
             return request.outcome
         try:
             with self._noting_failure(request):
+                if request.finish:
+                    request.outcome = request.finish()
+                    return request.outcome
                 if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
                     request.outcome = m.Failure("WorkerCrashed", "a call was interrupted"), ()
+                    if isinstance(request.message, calls.Call):  # It may or may not have begun.
+                        return request.outcome
                 elif wait_ms is not None:
                     request.outcome = handler.poll(request.message, min(wait_ms * 10**6, SLICE_NS))
                     return request.outcome

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import mmap
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from envserver._native.runner import CALLED, IDLE, EnvFailed, Runner
 from envserver.protocol import calls
@@ -15,6 +16,10 @@ from envserver.shm.layout import COUNTS, Layout
 from envserver.shm.mailbox import Entry, Mailbox
 from envserver.worker.host import Host
 from envserver.worker.recording import Recording
+from envserver.worker.rollouts.loading import load_collector
+
+if TYPE_CHECKING:
+    from envserver.worker.rollouts.collector import Collector
 
 
 class Executor:
@@ -24,7 +29,9 @@ class Executor:
         self, host: Host, memory: mmap.mmap, layout: Layout, slot: int, mailbox: Mailbox
     ) -> None:
         self._host, self._layout, self._slot = host, layout, slot
-        self._mailbox = mailbox
+        self._memory, self._mailbox = memory, mailbox
+        self._collector: Collector | None = None
+        self._advance: tuple[int, Callable[[], m.Answer | None]] | None = None  # With its call.
         self._death: str | None = None
         self._failed = False
         self._recording: Recording | None = None
@@ -60,15 +67,14 @@ class Executor:
         """Follow the ring for a while, and say whether more may be waiting. Raises EnvFailed."""
         try:
             why = self.runner.serve(duration_ns)
+            answered = why == CALLED and self._take_call()
         except EnvFailed:
             self._failed = True
             raise
-        if why == CALLED:
-            number = (self.runner.answered + 1) % COUNTS
-            if not self._mailbox.has_answer(self._slot, number):  # Its worker died just after.
-                self._mailbox.answer(self._slot, number, self._answer(number))
+        if answered:
             self.runner.complete()
-        elif why != IDLE:
+            self._advance = None
+        elif why not in (IDLE, CALLED):
             self._take_over({why})
         return why != IDLE
 
@@ -84,16 +90,35 @@ class Executor:
         except (EnvFailed, EnvServerError) as error:
             raise InvalidRequest(f"{self._layout.plan.env} could not be set up: {error}") from None
 
-    def _answer(self, number: int) -> m.Answer | m.Failure:
-        """A refusal by the env is an InvalidRequest, and the worker lives on."""
-        if not (begun := self._mailbox.begin(self._slot, number)):
-            return m.Failure.of(WorkerCrashed(self._death))
-        if self._replacing:
-            self._take_over(set(self._replacing) if begun[0].writes_results else set())
+    def _take_call(self) -> bool:
+        """Whether it has its answer. A rollout takes many turns, so that signals are heard."""
+        number = (self.runner.answered + 1) % COUNTS
+        if self._mailbox.has_answer(self._slot, number):  # Its worker died just after.
+            return True
+        if answer := self._answer(number):
+            self._mailbox.answer(self._slot, number, answer)
+        return answer is not None
+
+    def _answer(self, number: int) -> m.Answer | m.Failure | None:
+        """A refusal by the env or the policy is an InvalidRequest, and the worker lives on."""
         try:
-            return self._carry_out(*begun)
+            if not self._advance or self._advance[0] != number:
+                if not (begun := self._mailbox.begin(self._slot, number)):
+                    raise WorkerCrashed(self._death)
+                call, rows = begun
+                if self._replacing:
+                    self._take_over(set(self._replacing) if call.writes_results else set())
+                if not isinstance(call, calls.Rollout):
+                    return self._carry_out(call, rows)
+                self._advance = number, self._rollouts().start(call, rows)
+            return self._advance[1]()
         except EnvServerError as error:
             return m.Failure.of(error)
+
+    def _rollouts(self) -> "Collector":
+        if not self._collector:
+            self._collector = load_collector(self.runner, self._memory, self._layout, self._slot)
+        return self._collector
 
     def _take_over(self, runs: set[int]) -> None:
         """Set again what was set on the dead worker's envs.
@@ -137,6 +162,8 @@ class Executor:
                     return m.Answer(tuple(runner.save(ids, statistics)))
                 case calls.Load(statistics):
                     runner.load(ids, list(call.items), statistics)
+                case calls.LoadPolicy():
+                    return self._rollouts().check(call)
                 case calls.Record(on):
                     if self._recording:
                         self._recording.switch(on)

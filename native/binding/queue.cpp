@@ -202,14 +202,15 @@ public:
         return found;
     }
 
-    // For each slot, a number that changes whenever it finishes a command.
+    // For each slot, a number that changes whenever it finishes a command, or a part of one.
     std::vector<uint32_t> progress() {
         std::vector<uint32_t> sums;
         for (size_t slot = 0; slot < slots.size(); slot++)
             sums.push_back(es_bell_count(&control.slots[slot].answered));
         for (auto &buffer : segment.runs)
             for (auto &run : buffer)
-                sums[size_t(run.slot)] += es_bell_count(&run.progress->completed);
+                sums[size_t(run.slot)] += es_bell_count(&run.progress->completed) +
+                                          uint32_t(es_hint_read(&run.progress->ticks));
         return sums;
     }
 
@@ -456,7 +457,7 @@ NB_MODULE(queue, module) {
         .def("complete", &Q::complete)
         .def("newly_finished", &Q::newly_finished)
         .def("report_staged", &Q::report_staged)
-        .def_ro("playing", &Q::playing)
+        .def_rw("playing", &Q::playing)
         .def_ro("turns", &Q::turns)
         .def_ro("taken", &Q::taken)
         .def_rw("awaits_copier", &Q::awaits_copier);

@@ -369,6 +369,7 @@ NB_MODULE(runner, module) {
         .def("serve", &Runner::serve)
         .def("execute", &Runner::execute)
         .def("complete", [](Runner &r) { return es_runner_complete(&r.runner); })
+        .def("tick", [](Runner &r) { es_runner_tick(&r.runner); })
         .def("replacing", &Runner::replacing)
         .def("take_over", &Runner::take_over)
         .def("set_recorder", &Runner::set_recorder, nb::arg().none())
@@ -385,6 +386,7 @@ NB_MODULE(runner, module) {
         .def(
             "close", [](Runner &r) { es_runner_free(&r.runner); },
             nb::call_guard<nb::gil_scoped_release>())
+        .def_prop_ro("capsule", [](Runner &r) { return nb::capsule(&r.runner); })
         .def_prop_ro("has_close", [](Runner &r) { return r.runner.driver.close != nullptr; })
         .def_prop_ro("closed_envs", &Runner::closed_envs)
         .def_ro("accepted", &Runner::accepted)

@@ -47,7 +47,8 @@ nb::object draw(nb::handle masks, nb::handle logits, const std::vector<int32_t> 
                          seed,
                          scratch.data(),
                          table<int64_t>(actions, NPY_INT64, rows, int64_t(nvec.size())),
-                         table<float>(log_probs, NPY_FLOAT32, rows, 1)};
+                         table<float>(log_probs, NPY_FLOAT32, rows, 1),
+                         nullptr};
     if (!size || !(job.dense || job.bits) || !job.actions || !job.log_probs ||
         !(logits.is_none() || job.logits || job.wide_logits))
         throw std::invalid_argument("an array has the wrong type, size or order");

@@ -17,9 +17,11 @@ typedef struct es_group {
     uint64_t over; /* Lanes that await their reset, or whose agent is out of play. */
     uint64_t shown_terminated, shown_truncated; /* What the segment holds. */
     uint64_t going_on;         /* Lanes whose episode has ended, but not their game. */
+    uint64_t fresh;            /* Lanes whose episode has changed since a rollout last saw it. */
     int64_t clock, deadline;   /* Steps taken; no time limit falls before the deadline. */
     int64_t started[ES_BLOCK]; /* The clock when each episode began. */
     double *returns;
+    uint64_t draws[ES_BLOCK]; /* A second stream, from which rollouts draw actions. */
 } es_group;
 
 /* What passes between the runner and a driver that steps a whole run at once. */

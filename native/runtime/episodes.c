@@ -73,7 +73,8 @@ ES_INLINE const char *begin_episode(es_runner *runner, es_group *group, int lane
                                     const uint64_t *seed) {
     const es_rows *rows = &runner->rows;
     if (seed)
-        group->rng[lane] = es_seeded(*seed);
+        es_seed_lane(group, lane, *seed);
+    group->fresh |= UINT64_C(1) << lane;
     if (rows->player)
         rows->player[group->row + lane] = 0;
     group->over &= ~(UINT64_C(1) << lane);
@@ -289,6 +290,7 @@ ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *gro
             return error;
         }
     }
+    group->fresh |= (group->shown_terminated | group->shown_truncated) & ~group->over;
     return NULL;
 }
 
@@ -332,6 +334,7 @@ const char *es_close_turn(es_runner *runner, es_run *run, es_group *group) {
 
 const char *es_enter_lane(es_runner *runner, es_group *group, int lane, bool in_play) {
     clear_counts(group, lane, runner->rows.seats);
+    group->fresh |= UINT64_C(1) << lane;
     group->over = (group->over & ~(UINT64_C(1) << lane)) | (uint64_t)!in_play << lane;
     return es_runner_refresh_mask(runner, group, lane);
 }

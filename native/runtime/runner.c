@@ -50,7 +50,7 @@ static bool allocate_run(es_runner *runner, es_run *run, int32_t first_number, u
         group->state = (char *)run->state + (size_t)first * runner->driver.state_size;
         group->returns = run->returns + (size_t)first * seats;
         for (int lane = 0; lane < group->count; lane++)
-            group->rng[lane] = es_seeded(es_hash(entropy + (uint64_t)(group->index + lane)));
+            es_seed_lane(group, lane, es_hash(entropy + (uint64_t)(group->index + lane)));
     }
     return true;
 }
@@ -139,6 +139,18 @@ bool es_runner_complete(es_runner *runner) {
     return true;
 }
 
+void es_runner_tick(es_runner *runner) {
+    int32_t *ticks = &runner->runs[0].progress->ticks;
+    es_hint_write(ticks, (int32_t)((uint32_t)es_hint_read(ticks) + 1));
+}
+
+void es_runner_place(es_runner *runner, int64_t now_ns) {
+    if (runner->slots > 1 && now_ns - runner->placed_at >= ES_PLACEMENT_NS) {
+        es_keep_apart(&runner->rows.control, runner->slot, runner->slots);
+        runner->placed_at = now_ns;
+    }
+}
+
 const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why) {
     es_control *control = &runner->rows.control;
     uint32_t *requested = &control->slots[runner->slot].requested;
@@ -158,10 +170,7 @@ const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why
             return error;
         report(runner, run);
         const int64_t now = es_now_ns();
-        if (runner->slots > 1 && now - runner->placed_at >= ES_PLACEMENT_NS) {
-            es_keep_apart(control, runner->slot, runner->slots);
-            runner->placed_at = now;
-        }
+        es_runner_place(runner, now);
         if (now >= until)
             break;
     }

@@ -45,6 +45,15 @@ const char *es_runner_execute(es_runner *runner, es_op op, es_run *run);
 const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why);
 /* Reports the next command as done, if there is one. */
 bool es_runner_complete(es_runner *runner);
+/* Within a long call: shows the pool's owner that this worker is not stuck. */
+void es_runner_tick(es_runner *runner);
+/* Now and then, moves this worker off a core that another one has. */
+void es_runner_place(es_runner *runner, int64_t now_ns);
+
+static inline void es_seed_lane(es_group *group, int lane, uint64_t seed) {
+    group->rng[lane] = es_seeded(seed);
+    group->draws[lane] = es_hash(~seed);
+}
 
 /* Tells the recorder that these lanes' episodes are about to be cut. */
 void es_runner_cut(es_runner *runner, es_group *group, uint64_t lanes);

@@ -46,8 +46,9 @@ ES_INLINE bool has_spare_bits(const es_draw *draw, int64_t row) {
 
 /* SplitMix64, read at this part's own place in its stream. */
 ES_INLINE uint64_t random_for(const es_draw *draw, int64_t row, int32_t part) {
-    return es_hash(draw->seed +
-                   (uint64_t)(row * draw->parts + part) * UINT64_C(0x9e3779b97f4a7c15));
+    const uint64_t place = (uint64_t)(draw->seeds ? part : row * draw->parts + part);
+    return es_hash((draw->seeds ? draw->seeds[row] : draw->seed) +
+                   place * UINT64_C(0x9e3779b97f4a7c15));
 }
 
 /* ---- Uniform draws. They branch on nothing random, which a CPU could not predict. ---- */
@@ -243,4 +244,33 @@ ES_AT_EACH_WIDTH(es_draw_fault, draw_at, draw_all, (const es_draw *draw, int64_t
 
 es_draw_fault es_sample_legal(es_width width, const es_draw *draw, int64_t *row) {
     return draw_at(width, draw, row);
+}
+
+/* ---- Normal draws, two at a time by Marsaglia's polar method. ---- */
+
+static void normal_pair(es_rng *rng, float *pair) {
+    double x, y, square;
+    do {
+        x = es_uniform(rng, -1, 1), y = es_uniform(rng, -1, 1);
+        square = x * x + y * y;
+    } while (square >= 1 || square == 0);
+    const double scale = sqrt(-2 * log(square) / square);
+    pair[0] = (float)(x * scale), pair[1] = (float)(y * scale);
+}
+
+bool es_sample_normal(uint64_t seed, int32_t size, const float *mean, const float *log_std,
+                      float *action, float *log_prob) {
+    es_rng rng = es_seeded(seed);
+    double total = size * -0.91893853320467274; /* -log(2 pi) / 2 */
+    float pair[2] = {0};
+    for (int32_t i = 0; i < size; i++) {
+        if (i % 2 == 0)
+            normal_pair(&rng, pair);
+        const float std = expf(log_std[i]);
+        action[i] = mean[i] + std * pair[i % 2];
+        /* Of the action as it was rounded, which is what a learner will compute. */
+        const double z = (action[i] - mean[i]) / std;
+        total -= z * z / 2 + log_std[i];
+    }
+    return isfinite(*log_prob = (float)total);
 }

@@ -1,4 +1,5 @@
-/* Draws one legal action per row of masks: uniformly, or from the softmax of its logits. */
+/* Draws actions: a legal one per row of masks, uniformly or from the softmax of its logits; or one
+ * from a normal distribution. */
 #ifndef ES_SAMPLING_H
 #define ES_SAMPLING_H
 
@@ -25,6 +26,8 @@ typedef struct es_draw {
     double *scratch;  /* With logits: size x es_draw_lanes(rows). */
     int64_t *actions; /* rows x parts, each counted from its part's first choice. */
     float *log_probs; /* One per row, summed over the parts. */
+
+    const uint64_t *seeds; /* If given, a hash for each row in place of `seed`. */
 } es_draw;
 
 typedef enum es_draw_fault {
@@ -38,5 +41,9 @@ typedef enum es_draw_fault {
 
 /* On a fault, `*row` is where it lies. */
 es_draw_fault es_sample_legal(es_width width, const es_draw *draw, int64_t *row);
+
+/* One action of `size` independent parts. False unless it and its log-density are finite. */
+bool es_sample_normal(uint64_t seed, int32_t size, const float *mean, const float *log_std,
+                      float *action, float *log_prob);
 
 #endif

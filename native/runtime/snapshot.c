@@ -79,6 +79,7 @@ const char *es_runner_load(es_runner *runner, es_group *group, int lane, bool st
     move_pieces(rows, group, lane, &counted, statistics, NULL, in);
     group->started[lane] = group->clock - counted.length;
     group->deadline = 0;
+    set_lane(&group->fresh, lane, true);
     set_lane(&group->over, lane, checked.over);
     set_lane(&group->shown_terminated, lane, counted.terminated);
     set_lane(&group->shown_truncated, lane, counted.truncated);

@@ -31,7 +31,9 @@ static const char *prepare_env(es_runner *runner, es_run *run, int64_t env) {
     es_group *group = &run->groups[at / ES_BLOCK];
     const uint64_t *seed = run->moves.reset[env] == ES_RESEED ? &rows->seed[row] : NULL;
     if (seed)
-        group->rng[at % ES_BLOCK] = es_seeded(*seed);
+        es_seed_lane(group, at % ES_BLOCK, *seed);
+    for (int64_t other = at + 1; seed && other < at + rows->agents; other++)
+        run->groups[other / ES_BLOCK].draws[other % ES_BLOCK] = group->draws[at % ES_BLOCK];
     run->moves.idle[env] = false;
     run->moves.lengths[env] = 0;
     set_alive(rows, run, env, true);

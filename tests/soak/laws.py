@@ -3,6 +3,8 @@
 An observation of any of them is (index, episode, step).
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from tests.soak.roles import CAPACITY, GAMMA, N_STEP, SIEVE_ACTIONS
@@ -117,6 +119,24 @@ class PoolLaw:
         self._over[rows] = (over | lost) & self._next_step
         expect("obs", batch.obs, obs)
         self._check_masks(batch, obs)
+
+    def check_rollout(self, steps, rollout):
+        """Under same-step autoreset. Each of its steps must be a batch that obeys the law."""
+        ended, lost = rollout.ended, rollout.restarted
+        names = ("env_ids", "rows", "obs", "terminated", "returns", "lengths")
+        self._obs[lost, 1:], self._returns[lost] = 0, 0
+        expect("steps", len(rollout.obs), steps)
+        expect("the first obs", rollout.obs[0], self._obs)
+        for step, obs in enumerate([*rollout.obs[1:], rollout.next_obs]):
+            now = ended.steps == step
+            batch = SimpleNamespace(
+                env_ids=self._ids,
+                obs=obs,
+                restarted=None,
+                ended=SimpleNamespace(**{name: getattr(ended, name)[now] for name in names}),
+                **{x: getattr(rollout, x)[step] for x in ("reward", "terminated", "truncated")},
+            )
+            self.check_step(slice(None), rollout.action[step], batch)
 
     def _check_masks(self, batch, obs):
         masks = self._role.settings.get("masks")

@@ -13,6 +13,7 @@ class Role:
     num_envs: int = 0
     settings: dict = field(default_factory=dict)
     overlaps: bool = False  # It uses send and recv, not step.
+    rolls_out: bool = False  # Its workers run a policy, with a step between some rollouts.
     learns: bool = False  # It samples the replay, updates it and adds to it.
     spared: bool = False  # Neither it nor its workers are killed, and it keeps one pool throughout.
 
@@ -30,6 +31,7 @@ ROLES = {
     "local-masks": Role("shm", "sieve", 256, _FEEDS | {"masks": "both"}, overlaps=True),
     "remote-masks": Role("tcp", "sieve", 64, _FEEDS | _RESTART | {"masks": "packed"}, learns=True),
     "two-links": Role("shm+tcp", "countdown", 50, {"buffers": 3}, overlaps=True),
+    "rollouts": Role("shm+tcp", "countdown", 40, _RESTART | _LIMITED, rolls_out=True),
     "learner": Role("shm", None, learns=True),
     "bystander": Role("shm", "countdown", 64, _LIMITED, spared=True),
 }

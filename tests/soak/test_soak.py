@@ -1,6 +1,7 @@
 """The soak, and proof that each of its checks can fail."""
 
 import copy
+import operator
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.policies import linear
 from tests.soak import laws
 from tests.soak.blame import Excuses
 from tests.soak.census import steady_census
@@ -38,6 +40,24 @@ def test_one_wrong_number_in_a_batch_is_found(embedded):
         array.flat[-1] = not array.flat[-1]
         with pytest.raises(laws.WrongResult):
             copy.deepcopy(law).check_step(slice(None), actions, spoiled)
+
+
+def test_one_wrong_number_in_a_rollout_is_found(embedded):
+    role = ROLES["rollouts"]
+    law = laws.PoolLaw(role)
+    with embedded.open(
+        fixture_env(role.env), role.num_envs, workers=0, max_episode_steps=3
+    ) as pool:
+        pool.set_policy(linear(pool))
+        law.check_reset(pool.reset(seed=0))
+        rollout = pool.rollout(5)
+    rollout.restarted = np.zeros(role.num_envs, bool)
+    copy.deepcopy(law).check_rollout(5, rollout)
+    for name in ("obs", "next_obs", "action", "reward", "truncated", "ended.obs", "ended.steps"):
+        array = operator.attrgetter(name)(spoiled := copy.deepcopy(rollout))
+        array.flat[-1] = not array.flat[-1]
+        with pytest.raises(laws.WrongResult):
+            copy.deepcopy(law).check_rollout(5, spoiled)
 
 
 def test_one_wrong_number_in_a_sample_is_found(embedded):

@@ -43,12 +43,15 @@ class Player:
         assert self._pool.transport == role.transport
         self._law = laws.PoolLaw(role)
         self._sent = None  # By buffer; None until a reset.
+        self._version = None  # Of its policy's weights, once it has one.
 
     def play(self):
         """Returns the number of batches that it checked."""
         try:
             if self._sent is None:
                 return self._reset()
+            if self._role.rolls_out and self._rng.random() < 0.8:
+                return self._roll_out()
             return self._overlap() if self._role.overlaps else self._step()
         except envserver.WorkerCrashed as error:
             report_error("step", error)
@@ -65,6 +68,24 @@ class Player:
         actions = self._law.actions(slice(None), self._rng)
         self._law.check_step(slice(None), actions, self._note(self._pool.step(actions)))
         return 1
+
+    def _roll_out(self):
+        from tests.policies import linear  # Only this role pays for importing ONNX.
+
+        pool, steps = self._pool, int(self._rng.integers(1, 200))
+        if self._version is None:
+            pool.set_policy(linear(pool, scale=0))
+            self._version = 0
+        pool.async_rollout(steps)
+        pool.set_weights({"bias": np.full(3, self._version + 1)})
+        self._version += 1
+        rollout = self._note(pool.recv_rollout())
+        laws.expect("version", rollout.version, self._version - 1)
+        laws.expect(
+            "value", rollout.outputs["value"], np.full((steps, pool.num_envs), 3 * rollout.version)
+        )
+        self._law.check_rollout(steps, rollout)
+        return steps
 
     def _overlap(self):
         pool = self._pool

@@ -32,6 +32,7 @@ _COORDINATOR_SECONDS = 10.0
 _SLOW_STREAK = 4  # After this many slow steps in a row, only one in _RETRY_EVERY is inline.
 _RETRY_EVERY = 16
 _INLINE_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
+_ROLLOUT_BYTES = 1 << 30  # It travels as one frame.
 
 
 class _Job(Struct, eq=False):
@@ -227,6 +228,11 @@ def _check_answer_size(call: calls.Call, plan: Plan, limit: int) -> None:
     spec, count = plan.spec, plan.num_envs if call.ids is None else len(call.ids) // 8
     natural = 1 if isinstance(call, calls.Render) else plan.num_envs
     each = call.row_bytes(spec) or 256 + spec.state_bytes + spec.observation.nbytes
+    if isinstance(call, calls.LoadPolicy) and (size := count * call.env_bytes) > _ROLLOUT_BYTES:
+        raise OutOfCapacity(
+            f"the rollout would take {text.size(size)}, and the most that one server sends over "
+            f"the network is {text.size(_ROLLOUT_BYTES)}; ask for fewer steps"
+        )
     if count > natural and count * each > limit:
         raise OutOfCapacity(
             f"a call for {count:,} envs could be answered by more than {text.size(limit)}; name "
