@@ -34,8 +34,8 @@ CASES = {"cartpole": (peers.CARTPOLE, 8192), "catch": ("Catch-v0", 256)}
 
 
 @contextlib.contextmanager
-def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
-    """A client of a server of the benchmark's own, over TCP."""
+def remote_client(encrypted: bool, link=contextlib.nullcontext) -> Iterator[envserver.Client]:
+    """A client of a server of the benchmark's own, over TCP. `link` may stand in between."""
     with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
         command = [sys.executable, "-m", "envserver", "serve", "--state-dir", directory]
         command += ["--listen", "tcp://127.0.0.1:0", *["--plaintext"] * (not encrypted)]
@@ -44,7 +44,10 @@ def remote_client(encrypted: bool) -> Iterator[envserver.Client]:
                 assert process.stderr
                 line = next(line for line in process.stderr if "is serving" in line)
                 key = keys.load(Path(directory)).access_key.reveal() if encrypted else ""
-                with envserver.connect(re.findall(r"tcp://[^;]+", line)[0], key) as client:
+                with (
+                    link(re.findall(r"tcp://[^;]+", line)[0]) as address,
+                    envserver.connect(address, key) as client,
+                ):
                     yield client
             finally:
                 process.terminate()
