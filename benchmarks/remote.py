@@ -8,13 +8,7 @@ Trainer, gateway, worker and both ends' network threads share this machine's cor
 """
 
 import contextlib
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 
 import ale_py
 import gymnasium
@@ -23,34 +17,14 @@ import envserver
 from benchmarks import peers
 from benchmarks.echo import echo
 from benchmarks.harness import Report, chosen_cases
+from benchmarks.serving import remote_client
 from benchmarks.timing import random_actions
 from benchmarks.trainer import random_loop
-from envserver.server import keys
 from envserver.shm.results import Packer, frame_bytes
 
 OURS, ECHO, WIRE_ECHO = "envserver", "echo of its arrays", "echo of its wire bytes"
 PONG = "ALE/Pong-v5"
 CASES = {"cartpole": (peers.CARTPOLE, 8192), "catch": ("Catch-v0", 256)}
-
-
-@contextlib.contextmanager
-def remote_client(encrypted: bool, link=contextlib.nullcontext) -> Iterator[envserver.Client]:
-    """A client of a server of the benchmark's own, over TCP. `link` may stand in between."""
-    with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
-        command = [sys.executable, "-m", "envserver", "serve", "--state-dir", directory]
-        command += ["--listen", "tcp://127.0.0.1:0", *["--plaintext"] * (not encrypted)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                assert process.stderr
-                line = next(line for line in process.stderr if "is serving" in line)
-                key = keys.load(Path(directory)).access_key.reveal() if encrypted else ""
-                with (
-                    link(re.findall(r"tcp://[^;]+", line)[0]) as address,
-                    envserver.connect(address, key) as client,
-                ):
-                    yield client
-            finally:
-                process.terminate()
 
 
 def bytes_per_buffer(pool: envserver.Pool) -> tuple[int, int, int]:

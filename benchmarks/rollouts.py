@@ -31,7 +31,7 @@ from torch import nn
 
 import envserver
 from benchmarks.harness import ROOT, Measure, Report, chosen_cases, timed
-from benchmarks.remote import remote_client
+from benchmarks.serving import remote_client
 
 sys.path.insert(0, str(ROOT / "examples"))
 import ppo

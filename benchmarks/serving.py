@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import envserver
 from benchmarks.child import Child, running_child
 from benchmarks.harness import Measure
 from benchmarks.trainer import random_loop
+from envserver.server import keys
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,26 @@ def running_server(*flags: str) -> Iterator[Server]:
                     raise SystemExit(log.read_text())
                 with envserver.connect(f"ipc://{socket}") as client:
                     yield Server(f"ipc://{socket}", process.pid, client)
+            finally:
+                process.terminate()
+
+
+@contextlib.contextmanager
+def remote_client(encrypted: bool, link=contextlib.nullcontext) -> Iterator[envserver.Client]:
+    """A client of a server of the benchmark's own, over TCP. `link` may stand in between."""
+    with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
+        command = [sys.executable, "-m", "envserver", "serve", "--state-dir", directory]
+        command += ["--listen", "tcp://127.0.0.1:0", *["--plaintext"] * (not encrypted)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stderr
+                line = next(line for line in process.stderr if "is serving" in line)
+                key = keys.load(Path(directory)).access_key.reveal() if encrypted else ""
+                with (
+                    link(re.findall(r"tcp://[^;]+", line)[0]) as address,
+                    envserver.connect(address, key) as client,
+                ):
+                    yield client
             finally:
                 process.terminate()
 
