@@ -1,9 +1,15 @@
 """Contenders -> interleaved rounds -> medians -> ratios beside targets -> a table and JSON.
 
-    report = Report("example")
-    rates = report.compare("CartPole, 256 envs", {"ours": timed(step, 256), "peer": peer})
-    report.at_least("ours / peer", rates["ours"] / rates["peer"], 4)
+    report = Report("example", *cases_named_on_the_command_line)
+    rates = report.compare("CartPole, 256 envs", {"envserver": timed(step, 256), "EnvPool": peer})
+    report.row(target=4)
     report.finish()
+
+`compare` and `record` keep figures in sections. `row` makes a row of the benchmark's table in
+docs/performance.md from the latest section: our best figure, the best peer's, and their ratio.
+Only rows are published, so declare few, and among them each case that a peer wins. `at_least` and
+`under` note any other target. `python -m benchmarks.publish` writes the rows that `finish` saved
+between the page's <!-- example --> and <!-- /example -->.
 
 A contender is a `Measure`: given seconds, it works that long and returns its figure. It must then
 be at rest; one that spins while idle has to be stopped (SIGSTOP) or closed between its turns.
@@ -28,6 +34,7 @@ from rich.table import Column, Table
 from benchmarks.timing import Measure, random_actions, rate, timed
 
 __all__ = [
+    "OURS",
     "ROOT",
     "Measure",
     "Report",
@@ -41,6 +48,7 @@ __all__ = [
     "timed",
 ]
 
+OURS = "envserver"
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmarks"
 
@@ -58,6 +66,18 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Row:
+    """A line of a published table. `ratio` is how many times better ours is than the peer's."""
+
+    case: str
+    ours: Figure
+    peer: str = ""
+    theirs: Figure | None = None
+    ratio: float | None = None
+    headline: str = ""
+
+
+@dataclass(frozen=True)
 class Target:
     """A measured value beside the bound that it should keep."""
 
@@ -72,10 +92,14 @@ class Target:
 class Report:
     """Prints figures as they are measured; `finish` prints the targets and saves everything."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, benchmark: str, *cases: str) -> None:
+        """A run of some cases is saved apart from a whole one, as BENCHMARK-CASE-CASE."""
+        self._name = "-".join([benchmark, *cases])
+        self._command = " ".join([f"python -m benchmarks.{benchmark}", *cases])
         self._hardware = hardware()
         self._sections: dict[str, dict[str, Figure]] = {}
+        self._latest = ""
+        self._rows: list[Row] = []
         self._targets: list[Target] = []
         self._console = Console(markup=False, highlight=False, emoji=False, width=100)
         self._console.print(self._hardware)
@@ -97,11 +121,53 @@ class Report:
         """Keep and print a figure measured some other way; return the samples' median."""
         if section not in self._sections:
             self._console.print(f"\n{section}", style="bold")
-        value = statistics.median(samples)
+        value, self._latest = statistics.median(samples), section
         self._sections.setdefault(section, {})[name] = Figure(value, unit, list(samples))
         spread = f"({short(min(samples))} to {short(max(samples))})" if len(samples) > 1 else ""
         self._console.print(f"  {name:<52} {short(value):>8} {unit}  {spread}".rstrip())
         return value
+
+    def row(
+        self,
+        case: str = "",
+        *,
+        ours: str = OURS,
+        peers: str | tuple[str, ...] = "",
+        target: float | None = None,
+        headline: str = "",
+    ) -> Row:
+        """Publish the latest section as `case`, by default under its own title.
+
+        Each side is the best of the figures whose names start with `ours`, or with `peers`: the
+        highest of a unit that ends in "/s", and else the lowest. By default the peers are all that
+        are not envserver; `peers=()` gives a row with none. A peer is named up to its first comma.
+        The ratio should reach `target`. `headline` puts the row in the README's chart, so labelled.
+        """
+        case, figures = case or self._latest, self._sections[self._latest]
+        mine = [figure for name, figure in figures.items() if name.startswith(ours)]
+        unit = mine[0].unit
+        power = 1 if unit.endswith("/s") else -1
+        best = max((x for x in mine if x.unit == unit), key=lambda x: power * x.value)
+        others = {
+            name: figure
+            for name, figure in figures.items()
+            if figure.unit == unit
+            and name.startswith(peers)
+            and not name.startswith(ours if peers else (ours, OURS))
+        }
+        row = Row(case, best)
+        if others or peers or target:
+            peer = max(others, key=lambda name: power * others[name].value)
+            ratio = (best.value / others[peer].value) ** power
+            row = Row(case, best, peer.partition(",")[0], others[peer], ratio, headline)
+            if target:
+                self.at_least(f"{case} / {row.peer}", ratio, target)
+        self._rows.append(row)
+        return row
+
+    def samples(self, name: str) -> list[float]:
+        """Those behind one of the latest section's figures."""
+        return self._sections[self._latest][name].samples
 
     def at_least(self, claim: str, value: float, target: float, unit: str = "x") -> None:
         """Note a value that should reach `target`."""
@@ -121,7 +187,9 @@ class Report:
         if self._targets:
             self._console.print("", table)
         results = {
+            "command": self._command,
             "hardware": self._hardware,
+            "rows": [asdict(row) for row in self._rows],
             "sections": {
                 section: {name: asdict(figure) for name, figure in figures.items()}
                 for section, figures in self._sections.items()
