@@ -7,12 +7,13 @@ import gymnasium
 import envserver
 from benchmarks.child import answer_requests
 from benchmarks.timing import random_actions
-from envserver.cli._bench_loop import PoolLoop
+from envserver.cli._bench_loop import PoolLoop, random_policy
 
 
 def random_loop(pool: envserver.Pool) -> PoolLoop:
-    """Drive a pool of discrete actions from the same source as every peer."""
-    assert isinstance(pool.action_space, gymnasium.spaces.Discrete)
+    """Drive a pool at random. Discrete actions come from the same source as every peer's."""
+    if not isinstance(pool.action_space, gymnasium.spaces.Discrete):
+        return PoolLoop(pool, random_policy(pool))
     choices = int(pool.action_space.n)
     actions = [random_actions(choices, rows.stop - rows.start) for rows in pool.buffer_slices]
     return PoolLoop(pool, lambda batch: next(actions[batch.buffer]))
