@@ -53,7 +53,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmarks"
 
 _REST_WINDOW_S = 0.01
-_REST_PATIENCE_S = 5.0
+_REST_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ def cpu_seconds(pid: int) -> float:
 
 def _await_rest() -> None:
     """Wait until this process and its descendants are idle: a busy one slows the next turn."""
-    deadline = time.monotonic() + _REST_PATIENCE_S
+    deadline = time.monotonic() + _REST_TIMEOUT_S
     pids = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
     while True:
         before = _cpu_seconds_by_pid(pids)

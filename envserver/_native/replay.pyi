@@ -38,7 +38,7 @@ class Store:
         layout: StoreLayout,
         parameters: Parameters,
         seed: int,
-        patience_ns: int,
+        timeout_ns: int,
         /,
     ) -> None: ...
     @property

@@ -169,9 +169,9 @@ class _CopierUploads(_Uploads):
         """The transport watches the workers. The copier's time runs while it has all to do."""
         timeout = None
 
-        def watched(patience_ns: int) -> Any:
+        def watched(timeout_ns: int) -> Any:
             nonlocal timeout
-            if result := done(patience_ns):
+            if result := done(timeout_ns):
                 return result
             if not self.copier.alive:
                 raise WorkerCrashed(f"{self.copier} {self.copier.describe_death()}\n{_REVIVE}")

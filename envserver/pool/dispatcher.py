@@ -63,10 +63,10 @@ class Dispatcher:
 
     def wait(self, which: Which) -> None:
         """Until these buffers are finished."""
-        self.wait_for(lambda patience_ns: self.queue.wait(which, patience_ns), which)
+        self.wait_for(lambda timeout_ns: self.queue.wait(which, timeout_ns), which)
 
     def wait_for(self, done: Callable[[int], _Result], which: Which = None) -> _Result:
-        """Until `done`, given a patience, returns something true. `which` is all that it needs."""
+        """Until `done`, given a timeout, returns something true. `which` is all that it needs."""
         return self.guarded(self.transport.wait, self.watch(done), which)  # type: ignore[no-any-return]
 
     def call(self, call: calls.Call, rows: Rows | None = None) -> Reply:

@@ -79,7 +79,7 @@ class Pool:
         self._finishers = finishers.for_pool(dispatcher, trusted)
         self._copy = copy or stager is not None
         self._flush = None if transport.direct else dispatcher.flush
-        self._patience_ns = SLICE_NS if transport.direct else 0
+        self._timeout_ns = SLICE_NS if transport.direct else 0
         self._extras, self._expects_extras = extras, extras is not None
         self._unrecorded_blocks = 0
         self._recording: bool | None = True  # As the workers were last told, if that is known.
@@ -123,7 +123,7 @@ class Pool:
             self._flush(True)
         mark = queue.taken
         try:
-            batch = None if stager else queue.receive(None, self._copy, self._patience_ns)
+            batch = None if stager else queue.receive(None, self._copy, self._timeout_ns)
             batch = batch or self._await(None, stream)
             for finish in self._finishers:
                 finish(batch)
@@ -163,9 +163,7 @@ class Pool:
         try:
             batch = None
             if buffer is None and not self._stager:
-                batch = queue.receive(
-                    queue.choose(self._patience_ns), self._copy, self._patience_ns
-                )
+                batch = queue.receive(queue.choose(self._timeout_ns), self._copy, self._timeout_ns)
             batch = batch or self._await(self._choose(buffer), stream)
             for finish in self._finishers:
                 finish(batch)
@@ -419,14 +417,14 @@ class Pool:
             subject = "no buffer is" if buffer is None else f"buffer {buffer} is not"
             raise CallOrderError(f"{subject} in flight; send() or async_reset() before recv()")
         if self.batch_size:
-            return self._dispatcher.wait_for(lambda patience_ns: queue.choose(patience_ns) + 1) - 1
+            return self._dispatcher.wait_for(lambda timeout_ns: queue.choose(timeout_ns) + 1) - 1
         return queue.oldest() if buffer is None else buffer
 
     def _await(self, buffer: int | None, stream: Any) -> Batch:
         queue, stager, arrays = self._queue, self._stager, None
         if stager:
             arrays = stager.collect(queue.buffers_of(buffer), stream, self._dispatcher.wait)
-        elif not queue.wait(buffer, self._patience_ns):
+        elif not queue.wait(buffer, self._timeout_ns):
             self._dispatcher.wait(buffer)
         if not (batch := queue.receive(buffer, self._copy, 0)):
             raise CallOrderError("another thread took this batch; use a pool from one at a time")

@@ -148,7 +148,7 @@ class EnvSpec(Struct, frozen=True, kw_only=True):
     has_attributes: bool = False  # It has attributes, methods and reset options, as in Gymnasium.
     keeps_score: bool = False  # Statistics are of whole games, which may span episodes.
     info: tuple[InfoField, ...] = ()
-    notes_bytes: int = 0  # Room per env and step for its info.
+    packed_infos_bytes: int = 0  # Room per env and step for its info.
     row_multiple: int = 1  # Consecutive rows that are one env's agents, and stay together.
     has_agents: bool = False  # Its rows are agents, each of which may be out of play.
     partial_resets: Literal["any", "unseeded", "none"] = "any"  # Of some envs and not others.

@@ -205,5 +205,5 @@ def open_store(
     descriptor: int, layout: StoreLayout, contents: Contents, lock_seconds: float = LOCK_SECONDS
 ) -> Store:
     """The descriptor stays the caller's. A `lock_seconds` of 0 waits for the lock for ever."""
-    patience_ns = int(lock_seconds * 1e9)
-    return Store(descriptor, layout, contents.parameters, contents.entropy, patience_ns)
+    timeout_ns = int(lock_seconds * 1e9)
+    return Store(descriptor, layout, contents.parameters, contents.entropy, timeout_ns)

@@ -95,8 +95,8 @@ def declare(plan: Plan) -> Iterator[Column]:
 
     yield Column("last.returns", "statistic", "float64", per_seat)
     yield Column("last.lengths", "statistic", "int64")
-    if spec.notes_bytes:
-        yield Column("notes", "packed", "uint8", (spec.notes_bytes,))
+    if spec.packed_infos_bytes:
+        yield Column("packed_infos", "packed", "uint8", (spec.packed_infos_bytes,))
 
 
 def _result(name: str, dtype: str, shape: tuple[int, ...] = (), on_device: bool = True) -> Column:

@@ -1,7 +1,7 @@
 """One buffer's results in a segment -> one frame -> one slot's rows of another segment.
 
 A frame is each result column's rows, then the used rows of each column of the ended table, then
-the notes: end to end, in the layout's order. Rewards and flags are often the same for every env,
+the infos: end to end, in the layout's order. Rewards and flags are often the same for every env,
 and such a column travels as one row. Frame stacks travel as stacks.py says. A frame that has pixels
 is compressed, where that pays.
 """
@@ -23,7 +23,7 @@ _LONG_COPY_BYTES = 1 << 22
 _LEAST_PIXELS = 1024  # Bytes in one env's uint8 array, for it to be taken as a picture.
 _MOST_COMPRESSED = 1 << 30  # LZ4's blocks are under 2 GiB.
 _RETRY_FRAMES = 32  # After one that did not shrink by a quarter, so many travel as they are.
-_LENGTH_BYTES = 4  # Before a run's notes.
+_LENGTH_BYTES = 4  # Before a run's infos.
 
 
 def _columns(layout: Layout) -> tuple[list[Column], list[Column]]:
@@ -36,7 +36,7 @@ def _stacks(layout: Layout, first_column: memoryview, envs: int) -> NDArray[Any]
 
 
 def frame_bytes(layout: Layout, envs: int, ended: int) -> int:
-    """The size of a frame for so many envs and ended episodes, at its longest, without notes."""
+    """The size of a frame for so many envs and ended episodes, at its longest, without infos."""
     per_env, per_ending = (sum(column.row_bytes for column in each) for each in _columns(layout))
     return envs * per_env + ended * per_ending
 
@@ -50,7 +50,7 @@ class Packer:
     def __init__(self, memory: mmap.mmap, layout: Layout, buffer: int, network: bool) -> None:
         raw, rows = memoryview(memory), layout.buffer_slices[buffer]
         results, endings = _columns(layout)
-        runs, notes = layout.runs[buffer], layout.columns.get("notes")
+        runs, infos = layout.runs[buffer], layout.columns.get("packed_infos")
         self._whole = [raw[each.span(rows.start, rows.stop - rows.start)] for each in results]
         self._stacks = _stacks(layout, self._whole[0], rows.stop - rows.start)
         self._network = network
@@ -71,11 +71,11 @@ class Packer:
             for column in endings
             for slot, run in enumerate(runs)
         ]
-        self._notes = [raw[notes.span(run.row, run.count)] for run in runs if notes]
+        self._infos = [raw[infos.span(run.row, run.count)] for run in runs if infos]
 
     def pack(self, ended: list[int]) -> tuple[wire.Contents, Any]:
         """`ended` is each worker's count of ended episodes. The frame is a copy."""
-        pieces, uniform, noted = self._whole.copy(), 0, 0
+        pieces, uniform, info_bytes = self._whole.copy(), 0, 0
         for place, rows, later_rows, first_row in self._narrow:
             if rows.tobytes().startswith(later_rows):
                 pieces[place] = first_row
@@ -85,16 +85,16 @@ class Packer:
             self._stacks_sent = self._stacks.copy() if self._network else None
         if total := sum(ended):
             pieces += [rows[: ended[slot] * size] for slot, rows, size in self._endings]
-        for area in self._notes:
+        for area in self._infos:
             pieces.append(area[_LENGTH_BYTES:][: int.from_bytes(area[:_LENGTH_BYTES], "little")])
-            noted += len(pieces[-1])
+            info_bytes += len(pieces[-1])
         # NumPy lets other threads run meanwhile.
         frame: Any = (
             np.concatenate([*map(np.asarray, pieces)]) if self._is_long else b"".join(pieces)
         )
         if self._compresses and (shorter := self._compress(frame)):
-            return (total, noted, uniform, len(frame)), shorter
-        return (total, noted, uniform, 0), frame
+            return (total, info_bytes, uniform, len(frame)), shorter
+        return (total, info_bytes, uniform, 0), frame
 
     def start_over(self) -> None:
         """The frames so far may not have been read."""
@@ -124,8 +124,8 @@ class Unpacker:
         if self._stacks is not None:
             del self._whole[0]
         self._ending_bytes = frame_bytes(layout, 0, 1)
-        notes = layout.columns.get("notes")
-        self._notes = raw[notes.span(run.row, run.count) if notes else slice(0)]
+        infos = layout.columns.get("packed_infos")
+        self._infos = raw[infos.span(run.row, run.count) if infos else slice(0)]
         self._ended_rows = np.frombuffer(
             raw[layout.columns["ended.rows"].span(run.row, run.count)], np.int32
         )
@@ -133,7 +133,7 @@ class Unpacker:
 
     def unpack(self, contents: wire.Contents, frame: Any) -> None:
         """Doing it again changes nothing. A frame that does not fit raises ValueError."""
-        (ended, noted, uniform, whole), given, at = contents, frame, 0
+        (ended, info_bytes, uniform, whole), given, at = contents, frame, 0
         frame = memoryview(_decompress(frame, whole) if whole else frame)
         if self._stacks is not None:
             if not self._decoded or self._decoded[0] is not given:  # It reads the rows' old values.
@@ -146,7 +146,7 @@ class Unpacker:
             else:
                 rows[:] = frame[at : (at := at + len(rows))]
             uniform >>= 1
-        if len(frame) != at + ended * self._ending_bytes + noted or ended > self._count:
+        if len(frame) != at + ended * self._ending_bytes + info_bytes or ended > self._count:
             raise ValueError("the frame is not as long as its header says")
         if ended:
             for rows, row_bytes in self._endings:
@@ -155,9 +155,9 @@ class Unpacker:
                 at += size
             if self._shift:
                 self._ended_rows[:ended] += self._shift
-        if self._notes:
-            self._notes[_LENGTH_BYTES : _LENGTH_BYTES + noted] = frame[at:]
-            self._notes[:_LENGTH_BYTES] = noted.to_bytes(_LENGTH_BYTES, "little")
+        if self._infos:
+            self._infos[_LENGTH_BYTES : _LENGTH_BYTES + info_bytes] = frame[at:]
+            self._infos[:_LENGTH_BYTES] = info_bytes.to_bytes(_LENGTH_BYTES, "little")
 
 
 def _decompress(frame: Any, size: int) -> bytes:

@@ -51,16 +51,16 @@ class PoolHandler:
         if refusal := self._queue.send(request.buffers, array):
             self._dispatcher.resend(request.buffers, array, refusal)
 
-    def try_finish(self, request: Command | wire.Collect, patience_ns: int) -> Outcome | None:
+    def try_finish(self, request: Command | wire.Collect, timeout_ns: int) -> Outcome | None:
         """The results for a command that was rung, if they come in time."""
-        ready = self._queue.first_ready(request.count, patience_ns)
+        ready = self._queue.first_ready(request.count, timeout_ns)
         return self._take(ready) if ready else None
 
-    def poll(self, request: Command | wire.Collect, patience_ns: int) -> Outcome | None:
+    def poll(self, request: Command | wire.Collect, timeout_ns: int) -> Outcome | None:
         """As `try_finish`, but it also raises if a worker is dead or stuck."""
         self._dispatcher.require_alive()
         self._dispatcher.guarded(self.transport.check, self._queue.late(None))
-        return self.try_finish(request, patience_ns)
+        return self.try_finish(request, timeout_ns)
 
     def start_call(self, call: calls.Call, frames: Sequence[Any]) -> Callable[[], Outcome]:
         """Returns what awaits it, which may be called again after Ctrl-C."""

@@ -34,13 +34,13 @@ class LocalBackend:
 
     def await_server(self, watch: Callable[[], None] = lambda: None) -> None:
         """Give a server that is just starting the length of the timeout."""
-        patience = Timeout(self.timeout)
+        timeout = Timeout(self.timeout)
         while True:
             try:
                 return Connection(self.path, self.timeout).close()
             except NobodyListening:
                 watch()
-                if patience.is_spent():
+                if timeout.is_spent():
                     raise
             time.sleep(_RETRY_SECONDS)
 

@@ -139,8 +139,8 @@ public:
             at += size(buffer);
         }
         nb::object batch = results.make({handle, env_ids(buffers, count), ended(buffers)}, arrays);
-        if (segment.rows.notes)
-            batch.attr("info") = notes(buffers);
+        if (segment.rows.packed_infos)
+            batch.attr("info") = packed_infos(buffers);
         return batch;
     }
 
@@ -206,12 +206,12 @@ private:
         return endings.make({ids, rows}, arrays);
     }
 
-    nb::bytes notes(const Buffers &buffers) const {
+    nb::bytes packed_infos(const Buffers &buffers) const {
         std::string all;
         for (int buffer : buffers)
             for (auto &run : segment.runs[size_t(buffer)]) {
-                const size_t row_bytes = segment.rows.notes_bytes;
-                const uint8_t *area = segment.rows.notes + size_t(run.row) * row_bytes;
+                const size_t row_bytes = segment.rows.packed_infos_bytes;
+                const uint8_t *area = segment.rows.packed_infos + size_t(run.row) * row_bytes;
                 uint32_t size;
                 std::memcpy(&size, area, sizeof size);
                 all.append(reinterpret_cast<const char *>(area) + sizeof size,

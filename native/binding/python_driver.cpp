@@ -161,7 +161,7 @@ private:
 
     void end(es_run *run) {
         uint32_t size;
-        size_t room = std::min<size_t>(size_t(run->count) * rows->notes_bytes, UINT32_MAX);
+        size_t room = std::min<size_t>(size_t(run->count) * rows->packed_infos_bytes, UINT32_MAX);
         if (!room)
             return;
         nb::bytes more;
@@ -178,7 +178,7 @@ private:
             record = {pointer.c_str(), pointer.size()};
         }
         size = uint32_t(record.size());
-        uint8_t *area = rows->notes + size_t(run->row) * rows->notes_bytes;
+        uint8_t *area = rows->packed_infos + size_t(run->row) * rows->packed_infos_bytes;
         std::memcpy(area, &size, sizeof size);
         std::memcpy(area + sizeof size, record.data(), size);
     }

@@ -32,11 +32,11 @@ bool dtype_of(PyArrayObject *array, es_dtype *dtype) {
     return false;
 }
 
-bool await_bell(uint32_t *bell, uint32_t count, int64_t patience_ns) {
-    if (bool reached = es_bell_reached(bell, count); reached || patience_ns <= 0)
+bool await_bell(uint32_t *bell, uint32_t count, int64_t timeout_ns) {
+    if (bool reached = es_bell_reached(bell, count); reached || timeout_ns <= 0)
         return reached;
     nb::gil_scoped_release unlocked;
-    return es_bell_wait(bell, count, patience_ns, &waiter);
+    return es_bell_wait(bell, count, timeout_ns, &waiter);
 }
 
 class CommandQueue {
@@ -125,25 +125,25 @@ public:
 
     // ---- Waits. Each is false, or empty, if the workers took too long. ----
 
-    bool wait(nb::handle which, int64_t patience_ns) {
+    bool wait(nb::handle which, int64_t timeout_ns) {
         Buffers listed;
         for (int buffer : Buffers(resolve(which, listed)))
-            if (!wait_for(buffer, patience_ns))
+            if (!wait_for(buffer, timeout_ns))
                 return false;
         return true;
     }
 
-    bool wait_for_answers(int64_t patience_ns) {
+    bool wait_for_answers(int64_t timeout_ns) {
         for (size_t slot = 0; slot < slots.size(); slot++)
-            if (!await_bell(&control.slots[slot].answered, slots[slot].calls, patience_ns))
+            if (!await_bell(&control.slots[slot].answered, slots[slot].calls, timeout_ns))
                 return false;
         return true;
     }
 
     // The first `count` buffers in flight to be finished, or all if there are fewer. Those that
     // were sent longest ago go first, so that none starves.
-    Buffers first_ready(size_t count, int64_t patience_ns) {
-        for (const int64_t deadline = es_now_ns() + patience_ns;;) {
+    Buffers first_ready(size_t count, int64_t timeout_ns) {
+        for (const int64_t deadline = es_now_ns() + timeout_ns;;) {
             const uint32_t heard = es_bell_count(&control.news->bell);
             Buffers ready;
             int busy = -1;
@@ -172,10 +172,10 @@ public:
     }
 
     // The handle of the batch that comes next, or -1.
-    int choose(int64_t patience_ns) {
+    int choose(int64_t timeout_ns) {
         if (!per_batch)
             return oldest();
-        Buffers chosen = first_ready(per_batch, patience_ns);
+        Buffers chosen = first_ready(per_batch, timeout_ns);
         for (int buffer : chosen)
             state(buffer).handled.clear();
         return chosen.empty() ? -1 : (state(chosen[0]).handled = chosen)[0];
@@ -217,7 +217,7 @@ public:
     // ---- Results. ----
 
     // The Batch, or None if it is not in flight or its workers took too long.
-    nb::object receive(nb::handle which, bool copy, int64_t patience_ns) {
+    nb::object receive(nb::handle which, bool copy, int64_t timeout_ns) {
         Buffers listed;
         const Buffers *buffers = &resolve(which, listed);
         if (per_batch) // Another thread could change a handle's meaning during the wait.
@@ -231,7 +231,7 @@ public:
         const uint64_t turn = first.turn;
         nb::object batch =
             batches->make(which.is_none() ? nb::none() : nb::cast(buffers->front()), *buffers, copy,
-                          [&](int buffer) { return wait_for(buffer, patience_ns); });
+                          [&](int buffer) { return wait_for(buffer, timeout_ns); });
         if (batch.is_none() || !first.in_flight || first.turn != turn) // Another thread took it.
             return nb::none();
         take(*buffers);
@@ -313,7 +313,7 @@ public:
     // ---- For a copier. ----
 
     // Each buffer that the workers have finished since it was last listed, and its count.
-    std::vector<std::pair<int, uint32_t>> newly_finished(int64_t patience_ns) {
+    std::vector<std::pair<int, uint32_t>> newly_finished(int64_t timeout_ns) {
         std::vector<std::pair<int, uint32_t>> found;
         for (;;) {
             const uint32_t heard = es_bell_count(&control.news->bell);
@@ -325,7 +325,7 @@ public:
                 if (is_new)
                     found.emplace_back(buffer, state(buffer).commands = count);
             }
-            if (!found.empty() || !await_bell(&control.news->bell, heard + 1, patience_ns))
+            if (!found.empty() || !await_bell(&control.news->bell, heard + 1, timeout_ns))
                 return found;
         }
     }
@@ -382,12 +382,12 @@ private:
         return listed;
     }
 
-    bool wait_for(int buffer, int64_t patience_ns) {
+    bool wait_for(int buffer, int64_t timeout_ns) {
         const uint32_t count = state(buffer).commands;
         if (awaits_copier)
-            return await_bell(&control.staged[buffer].completed, count, patience_ns);
+            return await_bell(&control.staged[buffer].completed, count, timeout_ns);
         for (auto &run : runs(buffer))
-            if (!await_bell(&run.progress->completed, count, patience_ns))
+            if (!await_bell(&run.progress->completed, count, timeout_ns))
                 return false;
         return true;
     }

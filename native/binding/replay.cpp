@@ -140,7 +140,7 @@ std::vector<es_output> outputs_of(nb::handle layout, const Bytes &sample) {
 class Store {
 public:
     Store(int descriptor, nb::handle layout, nb::handle parameters, uint64_t seed,
-          int64_t patience_ns)
+          int64_t timeout_ns)
         : store(store_of(layout)), frame_bytes(get<std::vector<size_t>>(layout, "frame_bytes")) {
         auto number = [&](const char *name) {
             return parameters.attr(name).is_none() ? HUGE_VAL : get<double>(parameters, name);
@@ -152,7 +152,7 @@ public:
         store.max_error = number("max_error");
         store.seed = seed;
         store.width = es_pick_width();
-        store.patience_ns = patience_ns;
+        store.timeout_ns = timeout_ns;
         store.format.next_at = get<size_t>(layout, "next_at");
         store.format.flags_at = store.format.next_at - 1;
         store.format.frames = int32_t(frame_bytes.size());

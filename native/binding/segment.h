@@ -77,7 +77,7 @@ public:
                                                     : ES_DISABLED;
         rows.agents = attribute<int32_t>(plan.attr("spec"), "row_multiple");
         rows.seats = attribute<int32_t>(plan.attr("spec"), "seats");
-        rows.notes_bytes = attribute<size_t>(plan.attr("spec"), "notes_bytes");
+        rows.packed_infos_bytes = attribute<size_t>(plan.attr("spec"), "packed_infos_bytes");
         rows.action_dtype = dtype_named(attribute<std::string>(column("action"), "dtype"));
         rows.action_size = attribute<int32_t>(layout, "action_size");
         rows.action_low = low.empty() ? nullptr : low.data();

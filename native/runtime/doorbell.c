@@ -97,8 +97,8 @@ bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter 
                                          __ATOMIC_RELAXED))
             continue;
         ES_RACE_WINDOW();
-        struct timespec patience = {left / 1000000000, left % 1000000000};
-        if (syscall(SYS_futex, bell, FUTEX_WAIT, word | SLEEPER, &patience, NULL, 0) &&
+        struct timespec timeout = {left / 1000000000, left % 1000000000};
+        if (syscall(SYS_futex, bell, FUTEX_WAIT, word | SLEEPER, &timeout, NULL, 0) &&
             errno == EINTR)
             return es_bell_reached(bell, count);
     }

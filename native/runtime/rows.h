@@ -26,7 +26,7 @@ typedef enum es_reset_flag { ES_KEEP, ES_CARRY_ON, ES_RESEED } es_reset_flag;
     X(uint64_t, mask_bits, "mask_bits")                                                            \
     X(uint8_t, mask, "mask")                                                                       \
     X(uint8_t, stepped, "stepped")                                                                 \
-    X(uint8_t, notes, "notes")                                                                     \
+    X(uint8_t, packed_infos, "packed_infos")                                                       \
     X(double, last_returns, "last.returns")                                                        \
     X(int64_t, last_lengths, "last.lengths")                                                       \
     X(int32_t, ended_rows, "ended.rows")                                                           \
@@ -53,7 +53,7 @@ typedef struct es_rows {
     const int32_t *action_low, *action_high; /* Per component, inclusive; NULL unless discrete. */
     int32_t mask_size, mask_words;           /* Zero with masks off. */
     bool packed_actions;                     /* An action is any row of bytes. */
-    size_t notes_bytes;
+    size_t packed_infos_bytes;
 
     /* A pointer is NULL where the pool has no such column. */
 #define ES_MEMBER(type, member, name) type *member;

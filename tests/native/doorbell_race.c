@@ -17,13 +17,13 @@ static void dawdle(void) {
 #include "control.h"
 
 #define FOLLOWERS 2
-#define PATIENCE_NS INT64_C(5000000000)
+#define TIMEOUT_NS INT64_C(5000000000)
 #define FIRST_TICKET (UINT32_MAX - 100) /* So that the tickets wrap. */
 
 static void await_ticket(uint32_t *bell, uint32_t ticket) {
     es_waiter waiter = {.sleep_only_until = rand() % 4 ? INT64_MAX : 0};
     int64_t start = es_now_ns();
-    if (!es_bell_wait(bell, ticket, PATIENCE_NS, &waiter) || es_now_ns() - start >= PATIENCE_NS) {
+    if (!es_bell_wait(bell, ticket, TIMEOUT_NS, &waiter) || es_now_ns() - start >= TIMEOUT_NS) {
         puts("lost a wake-up");
         exit(1);
     }

@@ -10,7 +10,7 @@ import psutil
 
 _SHM = "/dev/shm/"
 _STEADY_SECONDS = 0.5
-_PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 # Python's and malloc's arenas fill unevenly.
 _SLACK_BYTES = 4 << 20
 _SLACK_SHARE = 0.1
@@ -49,7 +49,7 @@ class Census:
 
 def steady_census(root):
     """Of a psutil process and its descendants, once the counts have stopped changing."""
-    deadline, census = time.monotonic() + _PATIENCE_SECONDS, _take(root)
+    deadline, census = time.monotonic() + _TIMEOUT_SECONDS, _take(root)
     while True:
         time.sleep(_STEADY_SECONDS)
         before, census = census, _take(root)

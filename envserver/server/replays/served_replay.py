@@ -29,7 +29,7 @@ _log = logging.getLogger("envserver")
 
 _PROCESS_BYTES = 24 << 20
 _MAX_FAILED_STARTS = 5
-_LEAST_PATIENCE_SECONDS = 60.0
+_LEAST_TIMEOUT_SECONDS = 60.0
 _SLOWEST_DISK = 2e6  # Bytes a second.
 _ACCOUNT_SECONDS = 1.0
 
@@ -267,8 +267,8 @@ class ServedReplay:
 
     # ---- Its process. ----
 
-    def _patience(self) -> float:
-        return _LEAST_PATIENCE_SECONDS + self._bytes_for(self.contents) / _SLOWEST_DISK
+    def _timeout(self) -> float:
+        return _LEAST_TIMEOUT_SECONDS + self._bytes_for(self.contents) / _SLOWEST_DISK
 
     async def _brief(self) -> None:
         try:
@@ -298,7 +298,7 @@ class ServedReplay:
             hold = m.Hold(self.name, contents, path, self._restoring, self._renumber, *terms)
             asking = process.ask(hold, [self.segment.fileno()] if self.segment else [])
             try:
-                m.expect(await asyncio.wait_for(asking, self._patience()), m.Done)
+                m.expect(await asyncio.wait_for(asking, self._timeout()), m.Done)
             except (WorkerCrashed, TimeoutError):
                 process.kill()
                 await asyncio.wait([process.death])
@@ -337,7 +337,7 @@ class ServedReplay:
         for _ in range(_MAX_FAILED_STARTS):
             process = await self.ready()
             with contextlib.suppress(WorkerCrashed):
-                m.expect(await asyncio.wait_for(process.ask(m.Finish()), self._patience()), m.Done)
+                m.expect(await asyncio.wait_for(process.ask(m.Finish()), self._timeout()), m.Done)
                 return _log.info("%s saved", self)
         raise WorkerCrashed(f"its process {process.death.result()}")
 

@@ -290,8 +290,8 @@ ES_INLINE void decide(es_recording *recording, const es_rows *rows, const es_gro
                       uint64_t lanes, const es_turn *turn, int32_t seats, int32_t frames) {
     const size_t flags_at = recording->store->format.flags_at;
     const size_t extras_bytes = recording->extras.bytes;
-    const es_group_notes *notes = &recording->groups[group->number];
-    const uint64_t went_on = notes->clock == group->clock ? notes->went_on : 0;
+    const es_recorded_group *recorded = &recording->groups[group->number];
+    const uint64_t went_on = recorded->clock == group->clock ? recorded->went_on : 0;
     ES_EACH_LANE (lane, lanes) {
         const place at = place_of(recording, rows, group, lane, seats, frames);
         const bool starts = group->started[lane] == group->clock || went_on >> lane & 1;
@@ -387,7 +387,7 @@ bool es_recording_allocate(es_recording *self, const int64_t *counts, int32_t ru
     }
     const size_t queues = envs * (size_t)self->seats, n = (size_t)self->n_step;
     self->staged_limit = (int64_t)(STAGED_BYTES / step_bytes + 1);
-    self->groups = calloc(envs / ES_BLOCK + (size_t)runs + 1, sizeof(es_group_notes));
+    self->groups = calloc(envs / ES_BLOCK + (size_t)runs + 1, sizeof(es_recorded_group));
     self->powers = calloc(n + 1, sizeof(double));
     self->queues = calloc(queues + 1, sizeof(es_queue));
     self->decisions = calloc(queues * n + 1, format->next_at);

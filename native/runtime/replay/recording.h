@@ -23,11 +23,11 @@ typedef struct es_queue {
     bool is_captured; /* The frames that its env shows now are the queue's latest. */
 } es_queue;
 
-typedef struct es_group_notes {
+typedef struct es_recorded_group {
     size_t first_env;
     uint64_t went_on; /* Lanes whose episode ended at `clock` with no reset, as at a lost life. */
     int64_t clock;
-} es_group_notes;
+} es_recorded_group;
 
 /* Zero it and fill the fields down to `leaves`; then allocate. */
 typedef struct es_recording {
@@ -40,7 +40,7 @@ typedef struct es_recording {
     es_column leaves[ES_MAX_LEAVES]; /* In the pool's order. */
 
     es_recorder recorder;
-    es_group_notes *groups;
+    es_recorded_group *groups;
     double *powers; /* Of gamma. */
     es_queue *queues;
     uint8_t *decisions;

@@ -129,7 +129,7 @@ static bool acquire(es_store *store) {
     pthread_mutex_t *mutex = &store->header->lock;
     int result = pthread_mutex_trylock(mutex);
     for (int64_t waited = 0; result == EBUSY || result == ETIMEDOUT; waited += slice_ns) {
-        if (store->patience_ns && waited >= store->patience_ns)
+        if (store->timeout_ns && waited >= store->timeout_ns)
             return false;
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);

@@ -54,7 +54,7 @@ typedef struct es_store {
     int64_t capacity;
     double alpha, beta, beta_increment, epsilon, max_error;
     uint64_t seed;
-    int64_t patience_ns; /* For the lock; zero waits for ever. */
+    int64_t timeout_ns; /* For the lock; zero waits for ever. */
     es_width width;
     es_row_format format;
     es_frames frames;

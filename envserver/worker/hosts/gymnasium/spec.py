@@ -38,7 +38,7 @@ def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | 
     return replace(
         spec,
         has_mask=offered and (asked or not adapter),
-        notes_bytes=_INFO_BYTES + offered * mask_room(spec) + object_bytes,
+        packed_infos_bytes=_INFO_BYTES + offered * mask_room(spec) + object_bytes,
         traits=Traits(adapter == "gymnasium", _describe(env, offered, source.trusted)),
     )
 

@@ -36,7 +36,7 @@ def complete_spec(spec: EnvSpec, agents: Agents) -> EnvSpec:
         has_agents=not takes_turns,
         exact_rewards=not takes_turns,
         has_mask=spec.has_mask or is_masked,
-        notes_bytes=spec.notes_bytes + is_masked * mask_room(spec),
+        packed_infos_bytes=spec.packed_infos_bytes + is_masked * mask_room(spec),
         states="none",
         why_no_states="PettingZoo gives no way to save an env's state",
         traits=replace(spec.traits, interface="turns" if takes_turns else "parallel"),
