@@ -1,19 +1,13 @@
 // Finished buffers of a segment -> a Batch. The table of columns says which field each one fills.
 #pragma once
 
+#include "arrays.h"
 #include "segment.h"
-
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
 
 #include <algorithm>
 #include <cstring>
 
 using Buffers = std::vector<int>; // Ascending.
-
-inline PyArrayObject *as_array(nb::handle object) {
-    return reinterpret_cast<PyArrayObject *>(object.ptr());
-}
 
 // One column, ready to be cut into arrays.
 struct Column {
@@ -27,8 +21,7 @@ struct Column {
         npy_intp dims[NPY_MAXDIMS];
         dims[0] = rows;
         std::copy(shape.begin(), shape.end(), dims + 1);
-        return owned(PyArray_NewFromDescr(&PyArray_Type,
-                                          reinterpret_cast<PyArray_Descr *>(dtype.inc_ref().ptr()),
+        return owned(PyArray_NewFromDescr(&PyArray_Type, as_dtype(dtype.inc_ref()),
                                           int(shape.size()) + 1, dims, nullptr, data, 0, nullptr));
     }
 

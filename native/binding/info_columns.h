@@ -1,19 +1,14 @@
 // One run's infos -> columns of like values, so that the trainer's work is per key and not per env.
-// Include it after NumPy's headers. envserver/protocol/info_records.py describes the result.
+// envserver/protocol/info_records.py describes the result.
 #pragma once
+
+#include "arrays.h"
+#include "segment.h"
 
 #include <endian.h>
 
 #include <algorithm>
 #include <cstring>
-
-inline PyArrayObject *as_array(nb::handle object) {
-    return reinterpret_cast<PyArrayObject *>(object.ptr());
-}
-
-inline PyArray_Descr *as_dtype(nb::handle object) {
-    return reinterpret_cast<PyArray_Descr *>(object.ptr());
-}
 
 // Values are copied as they come, since an env may hand out the same dict or array every time.
 class InfoColumns {

@@ -1,10 +1,9 @@
 // An es_driver over Gymnasium envs. What every step needs is here; the rest is left to a
 // PythonEnvs, in envserver/worker/hosts/gymnasium/envs.py. One that is a WholeRuns, for other kinds
 // of Python env, does its own stepping.
+#include "arrays.h"
 #include "segment.h"
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
 #include <cmath>

@@ -2,8 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#include "arrays.h"
 
 #include <optional>
 #include <stdexcept>
@@ -22,7 +21,7 @@ constexpr int64_t LONG_DRAW = 1 << 18; // Choices. Past this, other threads may 
 
 // The data of a C-ordered array of that type and shape, or null.
 template <typename T> T *table(nb::handle object, int type, int64_t rows, int64_t columns) {
-    auto *array = reinterpret_cast<PyArrayObject *>(object.ptr());
+    auto *array = as_array(object);
     bool fits = PyArray_Check(array) && PyArray_EquivTypenums(PyArray_TYPE(array), type) &&
                 PyArray_ISCARRAY_RO(array) && PyArray_SIZE(array) == rows * columns;
     return fits ? static_cast<T *>(PyArray_DATA(array)) : nullptr;

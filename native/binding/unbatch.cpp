@@ -3,21 +3,15 @@
 // Making and freeing those objects takes longer than stepping a fast env. So, as CPython's zip does
 // with its tuples, an object that nobody else refers to any more is filled in and handed out again.
 // A loop still holds the last step's results while it takes the next, so two steps' are kept.
+#include "arrays.h"
 #include "segment.h"
 
 #include <nanobind/stl/tuple.h>
-
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
 
 #include <algorithm>
 #include <cstring>
 
 namespace {
-
-PyArrayObject *as_array(nb::handle object) {
-    return reinterpret_cast<PyArrayObject *>(object.ptr());
-}
 
 nb::object vector_of(nb::handle values, int type, npy_intp count) {
     nb::object array = owned(PyArray_FROMANY(values.ptr(), type, 1, 1, NPY_ARRAY_IN_ARRAY));
@@ -66,7 +60,7 @@ public:
 private:
     nb::object blank(npy_intp count) {
         nb::object &kept = recent[turn ^= 1];
-        if (!is_spare(kept.ptr(), reinterpret_cast<PyArray_Descr *>(objects.ptr()), 1, &count))
+        if (!is_spare(kept.ptr(), as_dtype(objects), 1, &count))
             return kept = owned(PyArray_Empty(1, &count, PyArray_DescrFromType(NPY_OBJECT), 0));
         auto **slots = static_cast<PyObject **>(PyArray_DATA(as_array(kept)));
         for (npy_intp i = 0; i < count; i++)
