@@ -161,7 +161,7 @@ def test_more_rows_than_one_message_carries(make_replay):
     assert np.median(numbers_of(replay.sample(9))) == count - 1
 
 
-def test_names_parameters_and_deletion(client, make_replay):
+def test_names_parameters_and_deletion(client, make_replay, transport):
     replay = make_replay(10, n_step=2)
     name = replay.name
     assert client.create_replay(name, 10, 2, exist_ok=True).uid == client.replay(name).uid
@@ -186,7 +186,9 @@ def test_names_parameters_and_deletion(client, make_replay):
         with pytest.raises(InvalidRequest, match="deleted"):
             call()
     replay.delete()
-    namesake.save()
+    assert client.replay(name).uid == namesake.uid
+    if transport != "in_process":  # That server has no state directory.
+        namesake.save()
     namesake.delete()
     assert not status_of(client, name)
 

@@ -125,7 +125,7 @@ def test_real_arrays_lie_where_they_are_told_to(driverless):
 def test_real_arrays_split_into_the_rows_of_final_obs(driverless):
     for shape, offset in [((3, 2), 32), ((3,), 16)]:
         obs = driverless.array(made_up_pointer(), shape, "uint64")
-        last = _each_row(obs, SimpleNamespace(is_leaf=True))[2]
+        last = _each_row(obs, SimpleNamespace(parts=()))[2]
         assert (type(last), last.shape, last.data.ptr % 4096) == (type(obs), shape[1:], offset)
 
 

@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envserver.pool import spaces as pool_spaces
+from envserver.protocol import values
 from envserver.worker.hosts.gymnasium import spaces as described
 from tests.python_envs import Scripted, assert_same
 
@@ -63,8 +64,8 @@ def test_a_large_box_is_gymnasiums_without_the_copies(monkeypatch):
     monkeypatch.setattr(pool_spaces, "_LARGE", 10)
     colours = spaces.Box(0, np.tile(np.uint8([9, 5, 7]), (2, 4, 1)), dtype=np.uint8)
     theirs = spaces.Dict(b=colours, a=spaces.Tuple([spaces.Box(-np.inf, 1, (4, 4)), nested()]))
-    ours = pool_spaces.to_gymnasium(described.observation_space(theirs))
-    pool_spaces._set_state(ours, described.state(theirs))
+    state = values.unpack(described.state(theirs, trusted=False))
+    ours = pool_spaces.to_gymnasium(described.observation_space(theirs), state)
     for pair in [(ours, theirs), (pool_spaces.batched(ours, 3), batch_space(theirs, 3))]:
         assert pair[0] == pair[1] and pair[0].seed(0) == pair[1].seed(0)
         assert_same(sample := pair[0].sample(), pair[1].sample())

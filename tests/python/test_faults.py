@@ -73,7 +73,7 @@ def test_loosely_typed_results_keep_their_values(embedded):
 def test_an_observation_is_never_bent_to_fit(obs, complaint):
     space = described.observation_space(spaces.Dict(x=spaces.Box(0, 9, (), np.uint8)))
     with pytest.raises(Fault, match=complaint):
-        next(described.leaves(space)).fit(obs)
+        described.leaves(space)[0].fit(obs)
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,10 @@ def crawling(relay: Relay, size):
 def test_results_cross_it(server, relay):
     with (
         envserver.connect(relay.address, server.key) as client,
-        client.open("Catch-v0", 40, buffers=1) as pool,
+        client.open("CartPole-v1", 10_000, buffers=1) as pool,
     ):
-        wanted = pool.reset(seed=0).obs
-        with crawling(relay, wanted.nbytes):
+        before, wanted = relay.carried, pool.reset(seed=0).obs
+        with crawling(relay, relay.carried - before):
             assert np.array_equal(pool.reset(seed=0).obs, wanted)
 
 
