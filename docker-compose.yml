@@ -1,6 +1,6 @@
 # docker compose up                   the server
 # docker compose --profile demo up    and two trainers: on shared memory, and over TCP
-# docs/deployment.md shows how to open it to other hosts, and to add envs and trainers.
+# docs/guides/serving.md shows how to open it to other hosts, and to add envs and trainers.
 
 x-image: &image
   build:

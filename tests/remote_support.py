@@ -49,7 +49,7 @@ def listening_server(*flags, listen="tcp://127.0.0.1:0", prefix=()):
 
 
 class RawClient:
-    """A client written from docs/protocol.md, on pyzmq and msgpack alone."""
+    """A client written from docs/reference/protocol.md, on pyzmq and msgpack alone."""
 
     def __init__(self, server, token=None):
         self.token, self.number = token or secrets.token_bytes(16).hex().encode(), 0

@@ -39,7 +39,7 @@ class Servers:
     """A server on each of `nodes` nodes (by default, all that have room), with `cores` CPUs each.
 
     Pass it to tasks and actors as any other argument. The servers last until `close`, or until the
-    process that made it exits. docs/scaling.md describes each argument.
+    process that made it exits. docs/guides/scaling.md describes each argument.
     """
 
     def __init__(

@@ -82,7 +82,7 @@ class Client:
         step_timeout: float | None = 300,
         label: str | None = None,
     ) -> Pool:
-        """Lease a pool of envs. docs/pools.md describes each argument."""
+        """Lease a pool of envs. docs/reference/pools.md describes each argument."""
         backend = self._backend
         if not isinstance(options, Mapping | None):
             raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
@@ -134,7 +134,7 @@ class Client:
         seed: int | None = None,
         frame_stack: int | None = None,
     ) -> Replay:
-        """Make a replay on the server, where it stays until it is deleted. See docs/replay.md."""
+        """Make a replay that stays until it is deleted. See docs/reference/replay.md."""
         parameters = check_parameters(
             capacity=capacity,
             n_step=n_step,

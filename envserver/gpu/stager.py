@@ -31,7 +31,7 @@ _Done = Callable[[int], Any]
 
 
 class Stager:
-    """docs/gpu.md says which fields are on the device, and what `stream` promises.
+    """docs/guides/gpu.md says which fields are on the device, and what `stream` promises.
 
     Given the segment's `descriptor`, a copier process uploads. Otherwise the trainer does.
     """

@@ -14,7 +14,7 @@ from envserver.protocol.errors import InvalidRequest
 
 
 class Policy:
-    """An ONNX model with its weights, which never changes. docs/rollouts.md says what it returns.
+    """An ONNX model with its weights, which never changes. See docs/guides/rollouts.md.
 
     `names` has a torch module's weights, each with its name in the model, or None if it is unused.
     """

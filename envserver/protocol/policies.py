@@ -1,4 +1,4 @@
-"""What a policy's model may contain, and what a loaded one gives. docs/rollouts.md has the rules.
+"""What a policy's model may contain, and what a loaded one gives. See docs/guides/rollouts.md.
 
 A model is data from a client, so each worker reads it with `read_model`, whatever the client did.
 """

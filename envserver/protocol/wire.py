@@ -1,4 +1,4 @@
-"""What remote trainers exchange with the gateway. docs/protocol.md is the specification.
+"""What remote trainers exchange with the gateway. docs/reference/protocol.md is the specification.
 
 A message is a msgpack header, then raw frames. A session is a ZeroMQ routing id, its token, and
 numbers its requests from 1. Number 0 is about the session itself.

@@ -1,4 +1,4 @@
-"""A replay's file: a preamble, two roots, and extents. docs/replay-files.md has the format.
+"""A replay's file: a preamble, two roots, and extents. See docs/reference/file-formats.md.
 
 A root names the index, and the index names every other extent. A save writes only to space that the
 index does not name, and takes effect when a root names the new index.

@@ -1,4 +1,4 @@
-"""The code in docs/trainers.md runs as written, but for fewer steps. So does the JAX example."""
+"""docs/guides/trainers.md runs as written, but for fewer steps. So does the JAX example."""
 
 import functools
 import re
@@ -19,7 +19,8 @@ torch.set_num_threads(1)
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = dict(
-    part.split("\n", 1) for part in (ROOT / "docs" / "trainers.md").read_text().split("\n## ")[1:]
+    part.split("\n", 1)
+    for part in (ROOT / "docs/guides/trainers.md").read_text().split("\n## ")[1:]
 )
 OUTCOMES = {
     "CleanRL": lambda names: names["obs"].shape == names["real_next_obs"].shape == (16, 4),

@@ -10,7 +10,7 @@ from envserver.toolchain import compiler
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(900)]
 
-# docs/from-pufferlib.md says why four are absent.
+# docs/reference/pufferlib.md says why four are absent.
 ENVS = """
     blastar boids breakout cartpole checkers connect4 convert cpr drone enduro go grid moba
     nmmo3 pacman pong rware school snake squared target template terraform tetris tower_climb

@@ -77,7 +77,7 @@ def test_a_slow_env_is_not_taken_for_a_hung_one(planted):
 
 
 def test_the_manuals_example_passes(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "c-envs.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/c-envs.md").read_text()
     (tmp_path / "nim.c").write_text(re.search(r"(?s)```c\n(.*?)```", manual)[1])
     assert not re.search("FAULT|note", check(tmp_path / "nim.c"))
 

@@ -1,4 +1,4 @@
-"""docs/tutorial.md, run as written: from this install, and from a wheel away from the checkout."""
+"""docs/guides/own-env.md, run as written: from this install, and from a wheel elsewhere."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ BLOCK = re.compile(r"(?:`(\w+\.py)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 def follow_the_tutorial(directory, programs):
     """Python blocks are saved, shell blocks are run, and text blocks must show in the output."""
     script, expected = "", []
-    for name, language, body in BLOCK.findall((ROOT / "docs" / "tutorial.md").read_text()):
+    for name, language, body in BLOCK.findall((ROOT / "docs/guides/own-env.md").read_text()):
         if language == "python":
             (directory / name).write_text(body)
         elif language == "sh":
