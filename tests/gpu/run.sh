@@ -24,7 +24,7 @@ checkout=$(realpath "$(dirname "$0")/../..")
 # In the checkout, the unbuilt package would hide the installed one.
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-cp -r "$checkout"/{tests,examples,pyproject.toml} "$scratch"
+cp -r "$checkout"/{tests,examples,docs,*.md,pyproject.toml} "$scratch"
 cd "$scratch" || exit
 export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 
@@ -39,7 +39,7 @@ stage() {
             --config-settings=build-dir=build/gpu "${wheels[@]}" "$checkout" &&
             limited envserver bench CartPole-v1 --num-envs 8 --seconds 0.01 >/dev/null
         ;;
-    core) together --timeout=100 -m 'gpu and not slow and not alone' tests/gpu ;;
+    core) together --timeout=100 -m 'gpu and not slow and not alone' tests/gpu tests/test_docs.py ;;
     alone) # Streams that share one of the device's queues, 8 by default, can wait for each other.
         CUDA_DEVICE_MAX_CONNECTIONS=32 tests --timeout=100 -m 'gpu and alone' tests/gpu
         ;;
