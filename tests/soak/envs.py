@@ -1,13 +1,18 @@
-"""The soak's Python env."""
+"""The soak's Python envs."""
 
 import os
 import time
 from pathlib import Path
 
+import gymnasium
+
+import envserver
 from tests.oracles import Countdown
 
 MOST_INDEX = 1 << 20
 _CLOSE_SECONDS = 0.3  # A worker's envs take over a second together.
+
+CARTPOLES = envserver.Vectorized(lambda count: gymnasium.make_vec("CartPole-v1", count, "sync"))
 
 
 class SeededCountdown(Countdown):

@@ -116,6 +116,7 @@ class PoolLaw:
         if self._role.env == "python":
             obs[lost, 0] = batch.obs[lost, 0]
         returns[over | lost] = 0
+        self._obs[rows], self._returns[rows] = obs, returns
         self._over[rows] = (over | lost) & self._next_step
         expect("obs", batch.obs, obs)
         self._check_masks(batch, obs)
@@ -173,6 +174,27 @@ def sieve_rows(obs, steps):
 
 def most_steps(obs):
     return np.minimum(N_STEP, length(obs) - obs[:, 2])
+
+
+def check_sequences(runs):
+    """Each is consecutive steps of one episode, then zeros. A reset or a close cuts one short."""
+    first, steps, ahead = runs.obs[:, 0], runs.valid.sum(axis=1), np.arange(runs.valid.shape[1])
+    require("a run's span", (steps >= 1) & (steps <= length(first) - first[:, 2]), first)
+    valid = ahead < steps[:, None]
+    obs = first[:, None] + ahead[:, None] * [0, 0, 1]
+    flat = obs.reshape(-1, 3)
+    action = sieve_action(flat).reshape(valid.shape)
+    wanted = {
+        "valid": valid,
+        "obs": obs * valid[..., None],
+        "action": action * valid,
+        "reward": action * valid,
+        "terminated": valid & (obs[..., 2] + 1 == length(first)[:, None]),
+        "next_obs": first + steps[:, None] * [0, 0, 1],
+        "first": first[:, 2] == 0,
+    }
+    for name, value in wanted.items():
+        expect(f"runs.{name}", getattr(runs, name), value)
 
 
 class ReplayLaw:

@@ -15,7 +15,7 @@ from pathlib import Path
 import envserver
 from tests.remote_support import listening_server
 from tests.soak.blame import Excuses
-from tests.soak.roles import CAPACITY, GAMMA, N_STEP, REPLAY, ROLES
+from tests.soak.roles import CAPACITY, GAMMA, N_STEP, REPLAY, ROLES, SERVED
 
 ROOT = Path(__file__).parents[2]
 GRACE_SECONDS = 6
@@ -171,7 +171,7 @@ class Team:
 @contextlib.contextmanager
 def running_team(names, rng, lease=20):
     """A server with the shared replay, and a trainer for each of these names of roles."""
-    flags = "--env=python=tests.soak.envs:SeededCountdown", f"--grace={GRACE_SECONDS}"
+    flags = *(f"--env={name}={x}" for name, x in SERVED.items()), f"--grace={GRACE_SECONDS}"
     with (
         tempfile.TemporaryDirectory(prefix="es-") as unclosed,
         listening_server(

@@ -13,8 +13,9 @@ from tests.policies import linear
 from tests.soak import laws
 from tests.soak.blame import Excuses
 from tests.soak.census import steady_census
-from tests.soak.roles import ROLES
+from tests.soak.roles import N_STEP, ROLES
 from tests.soak.team import ROOT
+from tests.soak.twins import TwinLaw
 from tests.support import fixture_env
 
 
@@ -73,6 +74,32 @@ def test_one_wrong_number_in_a_sample_is_found(embedded):
         array.flat[-1] = not array.flat[-1]
         with pytest.raises(laws.WrongResult):
             laws.ReplayLaw().check(spoiled)
+
+
+def test_one_wrong_number_in_a_sequence_is_found(embedded):
+    replay = embedded.create_replay("runs", 1000, N_STEP)
+    role = ROLES["local-masks"]
+    with embedded.open(fixture_env(role.env), 8, **role.settings | {"replay": replay}) as pool:
+        batch = pool.reset(seed=0)
+        for _ in range(12):
+            batch = pool.step(laws.sieve_action(batch.obs))
+    runs = replay.sample_sequences(8, 3)
+    replay.delete()
+    laws.check_sequences(runs)
+    for name in ("obs", "action", "reward", "terminated", "next_obs", "first", "valid"):
+        array = getattr(spoiled := copy.deepcopy(runs), name)
+        array.flat[-1] = not array.flat[-1]
+        with pytest.raises(laws.WrongResult):
+            laws.check_sequences(spoiled)
+
+
+def test_a_batch_that_differs_from_its_twins_is_found(embedded):
+    role = ROLES["local-twins"]
+    law = TwinLaw(embedded, "Hopper-v5", role)
+    with embedded.open("Hopper-v5", role.num_envs, workers=0, **role.settings) as pool:
+        law.check_reset(pool.reset(seed=0))
+        with pytest.raises(laws.WrongResult, match="obs"):
+            law.check_reset(pool.reset(seed=1))
 
 
 def test_a_kill_explains_its_own_harm_once_and_no_other():

@@ -7,6 +7,7 @@ A byte on standard input makes it rest, and the next sets it going; the end of i
 """
 
 import faulthandler
+import itertools
 import json
 import os
 import select
@@ -18,10 +19,12 @@ import numpy as np
 
 import envserver
 from tests.soak import laws
-from tests.soak.roles import REPLAY, ROLES
+from tests.soak.roles import REPLAY, ROLES, TWINNED
+from tests.soak.twins import TwinLaw
 
 _REPORT_SECONDS = 0.2
 _SAMPLE_ROWS = 128
+_SEQUENCES, _SEQUENCE_STEPS = 16, 3
 
 
 def report(kind, **details):
@@ -35,14 +38,14 @@ def report_error(during, error):
 class Player:
     """Steps one pool."""
 
-    def __init__(self, client, name, rng):
+    def __init__(self, client, name, rng, env, law):
         self._role, self._rng = ROLES[name], rng
         role = self._role
         label = f"{name} {os.getpid()}"
-        self._pool = client.open(role.env, role.num_envs, workers=2, label=label, **role.settings)
+        self._pool = client.open(env, role.num_envs, workers=2, label=label, **role.settings)
         assert self._pool.transport == role.transport
-        self._law = laws.PoolLaw(role)
-        self._sent = None  # By buffer; None until a reset.
+        self._law = law
+        self._sent = None  # Actions, by buffer or first-ready env; None until a reset.
         self._version = None  # Of its policy's weights, once it has one.
 
     def play(self):
@@ -52,6 +55,8 @@ class Player:
                 return self._reset()
             if self._role.rolls_out and self._rng.random() < 0.8:
                 return self._roll_out()
+            if "batch_size" in self._role.settings:
+                return self._take_first_ready()
             return self._overlap() if self._role.overlaps else self._step()
         except envserver.WorkerCrashed as error:
             report_error("step", error)
@@ -98,6 +103,20 @@ class Player:
         self._law.check_step(pool.buffer_slices[oldest], self._sent.pop(oldest), batch)
         return 1
 
+    def _take_first_ready(self):
+        pool, size = self._pool, self._role.settings["batch_size"]
+        if not self._sent:
+            self._sent = dict(enumerate(self._law.actions(slice(None), self._rng)))
+            pool.send(None, list(self._sent.values()))
+        batch = self._note(pool.recv())
+        ids = batch.env_ids
+        laws.expect("the batch's size", len(set(ids)), size)
+        self._law.check_step(ids, np.array([self._sent[each] for each in ids]), batch)
+        actions = self._law.actions(ids, self._rng)
+        self._sent.update(zip(ids, actions, strict=True))
+        pool.send(batch.buffer, actions)
+        return 1
+
     def _note(self, batch):
         if batch.restarted is not None and batch.restarted.any():
             report("restarted", envs=int(batch.restarted.sum()))
@@ -122,7 +141,8 @@ class Learner:
         laws.expect("the sample's size", len(sample.ids), _SAMPLE_ROWS)
         self._law.check(sample)
         self._replay.update(sample.ids, self._rng.uniform(0, 2, _SAMPLE_ROWS))
-        return 1
+        laws.check_sequences(self._replay.sample_sequences(_SEQUENCES, _SEQUENCE_STEPS, min_size=1))
+        return 2
 
 
 class Trainer:
@@ -132,6 +152,14 @@ class Trainer:
         self._rng = np.random.default_rng(int(seed))
         self._addresses = [{"shm": ipc, "tcp": tcp}[x] for x in self._role.transport.split("+")]
         self._replay_law = laws.ReplayLaw()
+        if self._role.env == "twinned":  # All at once, so that the trainer never grows later.
+            self._own = envserver.connect()
+            twins = [(env, TwinLaw(self._own, env, self._role)) for env in TWINNED]
+            self._rng.shuffle(twins)
+            self._turns = itertools.cycle(twins)
+            self._lease /= len(twins)
+        else:
+            self._turns = ((self._role.env, laws.PoolLaw(self._role)) for _ in itertools.count())
 
     def run(self):
         while True:
@@ -151,7 +179,7 @@ class Trainer:
     def _train(self, client):
         """Until it is time for another pool, or to rest. Returns its player, if it has one."""
         role, rng = self._role, self._rng
-        player = role.env and Player(client, self._name, rng)
+        player = role.env and Player(client, self._name, rng, *next(self._turns))
         learner = role.learns and Learner(client, self._replay_law, rng)
         while role.spared or rng.random() > _REPORT_SECONDS / self._lease:
             batches = samples = 0
