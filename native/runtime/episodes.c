@@ -336,6 +336,8 @@ const char *es_enter_lane(es_runner *runner, es_group *group, int lane, bool in_
     clear_counts(group, lane, runner->rows.seats);
     group->fresh |= UINT64_C(1) << lane;
     group->over = (group->over & ~(UINT64_C(1) << lane)) | (uint64_t)!in_play << lane;
+    if (!in_play && runner->rows.mask_bits) /* Or it would show an earlier episode's. */
+        es_mask_allow_all(&runner->rows, group->row + lane);
     return es_runner_refresh_mask(runner, group, lane);
 }
 

@@ -84,6 +84,17 @@ def test_a_seat_that_leaves_is_passed_over(embedded):
         assert batch.ended.returns.tolist() == [[40 + 52, 42, 41 + 50 + 62]]
 
 
+def test_a_seeded_reset_leaves_nothing_of_earlier_episodes_in_rows_out_of_play(embedded):
+    with embedded.open(Flock, 6, workers=0) as pool:
+        batch = first = pool.reset(seed=0)
+        for _ in range(3):
+            batch = pool.step(batch.mask.argmax(axis=1))
+        again = pool.reset(seed=0)
+    assert not first.alive.all()
+    for name in ("obs", "mask", "alive"):
+        assert np.array_equal(getattr(again, name), getattr(first, name))
+
+
 class Unlike(Flock):
     """Each agent observes the action that it got."""
 
