@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from envserver.client.sources import Factory
 from envserver.pool import arguments
-from envserver.pool.pool import Extras, Pool
+from envserver.pool.pool import Pool
+from envserver.pool.recording import Extras
 from envserver.pool.transport import Backend, Transport
 from envserver.protocol import messages as m
 from envserver.protocol.errors import InvalidRequest

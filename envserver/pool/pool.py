@@ -1,8 +1,8 @@
 """Actions -> the command queue -> a transport -> batches, on the host or through a stager."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from envserver.pool.batch import Batch, Ended, LastEpisodes
 from envserver.pool.dispatcher import Dispatcher
 from envserver.pool.forks import disown_on_fork
 from envserver.pool.policy import Policy
+from envserver.pool.recording import Extras, Recording
 from envserver.pool.rollouts import Rollout, Rollouts
 from envserver.pool.states import States
 from envserver.pool.transport import Rows, Transport
@@ -32,13 +33,6 @@ class _Gone:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise CallOrderError(self._why)
-
-
-class Extras(Protocol):
-    """What a pool that feeds a replay does with the `extras` of a recorded step."""
-
-    def write(self, dispatcher: Dispatcher, buffers: Sequence[int], extras: object) -> bool:
-        """Check them, and put them where the workers look. False if no step need have any."""
 
 
 class Pool:
@@ -80,9 +74,7 @@ class Pool:
         self._copy = copy or stager is not None
         self._flush = None if transport.direct else dispatcher.flush
         self._timeout_ns = SLICE_NS if transport.direct else 0
-        self._extras, self._expects_extras = extras, extras is not None
-        self._unrecorded_blocks = 0
-        self._recording: bool | None = True  # As the workers were last told, if that is known.
+        self._recording = Recording(dispatcher, extras)
         if stager:
             dispatcher.watch = stager.watch
         disown_on_fork(self)
@@ -91,7 +83,7 @@ class Pool:
         state = "closed" if self.closed else self.transport
         return f"<Pool of {self.num_envs} x {self.plan.env!r}, {state}>"
 
-    # ---- Stepping. A batch that an exception keeps from the trainer is put back in flight. ----
+    # ---- Stepping. ----
 
     def reset(
         self, seed: seeds.Seed = None, where: Any = None, options: Mapping[str, Any] | None = None
@@ -104,7 +96,7 @@ class Pool:
         self._reset(seed, where, self._attributes.pack_options(options), together=True)
         if options and self.plan.on_crash == "restart":  # Or a later restart would use them.
             self._attributes.send_options()
-        return self._receive_all()
+        return self._receive(None, None)
 
     def async_reset(self, seed: seeds.Seed = None, where: Any = None) -> None:
         """As `reset`, but the batches then come from `recv`."""
@@ -112,25 +104,16 @@ class Pool:
 
     def step(self, actions: Any, *, extras: Any = None, stream: Any = None) -> Batch:
         """Step every env, and wait for the results. The keywords are as in `send`."""
-        queue, stager = self._queue, self._stager
-        if extras is not None or self._expects_extras:
+        stager = self._stager
+        if extras is not None or self._recording.expects_extras:
             self._write_extras(None, extras, stream)
         if stager:
             actions = self._take_back(stager, None, actions, stream)
-        if refusal := queue.send(None, actions):
+        if refusal := self._queue.send(None, actions):
             self._dispatcher.resend(None, actions, refusal)
         if self._flush:
             self._flush(True)
-        mark = queue.taken
-        try:
-            batch = None if stager else queue.receive(None, self._copy, self._timeout_ns)
-            batch = batch or self._await(None, stream)
-            for finish in self._finishers:
-                finish(batch)
-        except BaseException:
-            queue.put_back(mark)
-            raise
-        return batch
+        return self._receive(None, stream)
 
     def send(
         self, buffer: int | None, actions: Any, *, extras: Any = None, stream: Any = None
@@ -142,7 +125,7 @@ class Pool:
         """
         if type(buffer) is not int and buffer is not None:
             buffer = self._checked(buffer)
-        if extras is not None or self._expects_extras:
+        if extras is not None or self._recording.expects_extras:
             self._write_extras(self._checked(buffer), extras, stream)
         if self._stager:
             actions = self._take_back(self._stager, self._checked(buffer), actions, stream)
@@ -158,13 +141,16 @@ class Pool:
         With copy=False its arrays are read-only views, valid until those envs are sent again.
         With a device, `stream` is the only one that will read it; without one, any may.
         """
+        handle = self._queue.choose(self._timeout_ns) if buffer is None and not self._stager else -1
+        return self._receive(self._choose(buffer) if handle < 0 else handle, stream)
+
+    def _receive(self, buffer: int | None, stream: Any) -> Batch:
+        """A batch that an exception keeps from the trainer is put back in flight."""
         queue = self._queue
         mark = queue.taken
         try:
-            batch = None
-            if buffer is None and not self._stager:
-                batch = queue.receive(queue.choose(self._timeout_ns), self._copy, self._timeout_ns)
-            batch = batch or self._await(self._choose(buffer), stream)
+            batch = None if self._stager else queue.receive(buffer, self._copy, self._timeout_ns)
+            batch = batch or self._await(buffer, stream)
             for finish in self._finishers:
                 finish(batch)
         except BaseException:
@@ -196,22 +182,12 @@ class Pool:
         """For envserver's own use: a count that grows with each step, reset and load."""
         return self._queue.turns
 
-    @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def unrecorded(self) -> contextlib.AbstractContextManager[None]:
         """Keep the steps that are sent within this block out of the pool's replay.
 
         Ctrl-C leaves at once, without a word to the workers, so the pool then needs a reset.
         """
-        self._unrecorded_blocks += 1
-        try:
-            with self._abandoned_if_interrupted():
-                self._update_recording()
-                yield
-        finally:
-            self._unrecorded_blocks -= 1
-            with self._abandoned_if_interrupted():
-                if not self.closed and self._queue.playing:  # Otherwise its reset tells them.
-                    self._update_recording()
+        return self._recording.paused()
 
     def to_host(self, value: Any, *, stream: Any = None, name: str = "the array") -> Any:
         """Device arrays as NumPy's, in dicts and tuples too, once `stream` has computed them."""
@@ -234,7 +210,7 @@ class Pool:
 
     def async_rollout(self, steps: int) -> None:
         """Start a rollout, and return at once."""
-        if self._expects_extras:  # It has none to give.
+        if self._recording.expects_extras:  # It has none to give.
             self._write_extras(None, None, None)
         self._rollouts.start(steps)
 
@@ -244,7 +220,7 @@ class Pool:
         in_flight, upload = dispatcher.rollout, stager.to_device if stager else np.asarray
         try:
             rollout = self._rollouts.receive(upload)
-            self._update_recording()  # An `unrecorded` block may have ended meanwhile.
+            self._recording.update()  # An `unrecorded` block may have ended meanwhile.
         except BaseException:
             if in_flight and dispatcher.queue.playing:
                 dispatcher.rollout, dispatcher.queue.playing = in_flight, False
@@ -390,7 +366,8 @@ class Pool:
     def _forget(self, why: str) -> None:
         gone: Any = _Gone(why)
         self._queue = self._dispatcher = self._attributes = self._rollouts = gone
-        self._flush = self._server = self._stager = self._extras = None
+        self._flush = self._server = self._stager = None
+        self._recording.close()
         self._finishers = []
 
     def _checked(self, buffer: int | None) -> int | None:
@@ -424,7 +401,7 @@ class Pool:
         queue, stager, arrays = self._queue, self._stager, None
         if stager:
             arrays = stager.collect(queue.buffers_of(buffer), stream, self._dispatcher.wait)
-        elif not queue.wait(buffer, self._timeout_ns):
+        else:
             self._dispatcher.wait(buffer)
         if not (batch := queue.receive(buffer, self._copy, 0)):
             raise CallOrderError("another thread took this batch; use a pool from one at a time")
@@ -432,26 +409,12 @@ class Pool:
             stager.fill(batch, arrays)
         return batch
 
-    def _receive_all(self) -> Batch:
-        queue = self._queue
-        mark = queue.taken
-        try:
-            batch = self._await(None, None)
-            for finish in self._finishers:
-                finish(batch)
-        except BaseException:
-            queue.put_back(mark)
-            raise
-        return batch
-
     def _write_extras(self, buffer: int | None, extras: Any, stream: Any) -> None:
         self._dispatcher.require_sendable(buffer)
-        if not self._extras:
-            raise InvalidRequest("extras are kept by a replay; open the pool with replay=")
-        if not self._unrecorded_blocks:
+        if writer := self._recording.writer():
             extras = self.to_host(extras, stream=stream, name="extras")
             buffers = self._queue.buffers_of(buffer)
-            self._expects_extras = self._extras.write(self._dispatcher, buffers, extras)
+            self._recording.expects_extras = writer.write(self._dispatcher, buffers, extras)
 
     def _take_back(self, stager: "Stager", buffer: int | None, actions: Any, stream: Any) -> Any:
         """The actions on the host, once no kernel reads the views of their buffers."""
@@ -486,27 +449,10 @@ class Pool:
         except InvalidRequest as error:
             raise InvalidRequest(f"{error} Call reset(), or load every env again.") from None
         self._ring_reset(seeds.KEEP, 0, together=True)
-        return self._receive_all()
+        return self._receive(None, None)
 
     def _start_over(self) -> None:
         if self._stager:
             self._stager.revive()
         self._dispatcher.start_over()
-        self._update_recording()
-
-    @contextlib.contextmanager
-    def _abandoned_if_interrupted(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            if not self.closed:
-                self._queue.abandon()
-            raise
-
-    def _update_recording(self) -> None:
-        """A pool that has failed is told once it is revived."""
-        wanted = not self._unrecorded_blocks
-        if wanted is not self._recording and not self.closed and not self._dispatcher.failure:
-            self._recording = None
-            self._dispatcher.call(calls.Record(wanted))
-            self._recording = wanted
+        self._recording.update()
