@@ -29,7 +29,7 @@ class Attributes:
         self._held_options = _NONE  # The workers'; empty when that is not known.
 
     def ask(
-        self, kind: type[calls.GetAttr], name: str, env_ids: Any, **sent: object
+        self, kind: type[calls.OfAttribute], name: str, env_ids: Any, **sent: object
     ) -> tuple[Any, ...]:
         """Each env's result. `sent` are the call's other fields, which are packed here."""
         name, ids = self._checked(name), arguments.packed_ids(env_ids, self._plan.num_envs)

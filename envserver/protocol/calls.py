@@ -18,7 +18,6 @@ from envserver.protocol.spec import MAX_SEATS, EnvSpec, Plan
 
 MAX_STEPS = 1 << 30  # Of one rollout.
 
-_Name = Annotated[str, Meta(max_length=200)]
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 
 
@@ -46,6 +45,10 @@ class Call(m.Message, kw_only=True, omit_defaults=True):
     def memory_bytes(self, plan: Plan) -> int:
         """What the server must set aside for it, beyond the pool's own memory."""
         return 0
+
+
+class _Named(Call):
+    name: Annotated[str, Meta(max_length=200)]
 
 
 class LastEpisodes(Call):
@@ -122,9 +125,7 @@ class Rollout(LoadPolicy):
 # ---- For C envs. ----
 
 
-class _OfValue(Call):
-    name: _Name
-
+class _OfValue(_Named):
     def row_bytes(self, spec: EnvSpec) -> int:
         if self.name not in spec.values:
             raise text.unknown("value", self.name, spec.values)
@@ -139,10 +140,8 @@ class Put(_OfValue):
     sends_rows = writes_results = lasting = True
 
 
-class ReadTable(Call):
+class ReadTable(_Named):
     """The payload lists each array's dtype, shape and bytes."""
-
-    name: _Name
 
 
 class Render(Call):
@@ -168,27 +167,28 @@ class SetState(_OfStates):
 # ---- For envs that have attributes. Values are as values.pack makes them. ----
 
 
-class GetAttr(Call):
+class GetAttr(_Named):
     """Each item of the answer is an env's value, or empty if it has none of that name."""
 
-    name: _Name
 
-
-class HasAttr(GetAttr):
+class HasAttr(_Named):
     pass
 
 
-class IsWrapped(GetAttr):
+class IsWrapped(_Named):
     """`name` is a wrapper's module and class."""
 
 
-class CallMethod(GetAttr):
+class CallMethod(_Named):
     arguments: bytes  # [args, kwargs]
 
 
-class SetAttr(GetAttr):
+class SetAttr(_Named):
     value: bytes = b""  # For all of the envs, unless there are items.
     lasting = True
+
+
+OfAttribute = GetAttr | HasAttr | IsWrapped | CallMethod | SetAttr
 
 
 class ResetOptions(Call):

@@ -1,6 +1,7 @@
 """Hosts every kind of env that is reached through Python."""
 
 import contextlib
+import functools
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -87,19 +88,14 @@ class PythonHost:
     def carry_out(self, call: calls.Call, runner: Runner) -> Answer:
         envs, own = self._envs, runner.own(call.ids)
         match call:
-            case calls.GetAttr() | calls.DescribeObservations() if not self.spec.has_attributes:
-                pass
-            case calls.IsWrapped(name):
-                found = (name in _wrapper_classes(self._env(env_id)) for _, env_id in own)
-                return Answer(tuple(map(values.pack, found)))
-            case calls.GetAttr():
+            case _ if isinstance(call, calls.OfAttribute) and self.spec.has_attributes:
                 return self._reach(call, own, runner)
             case calls.FetchInfos():
                 return Answer(tuple(envs.spilled.get(env_id, b"") for _, env_id in own))
             case calls.HoldActions() if call.items:
                 envs.held_actions.update((env_id, call.items[place]) for place, env_id in own)
                 return Answer()
-            case calls.DescribeObservations():
+            case calls.DescribeObservations() if self.spec.has_attributes:
                 return Answer(tuple(self._describe_observations(env_id) for _, env_id in own))
             case calls.ResetOptions(packed):
                 self._check_options(options := self._unpack(packed))
@@ -142,9 +138,12 @@ class PythonHost:
             state = spaces.state(space, self._source.trusted)
             return messages.encode(SpaceWithState(spaces.observation_space(space), state))
 
-    def _reach(self, call: calls.GetAttr, own: list[tuple[int, int]], runner: Runner) -> Answer:
+    def _reach(self, call: calls.OfAttribute, own: list[tuple[int, int]], runner: Runner) -> Answer:
         """Each item of the answer is a packed result, or empty if the env has no such name."""
         name, setting, trusted = call.name, isinstance(call, calls.SetAttr), self._source.trusted
+        if isinstance(call, calls.IsWrapped):
+            found = (name in _wrapper_classes(self._env(env_id)) for _, env_id in own)
+            return Answer(tuple(map(values.pack, found)))
         if name in _THE_POOL_CALLS and not isinstance(call, calls.HasAttr):
             raise InvalidRequest(f"use the pool's own {name}(), which keeps its buffers right")
         envs = [self._env(env_id) for _, env_id in own]
@@ -159,24 +158,15 @@ class PythonHost:
                 results.append(answered[id(env)])
                 continue
             with _after(own, results), _blaming(f"{name!r} of env {env_id}"):
-                if setting:
-                    runner.cut(_ID.pack(env_id))
-                    env.set_wrapper_attr(name, each)
-                    result = None
-                elif isinstance(call, calls.HasAttr):
-                    result = _find(env, name) is not _MISSING
-                elif (result := _find(env, name)) is _MISSING:
-                    results.append(b"")
-                    continue
-                elif callable(result) and isinstance(call, calls.CallMethod):
-                    if name not in _READERS + _PETTINGZOO_READERS * isinstance(env, Agents):
-                        runner.cut(_ID.pack(env_id))
-                    result = result(*each[0], **each[1])
-            results.append(values.pack(result, f"{name!r} of env {env_id}", trusted=trusted))
+                result = _apply(call, env, each, functools.partial(runner.cut, _ID.pack(env_id)))
+            what = f"{name!r} of env {env_id}"
+            results.append(
+                b"" if result is _MISSING else values.pack(result, what, trusted=trusted)
+            )
             answered[id(env)] = results[-1]
         return Answer(tuple(results))
 
-    def _sent(self, call: calls.GetAttr, place: int) -> Any:
+    def _sent(self, call: calls.OfAttribute, place: int) -> Any:
         """Unpacked anew for each env, so that no two share an object."""
         if isinstance(call, calls.SetAttr):
             return self._unpack(call.items[place] if call.items else call.value)
@@ -192,6 +182,22 @@ class PythonHost:
 
 
 _MISSING = object()
+
+
+def _apply(call: calls.OfAttribute, env: Env, sent: Any, cut: Callable[[], None]) -> Any:
+    """One env's result. `cut` ends the env's rows in a replay, before anything may change it."""
+    if isinstance(call, calls.SetAttr):
+        cut()
+        env.set_wrapper_attr(call.name, sent)
+        return None
+    found = _find(env, call.name)
+    if isinstance(call, calls.HasAttr):
+        return found is not _MISSING
+    if isinstance(call, calls.CallMethod) and callable(found):
+        if call.name not in _READERS + _PETTINGZOO_READERS * isinstance(env, Agents):
+            cut()
+        return found(*sent[0], **sent[1])
+    return found
 
 
 def _find(env: Env, name: str) -> Any:
