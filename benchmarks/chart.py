@@ -1,38 +1,57 @@
-"""Draw docs/images/headline.png from the last whole run of `python -m benchmarks.core`."""
+"""The charts of speed, drawn from the results that the benchmarks saved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
 
 from benchmarks import plotting
-from benchmarks.harness import load, short
+from benchmarks.harness import short, times
 
-HEADLINE = "CartPole, 8,192 envs, double-buffered"
-_CONTENDERS = ("envserver", "PufferLib", "Gymnasium NumPy", "EnvPool")
-
-
-def main() -> None:
-    """One bar for each contender, in its best mode."""
-    try:
-        results = load("core")
-    except FileNotFoundError:
-        raise SystemExit("no results yet: run `python -m benchmarks.core` first") from None
-    rates = {mode: figure["value"] for mode, figure in results["sections"][HEADLINE].items()}
-    best = [
-        max((mode for mode in rates if mode.startswith(name)), key=rates.__getitem__)
-        for name in _CONTENDERS
-    ]
-    figure = plotting.new_figure(8, 3.2)
-    axes = figure.subplots()
-    bars = axes.barh(
-        [mode.replace(", ", "\n", 1) for mode in best],
-        [rates[mode] for mode in best],
-        color=["tab:blue"] + ["darkgray"] * (len(best) - 1),
-    )
-    axes.bar_label(bars, [short(rates[mode]) for mode in best], padding=4)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.xaxis.set_major_formatter(plotting.SHORT_TICKS)
-    axes.set_title("CartPole steps a second from Python, each peer at its best", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    plotting.save(figure, "headline", results["hardware"])
+Saved = dict[str, Any]
 
 
-if __name__ == "__main__":
-    main()
+def headline(families: Sequence[Sequence[Saved]]) -> Figure:
+    """A bar for each row's ratio. A family's first row is its mean, which is drawn darker."""
+    figure = plotting.new_figure(8, 1.3 + 0.26 * sum(map(len, families)))
+    axes, top = figure.subplots(), 0
+    for (mean, *members), colour in zip(families, ("tab:blue", "tab:orange"), strict=True):
+        rows = [mean, *sorted(members, key=lambda row: -row["ratio"])]
+        for place, row in enumerate(rows, top):
+            weight = "bold" if row is mean else "normal"
+            bars = axes.barh(place, row["ratio"], color=colour, alpha=1 if row is mean else 0.45)
+            rates = f"{short(row['ours']['value'])} against {short(row['theirs']['value'])}"
+            axes.bar_label(bars, [f"{times(row['ratio'])}  ({rates})"], padding=4, weight=weight)
+            label = f"{row['headline']}\N{NO-BREAK SPACE}"
+            axes.text(0, place, label, ha="right", va="center", weight=weight)
+        top += len(rows) + 1
+    axes.axvline(1, color="dimgray", linewidth=1, linestyle="--")
+    axes.set(yticks=[], ylim=(top - 1.3, -0.7), xlim=(0, 1.5 * axes.dataLim.xmax))
+    axes.set_xticks([1], labels=["the best peer"])
+    peers = " and ".join(rows[0]["peer"] for rows in families)
+    axes.set_title(f"Steps a second with 64 envs, against {peers}", loc="left")
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
+def scaling(results: Saved) -> Figure:
+    """A panel for each kind of sweep: the sections "ENV, by NOUN", of figures "COUNT NOUN"."""
+    figure, colours = plotting.new_figure(9, 3.8), {}
+    panels = {"workers": "One trainer", "trainers": "All trainers together"}
+    for axes, (noun, title) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        axes.set_xscale("log", base=2)
+        axes.set(title=title, xlabel=noun, yscale="log", ylabel="steps a second")
+        for section, figures in results["sections"].items():
+            if (env := section.removesuffix(f", by {noun}")) != section:
+                counts = [int(name.split()[0]) for name in figures]
+                rates = [each["value"] for each in figures.values()]
+                colour = colours.setdefault(env, f"C{len(colours)}")
+                axes.plot(counts, rates, "o-", color=colour, label=env)
+                axes.set_xticks(counts, labels=map(str, counts))
+        axes.yaxis.set_major_formatter(plotting.SHORT_TICKS)
+        axes.grid(axis="y", alpha=0.2)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.label_outer()
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside right center", frameon=False)
+    return figure

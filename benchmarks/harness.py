@@ -7,9 +7,10 @@
 
 `compare` and `record` keep figures in sections. `row` makes a row of the benchmark's table in
 docs/performance.md from the latest section: our best figure, the best peer's, and their ratio.
-Only rows are published, so declare few, and among them each case that a peer wins. `at_least` and
-`under` note any other target. `python -m benchmarks.publish` writes the rows that `finish` saved
-between the page's <!-- example --> and <!-- /example -->.
+Only rows are published, so declare few, and among them each case that a peer wins. `versus` is the
+same, unpublished: for a target alone, or for the `geometric_mean` or `lowest` of many cases, which
+`publish` then adds. `at_least` and `under` note any other target. `python -m benchmarks.publish`
+writes the rows that `finish` saved between the page's <!-- example --> and <!-- /example -->.
 
 A contender is a `Measure`: given seconds, it works that long and returns its figure. It must then
 be at rest; one that spins while idle has to be stopped (SIGSTOP) or closed between its turns.
@@ -21,9 +22,10 @@ import json
 import os
 import platform
 import statistics
+import sys
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +40,18 @@ __all__ = [
     "ROOT",
     "Measure",
     "Report",
+    "Row",
     "chosen_cases",
+    "counted",
     "cpu_seconds",
+    "geometric_mean",
     "interleave",
-    "load",
+    "lowest",
     "random_actions",
     "rate",
     "short",
     "timed",
+    "times",
 ]
 
 OURS = "envserver"
@@ -67,14 +73,14 @@ class Figure:
 
 @dataclass(frozen=True)
 class Row:
-    """A line of a published table. `ratio` is how many times better ours is than the peer's."""
+    """A line of a published table."""
 
     case: str
     ours: Figure
     peer: str = ""
     theirs: Figure | None = None
-    ratio: float | None = None
-    headline: str = ""
+    ratio: float = 0  # How many times better ours is, given a peer.
+    headline: str = ""  # Its label in the README's chart, if it belongs there.
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ class Report:
     def __init__(self, benchmark: str, *cases: str) -> None:
         """A run of some cases is saved apart from a whole one, as BENCHMARK-CASE-CASE."""
         self._name = "-".join([benchmark, *cases])
-        self._command = " ".join([f"python -m benchmarks.{benchmark}", *cases])
+        self._command = " ".join([f"python -m benchmarks.{benchmark}", *sys.argv[1:]])
         self._hardware = hardware()
         self._sections: dict[str, dict[str, Figure]] = {}
         self._latest = ""
@@ -127,21 +133,19 @@ class Report:
         self._console.print(f"  {name:<52} {short(value):>8} {unit}  {spread}".rstrip())
         return value
 
-    def row(
+    def versus(
         self,
         case: str = "",
         *,
         ours: str = OURS,
         peers: str | tuple[str, ...] = "",
         target: float | None = None,
-        headline: str = "",
     ) -> Row:
-        """Publish the latest section as `case`, by default under its own title.
+        """The latest section as a row, by default under its own title, with a target for its ratio.
 
         Each side is the best of the figures whose names start with `ours`, or with `peers`: the
         highest of a unit that ends in "/s", and else the lowest. By default the peers are all that
         are not envserver; `peers=()` gives a row with none. A peer is named up to its first comma.
-        The ratio should reach `target`. `headline` puts the row in the README's chart, so labelled.
         """
         case, figures = case or self._latest, self._sections[self._latest]
         mine = [figure for name, figure in figures.items() if name.startswith(ours)]
@@ -155,19 +159,23 @@ class Report:
             and name.startswith(peers)
             and not name.startswith(ours if peers else (ours, OURS))
         }
-        row = Row(case, best)
-        if others or peers or target:
-            peer = max(others, key=lambda name: power * others[name].value)
-            ratio = (best.value / others[peer].value) ** power
-            row = Row(case, best, peer.partition(",")[0], others[peer], ratio, headline)
-            if target:
-                self.at_least(f"{case} / {row.peer}", ratio, target)
-        self._rows.append(row)
+        if not (others or peers or target):
+            return Row(case, best)
+        peer = max(others, key=lambda name: power * others[name].value)
+        ratio = (best.value / others[peer].value) ** power
+        row = Row(case, best, peer.partition(",")[0], others[peer], ratio)
+        if target:
+            self.at_least(f"{case} / {row.peer}", ratio, target)
         return row
 
-    def samples(self, name: str) -> list[float]:
-        """Those behind one of the latest section's figures."""
-        return self._sections[self._latest][name].samples
+    def row(self, case: str = "", **sides_and_target: Any) -> Row:
+        """Publish what `versus` gives."""
+        return self.publish(self.versus(case, **sides_and_target))
+
+    def publish(self, row: Row, **changes: str) -> Row:
+        """Add a row to the table, perhaps under another `case`, or with a `headline`."""
+        self._rows.append(replace(row, **changes))
+        return row
 
     def at_least(self, claim: str, value: float, target: float, unit: str = "x") -> None:
         """Note a value that should reach `target`."""
@@ -213,10 +221,22 @@ def chosen_cases(benchmark: str, cases: Collection[str]) -> list[str]:
     return names
 
 
-def load(name: str) -> dict[str, Any]:
-    """Read what `Report(name).finish()` saved."""
-    results: dict[str, Any] = json.loads((RESULTS / f"{name}.json").read_text())
-    return results
+def geometric_mean(case: str, rows: Sequence[Row]) -> Row:
+    """Of the rows' medians. Its range is from the mean of their lowest turns to the highest's."""
+
+    def mean(figures: list[Any]) -> Figure:
+        ranks = zip(*(sorted(each.samples) for each in figures), strict=True)
+        value = statistics.geometric_mean(each.value for each in figures)
+        return Figure(value, figures[0].unit, [*map(statistics.geometric_mean, ranks)])
+
+    peer = " or ".join(sorted({row.peer for row in rows}))
+    ratio = statistics.geometric_mean(row.ratio for row in rows)
+    return Row(case, mean([x.ours for x in rows]), peer, mean([x.theirs for x in rows]), ratio)
+
+
+def lowest(rows: Sequence[Row]) -> Row:
+    """The row in which we do worst."""
+    return min(rows, key=lambda row: row.ratio)
 
 
 def interleave(
@@ -276,6 +296,11 @@ def hardware() -> str:
     return ", ".join(filter(None, parts))
 
 
+def counted(count: int, noun: str = "env") -> str:
+    """As in "1 env" and "1,024 envs"."""
+    return f"{count:,} {noun}{'s' * (count > 1)}"
+
+
 def short(value: float) -> str:
     """Three significant digits with a suffix: 1.23M."""
     rounded = float(f"{value:.3g}")
@@ -283,3 +308,8 @@ def short(value: float) -> str:
         if abs(rounded) >= size:
             return f"{rounded / size:.3g}{suffix}"
     return f"{rounded:.3g}"
+
+
+def times(ratio: float) -> str:
+    """Two significant digits, but three near 1, where a few percent decide who wins."""
+    return f"{ratio:.2f}x" if ratio < 2 else f"{short(float(f'{ratio:.2g}'))}x"

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from benchmarks.harness import Measure, Report
+from benchmarks.harness import Measure, Report, counted
 from benchmarks.serving import Server, doublings, running_server, running_trainers
 
 SIZES = {"CartPole-v1": 8192, "Acrobot-v1": 8192, "HalfCheetah-v5": 256, "ALE/Pong-v5": 32}
@@ -38,9 +38,9 @@ def by_trainers(report: Report, server: Server, env: str) -> None:
 
 def _sweep(report: Report, env: str, noun: str, measures: Mapping[int, Measure]) -> None:
     """The row has the highest count against the lowest, and `benchmarks.chart` draws them all."""
-    contenders = {f"{count} {noun}{'s' * (count > 1)}": each for count, each in measures.items()}
+    contenders = {counted(count, noun): each for count, each in measures.items()}
     names = list(report.compare(f"{env}, by {noun}s", contenders))
-    case = f"`{env}`, {names[-1]}, {SIZES[env]:,} envs each"
+    case = f"`{env}`, {names[-1]} of {SIZES[env]:,} envs"
     report.row(case, ours=names[-1], peers=tuple(names[:-1][:1]))
 
 

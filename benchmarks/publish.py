@@ -1,0 +1,95 @@
+"""Saved results -> the docs' tables and charts: `python -m benchmarks.publish`.
+
+The rows in build/benchmarks/NAME.json go between <!-- NAME --> and <!-- /NAME --> in
+docs/performance.md. A table with no saved result stays as it is, so one from other hardware lasts.
+The README's headline is rewritten when there are results for both Atari and MuJoCo.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from benchmarks import chart, plotting
+from benchmarks.chart import Saved
+from benchmarks.harness import RESULTS, ROOT, short, times
+
+_HEADLINE = ("atari", "mujoco_tasks")
+
+
+def cell(figure: Saved) -> str:
+    """The median and its range. Steps a second, the usual unit, goes without saying."""
+    samples, unit = figure["samples"], figure["unit"]
+    parts = [short(figure["value"]), "" if unit == "steps/s" else unit]
+    if len(samples) > 1:
+        parts.append(f"({short(min(samples))}-{short(max(samples))})")
+    return " ".join(filter(None, parts))
+
+
+def table(results: Saved) -> str:
+    """As Markdown, under its command and hardware. A ratio is in bold where the peer wins."""
+    head = ["Case", "envserver", "Against", "Ratio"]
+    columns = len(head) if any(row["theirs"] for row in results["rows"]) else 2
+    lines = [head, ["---"] * len(head)]
+    for row in results["rows"]:
+        theirs = ratio = ""
+        if row["theirs"]:
+            theirs, ratio = f"{row['peer']}, {cell(row['theirs'])}", times(row["ratio"])
+            ratio = f"**{ratio}**" if row["ratio"] < 1 else ratio
+        lines.append([row["case"], cell(row["ours"]), theirs, ratio])
+    rows = "\n".join(f"| {' | '.join(line[:columns])} |" for line in lines)
+    return f"`{results['command']}`, on {_processor(results)}:\n\n{rows}"
+
+
+def headline(families: list[list[Saved]], processor: str) -> str:
+    """Each family's mean, its worst member, and the chart."""
+    lines = [f"Through `make_vec` with 64 envs, on the same {processor}, as geometric means:\n"]
+    for mean, *members in families:
+        worst = min(members, key=lambda row: row["ratio"])
+        lines.append(
+            f"- **{mean['headline']}: {times(mean['ratio'])}** {mean['peer']} in its best mode, at "
+            f"{cell(mean['ours'])} steps a second. The lowest is {worst['headline']}, at "
+            f"{times(worst['ratio'])}."
+        )
+    return "\n".join([*lines, "\n![Speed against the best peer](docs/images/headline.png)"])
+
+
+def _processor(results: Saved) -> str:
+    return ", ".join(results["hardware"].split(", ")[:2])
+
+
+def rewrite(page: Path, parts: dict[str, str]) -> list[str]:
+    """Put each part between its markers, and return the names of those that the page has."""
+    text = page.read_text("utf-8")
+    names = [name for name in re.findall(r"<!-- (\S+) -->", text) if name in parts]
+    for name in names:
+        before, _, after = re.split(f"<!-- /?{name} -->", text)
+        text = f"{before}<!-- {name} -->\n{parts[name]}\n<!-- /{name} -->{after}"
+    page.write_text(text, "utf-8")
+    return names
+
+
+def publish(folder: Path, root: Path) -> None:
+    """From the results in `folder` to the checkout at `root`."""
+    saved = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    saved = {name: results for name, results in saved.items() if results.get("rows")}
+    if not saved:
+        raise SystemExit(f"there are no results in {folder}; run a benchmark first")
+    tables = {name: table(results) for name, results in saved.items()}
+    written = rewrite(root / "docs" / "performance.md", tables)
+    for name, results in saved.items():
+        print(f"{name}: {'rewritten' if name in written else 'docs/performance.md has no marker'}")
+        for row in results["rows"]:
+            if name in written and row["theirs"] and row["ratio"] < 1:
+                print(f"  {row['peer']} wins, so the page should say why: {row['case']}")
+    if "scaling" in saved:
+        results = saved["scaling"]
+        plotting.save(chart.scaling(results), "scaling", results["hardware"], root)
+    if saved.keys() >= set(_HEADLINE):
+        families = [[row for row in saved[name]["rows"] if row["headline"]] for name in _HEADLINE]
+        results = saved[_HEADLINE[0]]
+        rewrite(root / "README.md", {"headline": headline(families, _processor(results))})
+        plotting.save(chart.headline(families), "headline", results["hardware"], root)
+
+
+if __name__ == "__main__":
+    publish(RESULTS, ROOT)
