@@ -16,7 +16,7 @@ import envpool
 import numpy as np
 
 import envserver
-from benchmarks.harness import Measure, Report, random_actions, timed
+from benchmarks.harness import Measure, Report, lowest, random_actions, timed
 from benchmarks.serving import Server, running_server
 from envserver import sample_legal
 
@@ -81,9 +81,8 @@ def connect_four(report: Report, server: Server) -> None:
             for threads in sorted({1, len(os.sched_getaffinity(0))}):
                 peer = stack.enter_context(envpool_connect_four(size, threads))
                 contenders[f"EnvPool, {mode}, threads={threads}"] = peer
-        rates = report.compare("ConnectFour with masks, 4,096 envs", contenders)
-    best = max(rate for name, rate in rates.items() if name.startswith("EnvPool"))
-    report.at_least("ConnectFour, dense masks / best EnvPool", rates["envserver, dense"] / best, 50)
+        report.compare("ConnectFour with masks", contenders)
+    report.row(ours="envserver, dense", target=50)
 
 
 def actor_loop(report: Report, server: Server) -> None:
@@ -95,20 +94,19 @@ def actor_loop(report: Report, server: Server) -> None:
     for env, policy in policies.items():
         with server.client.open(env, NUM_ENVS) as pool:
             contenders = {
-                "by hand": functools.partial(by_hand, pool, policy),
-                "Actors": functools.partial(by_actors, pool, policy),
+                "a plain loop": functools.partial(by_hand, pool, policy),
+                "Actors, plain": functools.partial(by_actors, pool, policy),
                 "Actors, with experience": functools.partial(
                     by_actors, pool, policy, on_experience=id
                 ),
             }
-            rates = report.compare(f"{env}, 4,096 envs", contenders, rounds=11, seconds=0.1)
-        share = 100 * rates["Actors"] / rates["by hand"]
-        report.at_least(f"{env}, Actors / by hand", share, 90, "%")
+            report.compare(f"`Actors` on `{env}`", contenders, rounds=11, seconds=0.1)
+        report.row(ours="Actors, plain", peers="a plain loop", target=0.9)
 
 
 def sampling(report: Report) -> None:
-    """Against the same draws in NumPy, which give no log-probabilities."""
-    rng = np.random.default_rng(0)
+    """Against the same draws in NumPy, which give no log-probabilities. The lowest is shown."""
+    rng, rows = np.random.default_rng(0), []
     for size in (7, 527):
         masks = rng.random((NUM_ENVS, size)) < 0.5
         masks[:, 0] = True
@@ -121,14 +119,13 @@ def sampling(report: Report) -> None:
             sums = (masks * np.exp(logits - logits.max(axis=1, keepdims=True))).cumsum(axis=1)
             return (sums > sums[:, -1:] * rng.random((len(sums), 1), np.float32)).argmax(axis=1)
 
-        calls = {
-            "uniform, sample_legal": functools.partial(sample_legal, masks, rng=rng),
-            "uniform, NumPy": noise,
-            "softmax, sample_legal": functools.partial(sample_legal, masks, logits, rng=rng),
-            "softmax, NumPy": cumulative,
-        }
-        contenders = {name: timed(call, NUM_ENVS) for name, call in calls.items()}
-        report.compare(f"Sampling among {size} actions", contenders, seconds=0.05, unit="rows/s")
+        for kind, given, theirs in (("uniform", None, noise), ("softmax", logits, cumulative)):
+            ours = functools.partial(sample_legal, masks, given, rng=rng)
+            contenders = {"envserver": timed(ours, NUM_ENVS), "NumPy": timed(theirs, NUM_ENVS)}
+            case = f"`sample_legal`, {kind} among {size}"
+            report.compare(case, contenders, seconds=0.05, unit="rows/s")
+            rows.append(report.versus())
+    report.publish(lowest(rows))
 
 
 def main() -> None:

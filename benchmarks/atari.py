@@ -1,18 +1,20 @@
 """The Atari games through `make_vec`, against ale-py's vector env and EnvPool.
 
-Every ratio is measured at its own size. At each size the first game meets both peers in both modes,
-and the others meet the one that won there. Either peer takes a good tenth of a second to open each
-env, so by default it runs every 13th game and leaves out 1,024 envs. `--sample 1 --sizes 1 8 1024`
-runs everything, in over an hour.
+Every ratio is measured at its own size. The peers are slow to open, about a minute for 1,024 envs.
+So both play Pong in both modes at 1, 8 and 64 envs, and the winner there plays the other games; the
+winner at 64 also plays at 1,024. The peers open side by side, in processes of their own.
+
+Episodes end and reset as they will. Two things favour the peers: in equal time we meet more resets,
+and an asynchronous peer steps on for a moment after its turn.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
-import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -23,13 +25,23 @@ import numpy as np
 import psutil
 
 import envserver
-from benchmarks.harness import Measure, Report, random_actions, timed
+from benchmarks.harness import (
+    OURS,
+    Measure,
+    Report,
+    Row,
+    counted,
+    geometric_mean,
+    lowest,
+    random_actions,
+    timed,
+)
 from envserver.envs import atari
 
 CORES = len(os.sched_getaffinity(0))
 ALL_GAMES = [name.removeprefix("ALE/").removesuffix("-v5") for name in atari.GAMES]
 FIVE_GAMES = ["Pong", "Breakout", "SpaceInvaders", "MsPacman", "Seaquest"]
-OURS = "envserver"
+HARDEST = "Solaris"  # For our emulator, so it is played whatever the sample.
 
 
 def open_ours(game: str, num_envs: int, batch_size: int) -> Any:
@@ -72,40 +84,76 @@ def stepping(opener: Opener, game: str, num_envs: int, batch_size: int) -> Itera
             yield timed(lambda: envs.step(next(actions)), batch_size)
 
 
-def speedups(report: Report, games: list[str], num_envs: int, seconds: float) -> dict[str, float]:
-    """Episodes end and reset as they will. In equal time we meet more resets than the peers do."""
-    batches = {"sync": num_envs} | ({"async": num_envs // 2} if num_envs > 1 else {})
-    peers = {
-        f"{peer}, {mode}": (opener, batch_size)
-        for peer, opener in PEERS.items()
-        for mode, batch_size in batches.items()
-    }
-    ratios = {}
-    for game in games:
-        with contextlib.ExitStack() as stack:
-            contenders = {
-                name: stack.enter_context(stepping(opener, game, num_envs, batch_size))
-                for name, (opener, batch_size) in ({OURS: (open_ours, num_envs)} | peers).items()
-            }
-            section = f"{game}, {num_envs:,} envs"
-            rates = report.compare(section, contenders, rounds=3, seconds=seconds)
-        best = max(peers, key=rates.__getitem__)
-        peers, ratios[game] = {best: peers[best]}, rates[OURS] / rates[best]
-    return ratios
+Mode = tuple[str, str]  # A peer, and "sync" or "async".
+_held = contextlib.ExitStack()
+_measures: list[Measure] = []
+
+
+def _open_here(game: str, num_envs: int, mode: Mode) -> None:
+    batch_size = num_envs // 2 if mode[1] == "async" else num_envs
+    _measures.append(_held.enter_context(stepping(PEERS[mode[0]], game, num_envs, batch_size)))
+
+
+def _measure_here(seconds: float) -> float:
+    return _measures[0](seconds)
+
+
+@contextlib.contextmanager
+def opened_together(num_envs: int, peers: Sequence[tuple[str, Mode]]) -> Iterator[list[Measure]]:
+    """A process for each game and mode."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ale_py", "envpool", "benchmarks.harness"])
+    with contextlib.ExitStack() as stack:
+        homes = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in peers]
+        for opening in [
+            home.submit(_open_here, game, num_envs, mode)
+            for home, (game, mode) in zip(homes, peers, strict=True)
+        ]:
+            opening.result()
+        yield [lambda s, home=home: home.submit(_measure_here, s).result() for home in homes]
+
+
+@functools.cache
+def best_mode(report: Report, num_envs: int) -> Mode:
+    modes = [(peer, way) for peer in PEERS for way in ["sync", *["async"] * (num_envs > 1)]]
+    with opened_together(num_envs, [("Pong", mode) for mode in modes]) as measures:
+        contenders = dict(zip(map(", ".join, modes), measures, strict=True))
+        section = f"The peers on Pong, {counted(num_envs)}"
+        rates = report.compare(section, contenders, seconds=0.1 + num_envs / 200)
+    return max(modes, key=lambda mode: rates[", ".join(mode)])
+
+
+def play(report: Report, games: list[str], num_envs: int, seconds: float) -> list[Row]:
+    """A row for each game, under its name."""
+    mode, rows = best_mode(report, min(num_envs, 64)), []
+    for start in range(0, len(games), CORES):
+        group = games[start : start + CORES]
+        with opened_together(num_envs, [(game, mode) for game in group]) as peers:
+            for game, theirs in zip(group, peers, strict=True):
+                with stepping(open_ours, game, num_envs, num_envs) as ours:
+                    contenders = {OURS: ours, ", ".join(mode): theirs}
+                    section = f"{game}, {counted(num_envs)}"
+                    report.compare(section, contenders, rounds=3, seconds=seconds)
+                rows.append(report.versus(game))
+    return rows
 
 
 def all_games(report: Report, games: list[str]) -> None:
-    ratios = speedups(report, games, 64, 1)
-    slowest = min(ratios, key=ratios.__getitem__)
-    mean = statistics.geometric_mean(ratios.values())
-    report.at_least(f"64 envs, geometric mean of {len(games)} games", mean, 4)
-    report.at_least(f"64 envs, the slowest of them: {slowest}", ratios[slowest], 2.5)
+    rows = play(report, games + [HARDEST] * (HARDEST not in games), 64, 0.3)
+    of = f"{'all ' * (games == ALL_GAMES)}{len(games)} games"
+    mean, worst = geometric_mean(f"64 envs, mean of {of}", rows[: len(games)]), lowest(rows)
+    report.publish(mean, headline=f"Atari, {of}")
+    report.publish(worst, case=f"64 envs, the lowest: {worst.case}", headline=worst.case)
+    report.at_least(mean.case, mean.ratio, 4)
+    report.at_least(f"64 envs, the lowest: {worst.case}", worst.ratio, 2.5)
 
 
-def sizes(report: Report, games: list[str], counts: list[int]) -> None:
-    for num_envs in counts:
-        for game, ratio in speedups(report, games, num_envs, 0.3 if num_envs < 64 else 3).items():
-            report.at_least(f"{num_envs:,} envs, {game}", ratio, 2.5)
+def sizes(report: Report, large: int) -> None:
+    for num_envs, count, seconds in ((1, 5, 0.15), (8, 5, 0.15), (1024, large, 1.5)):
+        rows = play(report, FIVE_GAMES[:count], num_envs, seconds)
+        report.publish(geometric_mean(f"{counted(num_envs)}, mean of {count} games", rows))
+        for row in rows:
+            report.at_least(f"{counted(num_envs)}, {row.case}", row.ratio, 2.5)
 
 
 def resident_bytes() -> int:
@@ -125,33 +173,37 @@ def cost_of_opening(opener: Opener, num_envs: int) -> tuple[float, float]:
 
 
 def opening(report: Report) -> None:
-    costs, context = {}, multiprocessing.get_context("spawn")
-    for name, opener in ({OURS: open_ours} | PEERS).items():
-        with ProcessPoolExecutor(1, context) as fresh:
-            costs[name] = fresh.submit(cost_of_opening, opener, 256).result()
-    claims = [("opening and resetting 256 envs", "s"), ("memory for each env", "KiB")]
+    costs: dict[str, list[tuple[float, float]]] = {}
+    for _ in range(3):
+        for name, opener in ({OURS: open_ours} | PEERS).items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                costs.setdefault(name, []).append(
+                    fresh.submit(cost_of_opening, opener, 256).result()
+                )
+    claims = [("Opening and resetting 256 envs", "s"), ("Memory for each of them", "KiB")]
     for place, (claim, unit) in enumerate(claims):
-        figures = {
-            name: report.record(claim, name, costs[name][place], unit=unit) for name in costs
-        }
-        report.under(f"{claim} / best peer", figures.pop(OURS) / min(figures.values()), 0.5)
+        for name, runs in costs.items():
+            report.record(claim, name, *(run[place] for run in runs), unit=unit)
+        report.row(target=2)
 
 
 def main() -> None:
-    """Only a run with no arguments replaces build/benchmarks/atari.json."""
+    """Only a run of every case replaces build/benchmarks/atari.json."""
     parser = argparse.ArgumentParser("python -m benchmarks.atari", description=__doc__)
     every_case = ["games", "sizes", "opening"]
-    parser.add_argument("--cases", nargs="+", choices=every_case, default=every_case)
+    parser.add_argument("--cases", nargs="+", choices=every_case, default=[])
     parser.add_argument("--games", nargs="+", choices=ALL_GAMES, metavar="GAME", help="as in Pong")
-    parser.add_argument("--sample", type=int, default=13, metavar="N", help="every Nth game")
-    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 8], metavar="ENVS")
+    parser.add_argument("--sample", type=int, default=6, metavar="N", help="play every Nth game")
+    parser.add_argument(
+        "--large", type=int, default=2, choices=range(1, 6), help="how many games at 1,024 envs"
+    )
     args = parser.parse_args()
-    report = Report("atari" if args == parser.parse_args([]) else "atari-part")
-    if "games" in args.cases:
+    report, cases = Report("atari", *args.cases), args.cases or every_case
+    if "games" in cases:
         all_games(report, args.games or ALL_GAMES[:: args.sample])
-    if "sizes" in args.cases:
-        sizes(report, args.games or FIVE_GAMES, args.sizes)
-    if "opening" in args.cases:
+    if "sizes" in cases:
+        sizes(report, args.large)
+    if "opening" in cases:
         opening(report)
     report.finish()
 

@@ -15,8 +15,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 import envserver
 from benchmarks import peers
-from benchmarks.chart import HEADLINE
-from benchmarks.harness import Measure, Report, chosen_cases, cpu_seconds
+from benchmarks.harness import Measure, Report, chosen_cases, counted, cpu_seconds
 from benchmarks.peers import CARTPOLE
 from benchmarks.pufferlib_peer import pufferlib_modes
 from benchmarks.serving import Server, confined_to, doublings, running_server, running_trainers
@@ -29,8 +28,11 @@ NUM_ENVS = 8192
 NUMPY = "Gymnasium NumPy"
 
 
-def headline(report: Report) -> None:
-    """Double-buffered CartPole against each peer, at our size and at one that suits it."""
+def double_buffered(report: Report) -> None:
+    """CartPole against each peer, at our size and at one that suits it.
+
+    PufferLib's cartpole has physics of its own, so it has a target but is left out of the row.
+    """
     with running_server() as server, ExitStack() as stack:
         enter = stack.enter_context
         contenders = _sized({"envserver": enter(server.pool(CARTPOLE, NUM_ENVS))}, NUM_ENVS)
@@ -39,10 +41,10 @@ def headline(report: Report) -> None:
             contenders |= _sized(modes, size)
         for size in (NUM_ENVS, NUM_ENVS // 8):
             contenders |= _sized(enter(peers.envpool_modes(size)), size)
-        rates = report.compare(HEADLINE, contenders, rounds=7)
+        report.compare("CartPole, 8,192 envs, double-buffered", contenders)
     for peer, target in (("PufferLib", 4), (NUMPY, 8), ("EnvPool", 150)):
-        ratio = _best(rates, "envserver") / _best(rates, peer)
-        report.at_least(f"CartPole, 8,192 envs / best {peer}", ratio, target)
+        report.versus(peers=peer, target=target)
+    report.row(peers=(NUMPY, "EnvPool"))
 
 
 def vector(report: Report) -> None:
@@ -53,28 +55,26 @@ def vector(report: Report) -> None:
         peers.gymnasium_numpy(4096) as theirs,
     ):
         contenders = {"envserver": ours, NUMPY: theirs}
-        rates = report.compare("make_vec, CartPole, 4,096 envs", contenders, rounds=9)
-    report.at_least(f"make_vec, 4,096 envs / {NUMPY}", rates["envserver"] / rates[NUMPY], 5)
+        report.compare("CartPole, `make_vec`, 4,096 envs", contenders, rounds=9)
+    report.row(target=5)
 
 
 def small(report: Report) -> None:
     """Few envs, where the cost of a call outweighs the envs' own."""
     with running_server() as server:
-        for size in (1, 16, 256):
+        for size in (256, 16, 1):
             with ExitStack() as stack:
                 enter = stack.enter_context
                 contenders = {
-                    "Gymnasium Async": enter(peers.gymnasium_looped(size, "async")),
-                    "Gymnasium Sync": enter(peers.gymnasium_looped(size, "sync")),
+                    "SyncVectorEnv": enter(peers.gymnasium_looped(size, "sync")),
                     NUMPY: enter(peers.gymnasium_numpy(size)),
                     **enter(peers.envpool_modes(size)),
                     "envserver": enter(_make_vec(server, size)),
                 }
-                rates = report.compare(
-                    f"make_vec, CartPole, num_envs={size}", contenders, seconds=0.1
-                )
-            ratio = rates["envserver"] / _best(rates, ("Gymnasium", "EnvPool"))
-            report.at_least(f"make_vec, num_envs={size} / best peer", ratio, 1)
+                if size <= 16:  # It takes a process for each env.
+                    contenders["AsyncVectorEnv"] = enter(peers.gymnasium_looped(size, "async"))
+                report.compare(f"CartPole, `make_vec`, {counted(size)}", contenders, seconds=0.1)
+            report.row(target=1)
 
 
 def overhead(report: Report) -> None:
@@ -85,10 +85,9 @@ def overhead(report: Report) -> None:
         server.pool(ACROBOT, NUM_ENVS, workers=2) as two,
     ):
         bare = functools.partial(bare_rate, CHost(registry.find(ACROBOT)), NUM_ENVS)
-        contenders = {"C loop, no server": bare, "workers=1": one, "workers=2": two}
+        contenders = {"C loop with no server": bare, "workers=1": one, "workers=2": two}
         rates = report.compare("Acrobot, 8,192 envs", contenders, rounds=9)
-    share = rates["workers=1"] / rates["C loop, no server"]
-    report.at_least("Acrobot, 1 worker / C loop with no server", 100 * share, 85, "%")
+    report.row("Acrobot, 8,192 envs, one worker", ours="workers=1", peers="C loop", target=0.85)
     report.at_least("Acrobot, 2 workers / 1 worker", rates["workers=2"] / rates["workers=1"], 1.5)
 
 
@@ -135,6 +134,7 @@ def idle(report: Report) -> None:
             times = [_seconds_to_open(server, env) for _ in range(5)]
             seconds = report.record("open() on a running server", env, *times, unit="s")
             report.under(f"{env}, open() on a running server", seconds, 0.5, " s")
+        report.row("`open` on a running server", ours=ACROBOT, peers=())
     report.under("Idle pool, share of a core", load, 1, "%")
 
 
@@ -149,6 +149,7 @@ def million(report: Report) -> None:
             contenders[name](0.3)
             held[name] = _bytes_held(server)
         rates = report.compare("Large CartPole pools", {name: contenders[name] for name in sizes})
+    report.row("CartPole, 1M envs, double-buffered", ours="1M", peers=())
     section = "Memory in the server, CartPole"
     report.record(section, "fixed, with two workers", held["fixed"], unit="bytes")
     for name, size in sizes.items():
@@ -204,14 +205,14 @@ def _bytes_held(server: Server) -> int:
 
 CASES: dict[str, Callable[[Report], None]] = {
     case.__name__: case
-    for case in (headline, vector, small, overhead, crowded, default_workers, idle, million)
+    for case in (double_buffered, vector, small, million, overhead, crowded, default_workers, idle)
 }
 
 
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/core.json."""
     names = chosen_cases("core", CASES)
-    report = Report("-".join(["core", *names]))
+    report = Report("core", *names)
     for name in names or CASES:
         CASES[name](report)
     report.finish()

@@ -22,7 +22,7 @@ import envpool
 import numpy as np
 
 import envserver
-from benchmarks.harness import Measure, Report, chosen_cases
+from benchmarks.harness import Measure, Report, Row, chosen_cases, counted, geometric_mean, lowest
 from benchmarks.policies import trained_policy
 
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -41,6 +41,8 @@ TARGETS = {
 }
 SMALL_TARGET = 2
 SMALL, LARGE = (1, 8), (64, 1024)
+HEADLINE_ENVS = 64
+TRAINED, RANDOM = "trained policy", "random actions"
 
 
 class Player:
@@ -98,38 +100,50 @@ def envpool_modes(envs: int) -> dict[str, tuple[int, int]]:
     }
 
 
-def compare(report: Report, task: str, envs: int) -> None:
-    env_id, rng = f"{task}-v5", np.random.default_rng(0)
+def compare(report: Report, task: str, envs: int) -> dict[str, Row]:
+    """A row for each way of choosing the actions."""
+    env_id, rng, rows = f"{task}-v5", np.random.default_rng(0), {}
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(envserver.make_vec(env_id, envs))
         players = {
             name: stack.enter_context(envpool_player(env_id, envs, *mode))
             for name, mode in envpool_modes(envs).items()
         }
-        peers = list(players)
         players["envserver"] = Player(lambda x: ours.step(x)[0], ours.reset(seed=0)[0], envs)
         high = ours.single_action_space.high
 
         def at_random(obs: np.ndarray) -> np.ndarray:
             return high * (2 * rng.random((len(obs), len(high)), np.float32) - 1)
 
-        policies = {"trained policy": trained_policy(env_id)} if envs in LARGE else {}
-        for label, policy in (policies | {"random actions": at_random}).items():
+        policies = {TRAINED: trained_policy(env_id)} if envs in LARGE else {}
+        for label, policy in (policies | {RANDOM: at_random}).items():
             for player in players.values():
                 player.play(policy, np.inf, 20 if envs == 1024 else 100)
-            case = f"{task}, {envs:,} env{'s' * (envs > 1)}, {label}"
             contenders = {name: player.measure(policy) for name, player in players.items()}
-            rates = report.compare(case, contenders, rounds=3, seconds=0.05)
-            ratio = rates["envserver"] / max(rates[name] for name in peers)
-            report.at_least(case, ratio, TARGETS[task] if envs in LARGE else SMALL_TARGET)
+            rounds, seconds = (5, 0.1) if envs == HEADLINE_ENVS else (3, 0.05)
+            case = f"{task}, {counted(envs)}, {label}"
+            report.compare(case, contenders, rounds=rounds, seconds=seconds)
+            rows[label] = report.versus(target=TARGETS[task] if envs in LARGE else SMALL_TARGET)
+    return rows
 
 
 def main() -> None:
+    """The table has the trained policy, but random actions at the small sizes."""
     chosen = chosen_cases("mujoco_tasks", [*TARGETS, *map(str, SMALL + LARGE)])
-    report = Report("mujoco_tasks")
-    for task in [name for name in chosen if name in TARGETS] or TARGETS:
-        for envs in [int(name) for name in chosen if name.isdigit()] or SMALL + LARGE:
-            compare(report, task, envs)
+    report, every_row = Report("mujoco_tasks", *chosen), []
+    tasks = [name for name in chosen if name in TARGETS] or list(TARGETS)
+    for envs in [int(name) for name in chosen if name.isdigit()] or (64, 1024, 8, 1):
+        played = [compare(report, task, envs) for task in tasks]
+        every_row += [row for rows in played for row in rows.values()]
+        shown = [rows[TRAINED if envs in LARGE else RANDOM] for rows in played]
+        mean = geometric_mean(f"{counted(envs)}, mean of {len(tasks)} tasks", shown)
+        if envs != HEADLINE_ENVS:
+            report.publish(mean)
+            continue
+        report.publish(mean, headline=f"MuJoCo, {len(tasks)} tasks")
+        for task, row in zip(tasks, shown, strict=True):
+            report.publish(row, case=task, headline=task)
+    report.publish(worst := lowest(every_row), case=f"The lowest of all: {worst.case}")
     report.finish()
 
 

@@ -22,6 +22,7 @@ from typing import Any
 
 from benchmarks.child import Child, running_child
 from benchmarks.harness import ROOT, Measure
+from benchmarks.serving import doublings
 
 _HOME = ROOT / "build" / "pufferlib"
 SOURCE = _HOME / "pufferlib-3.0.0"
@@ -36,9 +37,7 @@ _REQUIREMENTS = ("numpy<2", "gymnasium==0.29.1", "gym==0.23.0", "psutil", "unear
 def pufferlib_modes(num_envs: int, env: str = "cartpole") -> Iterator[dict[str, Measure]]:
     """In the trainer's process, and behind each number of workers that could be its best."""
     compile_binding(env)
-    cores = len(os.sched_getaffinity(0))
-    # Its trainer and workers all spin, and collapse unless each has a core.
-    counts = [0, 1, *(count for count in (2, 4, 8, 16, 32, 64) if count < cores)]
+    counts = [0, *doublings(len(os.sched_getaffinity(0)))]
     with running_child("benchmarks.pufferlib_runner", python=PYTHON, cwd=SOURCE) as child:
         yield {
             f"PufferLib, {f'workers={count}' if count else 'in process'}": functools.partial(

@@ -39,17 +39,17 @@ def compare(report: Report, env: str, num_envs: int, targets: dict[str, int]) ->
             contenders[name] = stack.enter_context(vector_env(theirs))
         ours = envserver.make_vec(f"gym:{env}", num_envs)
         contenders["envserver"] = stack.enter_context(vector_env(ours))
-        section = f"Python {env}, {num_envs} envs"
-        rates = report.compare(section, contenders, rounds=7)
+        report.compare(f"`gym:{env}`, {num_envs} envs", contenders, rounds=7)
     for peer, target in targets.items():
-        report.at_least(f"{section} / {peer}", rates["envserver"] / rates[peer], target)
+        report.versus(peers=peer, target=target)
+    report.row()
 
 
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/python_envs.json."""
     names = chosen_cases("python_envs", [*CASES, *COSTS])
     gymnasium.register_envs(ale_py)
-    report = Report("-".join(["python_envs", *names]))
+    report = Report("python_envs", *names)
     for name in names or [*CASES, *COSTS]:
         if name in COSTS:
             COSTS[name](report)

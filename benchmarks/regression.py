@@ -20,7 +20,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.regression")
     parser.add_argument("python", type=Path)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    arguments, report = parser.parse_args(), Report("regression")
+    arguments = parser.parse_args()
+    report = Report("regression", *arguments.cases)
     versions = {"this": Path(sys.executable), "other": arguments.python.absolute()}
     with tempfile.TemporaryDirectory() as name:  # It has no envserver to hide the other's.
         (Path(name) / "benchmarks").symlink_to(ROOT / "benchmarks")
