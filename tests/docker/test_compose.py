@@ -32,7 +32,7 @@ class Project:
 
     def __init__(self, directory):
         self.name = f"envserver-test-{secrets.token_hex(4)}"
-        self.variables = {"ENVSERVER_PUBLISH": "127.0.0.1:"}
+        self.variables = {"ENVSERVER_PUBLISH": "127.0.0.1:", "ENVSERVER_PACKAGES": "ale-py"}
         self.override = directory / "override.json"
         self.override.write_text('{"services": {}}')
 
@@ -94,6 +94,13 @@ def test_it_turns_healthy_serves_the_host_keeps_its_key_and_stops_quickly(projec
     assert project.in_server("envserver", "key") == key
 
 
+@pytest.mark.parametrize("env", ["ALE/Pong-v5", "Hopper-v5"])
+def test_it_serves_atari_and_mujoco(project, embedded, env):
+    project.up()
+    with project.connect() as client, embedded.open(env, 4) as reference:
+        assert trajectory(client.open(env, 4), 20) == trajectory(reference, 20)
+
+
 def test_both_demo_trainers_learn(project):
     project.up()
     project("--profile", "demo", "up", "--detach")
@@ -129,7 +136,8 @@ def test_mounted_envs_are_served(project, tmp_path):
     shutil.copy(FIXTURES / "countdown.c", tmp_path)
     shutil.copy(ROOT / "tests" / "oracles.py", tmp_path)
     builder = f"{project.name}-builder"
-    run("docker", "build", "--target", "build", "-t", builder, "-f", "docker/Dockerfile", ".")
+    stage = ["--target", "build", "--build-arg", "PACKAGES=ale-py"]  # It is in the cache.
+    run("docker", "build", *stage, "-t", builder, "-f", "docker/Dockerfile", ".")
     place = ["--user", f"{os.getuid()}", "-v", f"{tmp_path}:/envs", "-w", "/envs"]
     run("docker", "run", "--rm", *place, builder, "envserver", "build", "countdown.c")
     run("docker", "rmi", "--no-prune", builder)
