@@ -95,13 +95,13 @@ def actor_loop(report: Report, server: Server) -> None:
         with server.client.open(env, NUM_ENVS) as pool:
             contenders = {
                 "a plain loop": functools.partial(by_hand, pool, policy),
-                "Actors, plain": functools.partial(by_actors, pool, policy),
+                "Actors": functools.partial(by_actors, pool, policy),
                 "Actors, with experience": functools.partial(
                     by_actors, pool, policy, on_experience=id
                 ),
             }
             report.compare(f"`Actors` on `{env}`", contenders, rounds=11, seconds=0.1)
-        report.row(ours="Actors, plain", peers="a plain loop", target=0.9)
+        report.row(ours="Actors", peers="a plain loop", target=0.9)
 
 
 def sampling(report: Report) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 import envserver
 from benchmarks import peers
-from benchmarks.harness import Measure, Report, chosen_cases, random_actions, timed
+from benchmarks.harness import Measure, Report, Row, chosen_cases, lowest, random_actions, timed
 from benchmarks.peers import CARTPOLE
 
 SIZES = (64, 4096)
@@ -23,16 +23,10 @@ _THREADS = sorted({1, len(os.sched_getaffinity(0))})
 _SCAN_STEPS = 100
 
 
-def compare(
-    report: Report, section: str, contenders: dict[str, Measure], target: float
-) -> dict[str, float]:
-    """Each of ours beside the best of the others."""
-    rates = report.compare(section, contenders, seconds=0.1)
-    ours = [name for name in rates if name.startswith("envserver")]
-    best = max(rates.keys() - ours, key=rates.__getitem__)
-    for name in ours:
-        report.at_least(f"{section}: {name} / {best}", rates[name] / rates[best], target)
-    return rates
+def compare(report: Report, section: str, contenders: dict[str, Measure], target: float) -> Row:
+    """Each of ours beside the best of the others. It returns the lowest."""
+    report.compare(section, contenders, seconds=0.1)
+    return lowest(report.each_versus(target=target))
 
 
 def make_envpool(stack: ExitStack, num_envs: int, threads: int) -> Any:
@@ -40,7 +34,7 @@ def make_envpool(stack: ExitStack, num_envs: int, threads: int) -> Any:
     return stack.enter_context(closing(envs))
 
 
-def jax_scan(report: Report, stack: ExitStack, num_envs: int) -> None:
+def jax_scan(report: Report, stack: ExitStack, num_envs: int) -> Row:
     import jax
 
     from envserver.adapters.jax import JaxEnv
@@ -72,10 +66,10 @@ def jax_scan(report: Report, stack: ExitStack, num_envs: int) -> None:
         envs.reset()
         handle, _, _, step = envs.xla()
         contenders[f"EnvPool's XLA, threads={threads}"] = scanned(keeping_two(step), handle)
-    compare(report, f"JAX scan, {num_envs} envs", contenders, 2)
+    return compare(report, f"JAX scan, {num_envs:,} envs", contenders, 2)
 
 
-def sb3(report: Report, stack: ExitStack, num_envs: int) -> None:
+def sb3(report: Report, stack: ExitStack, num_envs: int) -> Row:
     from stable_baselines3.common import env_util
 
     from envserver.adapters.sb3 import make_vec_env
@@ -94,10 +88,10 @@ def sb3(report: Report, stack: ExitStack, num_envs: int) -> None:
         contenders[f"EnvPool with no VecEnv, threads={threads}"] = stack.enter_context(
             peers.vector_env(envs)
         )
-    compare(report, f"SB3, {num_envs} envs", contenders, 1)
+    return compare(report, f"SB3, {num_envs:,} envs", contenders, 1)
 
 
-def torchrl(report: Report, stack: ExitStack, num_envs: int) -> None:
+def torchrl(report: Report, stack: ExitStack, num_envs: int) -> Row:
     """TorchRL's own wrapper of EnvPool is no peer here, since it needs the old Gym."""
     import torch
     from torchrl.envs import GymWrapper
@@ -120,10 +114,10 @@ def torchrl(report: Report, stack: ExitStack, num_envs: int) -> None:
         "envserver": stepping(GymWrapper(ours, categorical_action_encoding=True)),
         "SyncVectorEnv": stepping(GymWrapper(theirs, categorical_action_encoding=True)),
     }
-    compare(report, f"TorchRL, {num_envs} envs", contenders, 1)
+    return compare(report, f"TorchRL, {num_envs:,} envs", contenders, 1)
 
 
-def autoreset(report: Report, stack: ExitStack, num_envs: int) -> None:
+def autoreset(report: Report, stack: ExitStack, num_envs: int) -> Row:
     """The peers have next-step autoreset alone, which is the cheapest."""
     contenders = {
         f"envserver, {mode}": stack.enter_context(
@@ -145,7 +139,7 @@ def autoreset(report: Report, stack: ExitStack, num_envs: int) -> None:
     for threads in _THREADS:
         theirs = peers.vector_env(make_envpool(stack, num_envs, threads))
         contenders[f"EnvPool, threads={threads}"] = stack.enter_context(theirs)
-    compare(report, f"make_vec, {num_envs} envs", contenders, 1)
+    return compare(report, f"make_vec, {num_envs:,} envs", contenders, 1)
 
 
 CASES = {"jax": jax_scan, "sb3": sb3, "torchrl": torchrl, "autoreset": autoreset}
@@ -156,11 +150,13 @@ def main() -> None:
     names = chosen_cases("adapters", CASES)
     warnings.filterwarnings("ignore", ".*precision lowered")  # Of the bounds of EnvPool's Box.
     warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-    report = Report("-".join(["adapters", *names]))
+    report = Report("adapters", *names)
     for name in names or CASES:
+        rows = []
         for num_envs in SIZES:
             with ExitStack() as stack:
-                CASES[name](report, stack, num_envs)
+                rows.append(CASES[name](report, stack, num_envs))
+        report.publish(lowest(rows))
     report.finish()
 
 

@@ -10,7 +10,16 @@ import numpy as np
 
 import envserver
 from benchmarks import peers
-from benchmarks.harness import Measure, Report, chosen_cases, random_actions, rate, timed
+from benchmarks.harness import (
+    Measure,
+    Report,
+    chosen_cases,
+    counted,
+    lowest,
+    random_actions,
+    rate,
+    timed,
+)
 
 
 class Uneven(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -45,6 +54,7 @@ def uneven(report: Report) -> None:
             "batch_size=2": _overlapped(client.open(Uneven, 8, workers=8, batch_size=2), 2),
         }
         rates = report.compare("8 envs that sometimes sleep", contenders, rounds=5, seconds=3)
+    report.row("8 envs that sometimes sleep, `batch_size=2`", ours="batch_size=2")
     report.at_least("uneven steps, batch_size=2", rates["batch_size=2"], 1200, " steps/s")
 
 
@@ -62,8 +72,8 @@ def slow_resets(report: Report) -> None:
     with envserver.connect() as client:
         ours = _overlapped(client.open("ALE/Breakout-v5", 32, batch_size=8), 8)
         contenders = {"EnvPool": timed(step_theirs, 8), "envserver": ours}
-        rates = report.compare("Breakout, the first 8 of 32 envs", contenders, seconds=1)
-    report.at_least("first-ready Breakout / EnvPool", rates["envserver"] / rates["EnvPool"], 1)
+        report.compare("Breakout, the first 8 of 32 envs", contenders, seconds=1)
+    report.row(target=1)
 
 
 def expansions(report: Report) -> None:
@@ -89,6 +99,7 @@ def expansions(report: Report) -> None:
             for workers in (None, 0, 2)
         }
         rates = report.compare("ConnectFour, 4,096 envs", contenders, unit="expansions/s")
+    report.row("ConnectFour: `set_state`, `step`, `get_state`", ours="workers=", peers=())
     report.at_least("expansions a second", max(rates.values()), 10e6, "")
 
 
@@ -112,6 +123,7 @@ def small_calls(report: Report) -> None:
 
 def in_process(report: Report) -> None:
     """Python envs in the trainer's own process."""
+    rows = []
     for size in (1, 4, 16):
         with ExitStack() as stack:
             ours = envserver.make_vec(f"gym:{peers.CARTPOLE}", size, workers=0)
@@ -119,9 +131,9 @@ def in_process(report: Report) -> None:
                 "SyncVectorEnv": stack.enter_context(peers.gymnasium_looped(size, "sync")),
                 "workers=0": stack.enter_context(peers.vector_env(ours)),
             }
-            rates = report.compare(f"Python CartPole, {size} envs", contenders)
-        ratio = rates["workers=0"] / rates["SyncVectorEnv"]
-        report.at_least(f"workers=0, {size} envs / SyncVectorEnv", ratio, 1)
+            report.compare(f"`gym:{peers.CARTPOLE}`, {counted(size)}, `workers=0`", contenders)
+        rows.append(report.versus(ours="workers=0", target=1))
+    report.publish(lowest(rows))
 
 
 CASES = {each.__name__: each for each in (uneven, slow_resets, expansions, small_calls, in_process)}
@@ -130,7 +142,7 @@ CASES = {each.__name__: each for each in (uneven, slow_resets, expansions, small
 def main() -> None:
     """Run the named cases, or all."""
     names = chosen_cases("calls", CASES)
-    report = Report("-".join(["calls", *names]))
+    report = Report("calls", *names)
     for name in names or CASES:
         CASES[name](report)
     report.finish()

@@ -143,12 +143,14 @@ class Report:
     ) -> Row:
         """The latest section as a row, by default under its own title, with a target for its ratio.
 
-        Each side is the best of the figures whose names start with `ours`, or with `peers`: the
-        highest of a unit that ends in "/s", and else the lowest. By default the peers are all that
-        are not envserver; `peers=()` gives a row with none. A peer is named up to its first comma.
+        Ours is the figure named `ours`, or else the best whose name starts so. The peer's is the
+        best whose name starts with `peers`: by default any that is not ours, and with () none. The
+        best is the highest of a unit that ends in "/s", and else the lowest. A peer is named up to
+        its first comma.
         """
         case, figures = case or self._latest, self._sections[self._latest]
-        mine = [figure for name, figure in figures.items() if name.startswith(ours)]
+        named = [ours] if ours in figures else [x for x in figures if x.startswith(ours)]
+        mine = [figures[name] for name in named]
         unit = mine[0].unit
         power = 1 if unit.endswith("/s") else -1
         best = max((x for x in mine if x.unit == unit), key=lambda x: power * x.value)
@@ -157,7 +159,8 @@ class Report:
             for name, figure in figures.items()
             if figure.unit == unit
             and name.startswith(peers)
-            and not name.startswith(ours if peers else (ours, OURS))
+            and name not in named
+            and (peers or not name.startswith((ours, OURS)))
         }
         if not (others or peers or target):
             return Row(case, best)
@@ -167,6 +170,15 @@ class Report:
         if target:
             self.at_least(f"{case} / {row.peer}", ratio, target)
         return row
+
+    def each_versus(self, **peers_and_target: Any) -> list[Row]:
+        """`versus` for each of the latest section's figures that is named "envserver..."."""
+        figures = self._sections[self._latest]
+        return [
+            self.versus(self._latest + name.removeprefix(OURS), ours=name, **peers_and_target)
+            for name in figures
+            if name.startswith(OURS)
+        ]
 
     def row(self, case: str = "", **sides_and_target: Any) -> Row:
         """Publish what `versus` gives."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import envserver
 from benchmarks import replay_peers as peers
-from benchmarks.harness import Measure, Report, chosen_cases, timed
+from benchmarks.harness import Measure, Report, chosen_cases, lowest, timed
 from benchmarks.serving import running_server
 from envserver.cli._bench_loop import PoolLoop, random_policy
 from envserver.server.settings import DEFAULT_SAVE_SECONDS
@@ -74,12 +74,9 @@ def status_of(client: envserver.Client, replay: envserver.Replay) -> dict[str, A
     return next(each for each in client.status()["replays"] if each["name"] == replay.name)
 
 
-def judge(report: Report, claim: str, rates: dict[str, float], target: float) -> None:
-    """Each of envserver's figures, against the best of the others."""
-    ours = [name for name in rates if name in (OWN, SHARED)]
-    best = max(rate for name, rate in rates.items() if name not in ours)
-    for name in ours:
-        report.at_least(f"{claim}: {name} / the best peer", rates[name] / best, target)
+def judge(report: Report, target: float, peers: str = "") -> None:
+    """Each of envserver's latest figures against the best peer's. The lower is published."""
+    report.publish(lowest(report.each_versus(peers=peers, target=target)))
 
 
 def cartpole_learning(report: Report, clients: dict[str, envserver.Client]) -> None:
@@ -96,7 +93,7 @@ def cartpole_learning(report: Report, clients: dict[str, envserver.Client]) -> N
         buffer.add(**rows, priorities=errors)
         contenders[name] = timed(peers.cpprb_learner(buffer, BATCH), BATCH)
     rates = report.compare(f"CartPole: sample and update {BATCH} rows", contenders, unit="rows/s")
-    judge(report, "CartPole rows", rates, 2)
+    judge(report, 2)
     report.at_least(f"CartPole rows: {SHARED} / {MULTIPLE}", rates[SHARED] / rates[MULTIPLE], 10)
     for replay in replays.values():
         replay.delete()
@@ -114,10 +111,9 @@ def cartpole_writing(report: Report, clients: dict[str, envserver.Client]) -> No
     replay = clients[SHARED].create_replay("recording", CAPACITY, N_STEP)
     with clients[SHARED].open("CartPole-v1", NUM_ENVS, replay=replay) as pool:
         contenders[stepping] = loop(pool).rate
-        rates = report.compare(f"CartPole: add {ADDED} rows", contenders, unit="rows/s")
-    judge(report, "add", {name: rates[name] for name in buffers}, 1.5)
-    ratio = rates[stepping] / max(rates[SINGLE], rates[plain])
-    report.at_least("step and record / cpprb's fastest add", ratio, 0.6)
+        report.compare(f"CartPole: add {ADDED} rows", contenders, unit="rows/s")
+    judge(report, 1.5, SINGLE)
+    report.row("CartPole: step and record, beside `add` alone", ours=stepping, target=0.6)
 
     learner(replay, BATCH)(0.1)
     # Plain rows, and a tree of the priorities' sums, minima and maxima with eight to a node.
@@ -155,11 +151,13 @@ def atari_learning(report: Report, clients: dict[str, envserver.Client]) -> None
             "SB3, no priorities": timed(functools.partial(sb3.sample, count), count),
             "TorchRL, no priorities": timed(functools.partial(torchrl.sample, count), count),
         }
-        rates = report.compare(f"Atari: sample and update {count} rows", contenders, unit="rows/s")
-        judge(report, f"{count} Atari rows", rates, 2)
+        report.compare(f"Atari: sample and update {count} rows", contenders, unit="rows/s")
+        judge(report, 2)
     del shared, sb3, torchrl, contenders
     sequences(report, "Atari", replays, steps)
     used = memory(report, "Atari", clients[OWN], replays[OWN])
+    report.record(f"Atari: memory for {CAPACITY:,} steps", OWN, used / 2**30, unit="GiB")
+    report.row()
     report.under(f"{CAPACITY:,} Atari steps", used / 2**30, 7.5, " GiB")
     for replay in replays.values():
         replay.delete()
@@ -178,8 +176,8 @@ def sequences(
     slices = functools.partial(peers.torchrl_slices(steps, LENGTH).sample, RUNS * LENGTH)
     contenders = {name: learner(replay, RUNS, LENGTH) for name, replay in replays.items()}
     contenders["TorchRL, no priorities"] = timed(slices, RUNS)
-    rates = report.compare(f"{env}: {RUNS} sequences of {LENGTH}", contenders, unit="sequences/s")
-    judge(report, f"{env} sequences", rates, 2)
+    report.compare(f"{env}: {RUNS} sequences of {LENGTH}", contenders, unit="sequences/s")
+    judge(report, 2)
 
 
 def recording(report: Report, clients: dict[str, envserver.Client]) -> None:
@@ -228,7 +226,8 @@ CASES = {
 
 
 def main() -> None:
-    names, report = chosen_cases("replay", CASES), Report("replay")
+    names = chosen_cases("replay", CASES)
+    report = Report("replay", *names)
     with running_server("--save-interval=3600") as server, envserver.connect() as own:
         for name in names or CASES:
             CASES[name](report, {OWN: own, SHARED: server.client})

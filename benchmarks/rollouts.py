@@ -14,7 +14,6 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin on the e
 import contextlib
 import itertools
 import socket
-import statistics
 import sys
 import threading
 import time
@@ -128,10 +127,10 @@ def rolling(pool: envserver.Pool, net: ActorCritic, steps: int = STEPS) -> dict[
 
 
 def judge(report: Report, case: str, ours: dict, peers: dict, target: float, **how: Any) -> None:
-    rates = report.compare(case, ours | peers, **how)
-    best = max(rates[name] for name in peers)
-    report.at_least(case, rates["rollouts"] / best, target)
-    report.record(case, "with new weights / the best loop", rates[[*ours][1]] / best, unit="x")
+    report.compare(case, ours | peers, **how)
+    report.row(ours="rollouts", target=target)
+    fresh = report.versus(ours=[*ours][1], peers=tuple(peers)).ratio
+    report.record(case, "with new weights / the best loop", fresh, unit="x")
 
 
 def cartpole(report: Report) -> None:
@@ -251,7 +250,7 @@ def learning(report: Report) -> None:
     ours, theirs = zip(*pairs, strict=True)
     report.record(case, "rollouts", *ours, unit="s")
     report.record(case, "EnvPool", *theirs, unit="s")
-    report.under(case, statistics.median(ours) / statistics.median(theirs), 1 / 3)
+    report.row(ours="rollouts", target=3)
 
 
 CASES = {"cartpole": cartpole, "cheetah": cheetah, "far": far_away, "ppo": learning}
@@ -260,7 +259,7 @@ CASES = {"cartpole": cartpole, "cheetah": cheetah, "far": far_away, "ppo": learn
 def main() -> None:
     torch.distributions.Distribution.set_default_validate_args(False)
     chosen = chosen_cases("rollouts", CASES)
-    report = Report("rollouts_ppo" if chosen == ["ppo"] else "rollouts")
+    report = Report("rollouts", *chosen)
     for name in chosen or ("cartpole", "cheetah", "far"):
         CASES[name](report)
     report.finish()
