@@ -57,13 +57,12 @@ def compare(report: Report, env: str, num_envs: int, encrypted: bool) -> None:
         for size in (num_envs, num_envs // 8) if with_envpool else ():
             modes = stack.enter_context(peers.envpool_modes(size))
             contenders |= {f"{mode}, {size:,} envs": each for mode, each in modes.items()}
-        rates = report.compare(name, contenders, rounds=7)
+        report.compare(name, contenders, rounds=7)
         report.record(name, "on the wire", 2 * (sent + received) / num_envs, unit="bytes/step")
     for peer in (ECHO, WIRE_ECHO) if encrypted else ():
-        report.at_least(f"{name} / {peer}", 100 * rates[OURS] / rates[peer], 70, "%")
+        report.row(peers=peer, target=0.7)
     if with_envpool:
-        best = max(rate for peer, rate in rates.items() if peer.startswith("EnvPool"))
-        report.at_least(f"{name} / best in-process EnvPool", rates[OURS] / best, 10)
+        report.row(peers="EnvPool", target=10)
 
 
 def pong(report: Report) -> None:
@@ -74,16 +73,16 @@ def pong(report: Report) -> None:
         sent, _, received = bytes_per_buffer(pool)
         theirs = stack.enter_context(peers.vector_env(gymnasium.make_vec(PONG, 64)))
         name = "Pong, 64 envs, encrypted"
-        rates = report.compare(name, {OURS: random_loop(pool).rate, "ale-py": theirs}, seconds=1)
+        report.compare(name, {OURS: random_loop(pool).rate, "ale-py": theirs}, seconds=1)
         size = report.record(name, "on the wire", 2 * (sent + received) / 64, unit="bytes/step")
     report.under(f"{name}, on the wire", size, 1000, " bytes a step")
-    report.at_least(f"{name} / ale-py in process", rates[OURS] / rates["ale-py"], 2.5)
+    report.row(target=2.5)
 
 
 def main() -> None:
     cases = [*CASES, "plaintext", "pong"]
-    chosen = chosen_cases("remote", cases) or cases
-    report = Report("remote")
+    named = chosen_cases("remote", cases)
+    report, chosen = Report("remote", *named), named or cases
     if "pong" in chosen:
         pong(report)
     for case in (each for each in chosen if each != "pong"):
