@@ -8,6 +8,7 @@
 #include <cstring>
 
 extern "C" {
+#include "prefetch.h"
 #include "runner.h"
 }
 
@@ -54,6 +55,16 @@ struct Table {
         return static_cast<uint8_t *>(std::memset(of(env), 0, row_bytes));
     }
 
+    // The owner's core has these lines, so ask for a later row's while this one is worked on.
+    void fetch_ahead(const Env &env, bool for_writing) const {
+        const size_t start = (env.place + ROWS_AHEAD) * row_bytes;
+        const size_t stop = std::min(start + std::min(row_bytes, MOST_FETCHED), view.size());
+        for (size_t at = start; at < stop; at += 64)
+            for_writing ? prefetch_for_writing(view.data() + at)
+                        : __builtin_prefetch(view.data() + at);
+    }
+
+    static constexpr size_t ROWS_AHEAD = 12, MOST_FETCHED = 512;
     const Buffer view;
     const size_t row_bytes;
 };
@@ -214,6 +225,7 @@ public:
         const size_t size = entry_bytes(row_bytes);
         each(ids, [&](Env env) {
             require_reset(env.run.playing);
+            table.fetch_ahead(env, true);
             uint8_t *row = table.of(env);
             std::memset(row + row_bytes - sizeof tag, 0, sizeof tag);
             std::memcpy(row, &tag, sizeof tag);
@@ -225,7 +237,12 @@ public:
     void set_state(nb::handle ids, nb::handle rows, size_t row_bytes) {
         const Table table(rows, row_bytes);
         const size_t size = entry_bytes(row_bytes);
-        load_each(ids, false, [&](Env env) { return std::pair(table.of(env) + 8, size); });
+        load_each(ids, false, [&](Env env) {
+            table.fetch_ahead(env, false);
+            if (!env.lane && env.group + 1 < env.run.groups + env.run.group_count)
+                claim_lines(&runner.rows, &env.run, env.group + 1);
+            return std::pair(table.of(env) + 8, size);
+        });
     }
 
     Segment segment;

@@ -25,8 +25,11 @@ ES_INLINE size_t move_pieces(const es_rows *rows, es_group *group, int lane, cou
     const size_t row = (size_t)(group->row + lane), seats = (size_t)rows->seats;
     size_t at = move(counted, sizeof *counted, out, in, 0);
     at = move(&group->rng[lane], sizeof(es_rng), out, in, at);
-    for (size_t seat = 0; seat < seats; seat++)
-        at = move(group->returns + (size_t)lane * seats + seat, sizeof(double), out, in, at);
+    double *returns = group->returns + (size_t)lane * seats;
+    /* A constant size spares the usual cases a call of memcpy. */
+    at = seats == 1   ? move(returns, sizeof(double), out, in, at)
+         : seats == 2 ? move(returns, 2 * sizeof(double), out, in, at)
+                      : move(returns, seats * sizeof(double), out, in, at);
     if (statistics) {
         at = move(rows->last_returns + row * seats, seats * sizeof(double), out, in, at);
         at = move(rows->last_lengths + row, sizeof(int64_t), out, in, at);

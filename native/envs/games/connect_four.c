@@ -79,9 +79,13 @@ static const char *check_state(const es_env *env) {
     uint64_t taken = state->stones[0] | state->stones[1];
     if (state->stones[0] & state->stones[1] || taken & ~FULL_BOARD || taken >> 8 & ~taken)
         return "a stone is off the board, in the air, or in another's cell";
-    uint8_t wrong = 0;
-    for (int i = 0; i < 2 * CELLS; i++)
-        wrong |= (view[i] & 0xfe) | (view[i] ^ obs[i]);
+    uint32_t wrong = 0;
+    for (int i = 0; i < 2 * CELLS; i += 4) {
+        uint32_t own, shown;
+        memcpy(&own, view + i, 4);
+        memcpy(&shown, obs + i, 4);
+        wrong |= (own & 0xfefefefe) | (own ^ shown);
+    }
     return wrong ? "the observation is not a picture of a board" : NULL;
 }
 
