@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from envserver.protocol import messages as m
 from envserver.protocol import processes, text, wire
 from envserver.protocol.errors import EnvServerError, InvalidRequest, StepTimeout, WorkerCrashed
-from envserver.server import memory
+from envserver.server import descendants, memory
 from envserver.server.monitoring.output import OutputReader, PoolLog
 from envserver.server.router import Router
 
@@ -91,6 +91,7 @@ class Worker:
             self._token = router.greet(self._lifeline, self._hear)
             ours.callback(router.forget, self._token)
             self._lifeline.setblocking(False)  # A suspended process must not stall the server.
+            ours.enter_context(descendants.watcher)
             self._process = subprocess.Popen(
                 processes.python_command(module, str(lifeline.fileno())),
                 pass_fds=[lifeline.fileno(), tie[1].fileno()],
@@ -101,6 +102,7 @@ class Worker:
                 process_group=0,
             )
             processes.tie_group(tie, self.pid)
+            descendants.mark(self.pid)
             self._cleanup = ours.pop_all()
         pipe = self._process.stdout or self._process.stderr
         assert pipe
@@ -205,7 +207,10 @@ class Worker:
     def _await_exit(self) -> None:
         # It is not reaped yet, so that no other process takes its pid while we may signal it.
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        self._loop.call_soon_threadsafe(self._on_exit)
+        try:
+            descendants.kill(self.pid)
+        finally:
+            self._loop.call_soon_threadsafe(self._on_exit)
 
     def _on_exit(self) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -100,3 +100,6 @@ class Parent(Plain):
         script = "trap '' TERM HUP; sleep 60 & echo $!; wait"
         self.shell = subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE)
         self.pids = [self.shell.pid, int(self.shell.stdout.readline())]
+        # As a simulator's launcher: a session and an environment of its own, and then no parent.
+        launcher = ["/bin/sh", "-c", "/bin/sleep 60 >/dev/null & echo $!"]
+        self.pids.append(int(subprocess.check_output(launcher, start_new_session=True, env={})))

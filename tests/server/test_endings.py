@@ -218,3 +218,19 @@ def test_an_envs_children_end_with_a_killed_server(victims):
             os.kill(worker, signal.SIGKILL)
         server.process.kill()
         eventually(lambda: all(map(is_gone, [worker, *children])))
+
+
+@pytest.mark.parametrize("ending", ["close", "crash"])
+def test_an_envs_children_end_with_their_own_worker_alone(server, ending):
+    with connect(server) as client:
+        pools = [client.open("Parent", 1, label=label) for label in ("ends", "stays")]
+        for pool in pools:
+            pool.call("act", 0)
+        [ended], [spared] = (pool.get_attr("pids") for pool in pools)
+        assert not any(map(is_gone, ended))
+        if ending == "close":
+            pools[0].close()
+        else:
+            os.kill(*worker_pids(client, "ends"), signal.SIGKILL)
+        eventually(lambda: all(map(is_gone, ended)))
+        assert not any(map(is_gone, spared))

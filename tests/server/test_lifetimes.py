@@ -121,7 +121,7 @@ def test_an_embedded_server_ends_with_its_trainer(tmp_path, ending):
     """
     with trainer(tmp_path, script) as (process, address):
         family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-        assert len(family) == 3
+        assert len(family) == 4  # The coordinator, its watcher and the workers.
         process.kill() if ending == "kill" else process.communicate("\n")
         eventually(lambda: all(map(is_gone, family)))
         assert not Path(address.removeprefix("ipc://")).parent.exists()
