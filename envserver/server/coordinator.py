@@ -42,7 +42,7 @@ class Coordinator:
         self.replays = Replays(settings, self.budget, router)
         self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
-        self._leases: set[asyncio.Task[None]] = set()
+        self._leases: dict[asyncio.Task[None], Lease] = {}
         self._started_at = time.monotonic()
 
     async def run(self) -> None:
@@ -64,8 +64,9 @@ class Coordinator:
                 _log.error("cannot accept a trainer: %s", error)
                 await asyncio.sleep(0.5)
             else:
-                self._leases.add(lease := asyncio.create_task(Lease(self, lifeline).hold()))
-                lease.add_done_callback(self._leases.discard)
+                lease = Lease(self, lifeline)
+                self._leases[holding := asyncio.create_task(lease.hold())] = lease
+                holding.add_done_callback(self._leases.pop)
 
     async def _stop(self) -> None:
         self.router.listener.shutdown(socket.SHUT_RDWR)  # New trainers are refused at once.
@@ -75,8 +76,17 @@ class Coordinator:
             await asyncio.wait(self._leases, timeout=_SAVE_DELAY_SECONDS)
         await self.replays.close()
         if self._leases:
-            _log.warning("waiting for the envs of %d pools to close", len(self._leases))
+            _log.warning(
+                "waiting for the envs of %d pools to close; a second SIGTERM or Ctrl-C kills them",
+                len(self._leases),
+            )
             await asyncio.wait(self._leases)
+
+    def kill_workers(self) -> None:
+        """For a stop that envs are holding up. The replays are still saved."""
+        _log.warning("told again to stop, so the envs that have not closed are killed")
+        for lease in self._leases.values():
+            lease.kill_workers()
 
     def status(self) -> Status:
         return Status(
@@ -118,6 +128,10 @@ class Lease:
                     with contextlib.suppress(OSError):
                         self._lifeline.shutdown(socket.SHUT_RDWR)
                 await _to_the_end(self._release())
+
+    def kill_workers(self) -> None:
+        for worker in self._pool.living if self._pool else ():
+            worker.kill("the server was told twice to stop")
 
     def _hear(self, number: bytes, body: bytes) -> None:
         task = asyncio.create_task(self._answer(number, body))

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
 import resource
 import signal
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from envserver import __version__
@@ -22,6 +25,8 @@ from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
 
+_ECHO_SECONDS = 1.0  # `timeout`, `sudo` and `uv run` may deliver one signal twice.
+
 
 def run(settings: Settings) -> None:
     """Serve until SIGTERM, SIGHUP or SIGINT, or, when embedded, until standard input closes."""
@@ -34,15 +39,32 @@ def run(settings: Settings) -> None:
         logs.standard_error.drain()
 
 
+class _Signals:
+    """The first stops the server. A later SIGTERM or SIGINT calls `insist`."""
+
+    def __init__(self, stop: asyncio.Event) -> None:
+        self.insist: Callable[[], None] = lambda: None
+        self._stop = stop
+        self._first_at = math.inf
+        for number in (signal.SIGINT, *stop_signals()):
+            asyncio.get_running_loop().add_signal_handler(number, self._hear, number)
+
+    def _hear(self, number: signal.Signals) -> None:
+        self._stop.set()
+        self._first_at = min(self._first_at, now := time.monotonic())
+        if number != signal.SIGHUP and now - self._first_at > _ECHO_SECONDS:
+            self.insist()
+
+
 async def _serve(settings: Settings, catalog: Catalog) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, *stop_signals()):
-        loop.add_signal_handler(number, stop.set)
+    signals = _Signals(stop)
     if settings.embedded:
         loop.add_reader(sys.stdin, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         router = stack.enter_context(open_router(Path(settings.socket), settings.share_with_group))
         coordinator = Coordinator(settings, catalog, router)
+        signals.insist = coordinator.kill_workers
         places, gateway = [f"ipc://{text.plain(settings.socket)}"], None
         if settings.listen:
             gateway, endpoint = await _start_gateway(settings, settings.listen, stack)

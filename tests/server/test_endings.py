@@ -193,6 +193,24 @@ def test_at_a_stop_a_hung_close_delays_neither_trainers_nor_replays(closed):
         os.kill(pid, signal.SIGKILL)
 
 
+def test_a_second_signal_kills_hung_envs_and_still_saves_replays(closed):
+    with (
+        running_server(*FLAGS, prefix=IN_ROOT) as server,
+        envserver.connect(server.address) as client,
+    ):
+        client.create_replay("kept", 10).add([1.0], 0, 0.5, [2.0], 0.9)
+        _pool = started(client, 1, 600, step_timeout=None, label="stuck")
+        [pid] = worker_pids(client, "stuck")
+        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)  # So soon after, it is the same request.
+        time.sleep(1.2)
+        assert not is_gone(pid)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert is_gone(pid) and "replay 'kept' saved" in server.log()
+        assert "told twice to stop" in server.log()
+
+
 def test_an_embedded_close_raises_if_a_replay_was_not_saved(tmp_path):
     client = envserver.connect(state_dir=tmp_path)
     client.create_replay("lost", 10).add([1.0], 0, 0.5, [2.0], 0.9)
