@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import multiprocessing
 import os
 import pkgutil
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+from msgspec.structs import replace
 
 from envserver.envs.vectorized import Vectorized
 from envserver.protocol import pickles
@@ -58,8 +60,8 @@ def _named_source(name: str, in_process: bool) -> Source | None:
 
         return Source("c", str(library_at(path)))
     if name.startswith("gym:"):
-        surroundings = ((), ()) if in_process else (_search_path(), _registry())
-        return Source("gym", name.removeprefix("gym:"), (), *surroundings)
+        source = Source("gym", name.removeprefix("gym:"))
+        return source if in_process else _with_surroundings(source)
     if name.startswith("envpool:"):
         return Source("envpool", name.removeprefix("envpool:"), (), _search_path())
     return None
@@ -73,11 +75,21 @@ def _pickled_source(name: str, factories: list[Factory]) -> Source:
             f"the env function cannot be sent to a worker ({error}); have it make what it needs, "
             "rather than hold it"
         ) from None
-    registry = _registry(for_vectors=isinstance(factories[0], Vectorized))
-    return Source("pickled", name, payload, _search_path(), registry)
+    source = Source("pickled", name, payload)
+    return _with_surroundings(source, for_vectors=isinstance(factories[0], Vectorized))
 
 
-def _registry(for_vectors: bool = False) -> tuple[bytes, ...]:
+def _with_surroundings(source: Source, for_vectors: bool = False) -> Source:
+    """What an env would find in the trainer's own process."""
+    return replace(
+        source,
+        search_path=_search_path(),
+        registry=_registry(for_vectors),
+        start_method=multiprocessing.get_start_method(allow_none=True),
+    )
+
+
+def _registry(for_vectors: bool) -> tuple[bytes, ...]:
     """Whatever `gymnasium.make` finds here, a worker must find too."""
     pickled = []
     for spec in map(copy.copy, gymnasium.registry.values()):

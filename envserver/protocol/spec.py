@@ -175,6 +175,7 @@ class Source(Struct, frozen=True):
     payload: tuple[bytes, ...] = ()  # Pickled functions: one for all envs, or one for each.
     search_path: tuple[str, ...] = ()
     registry: tuple[bytes, ...] = ()  # The trainer's Gymnasium registrations, pickled.
+    start_method: str | None = None  # Of the trainer's multiprocessing, if that is set.
     trusted: bool = False  # The server is the trainer's own, so pickles may pass between them.
     max_episode_steps: int | None = None  # In place of a Python env's own TimeLimit.
     masks: Masks | None = None  # As the trainer asked. It tells a Python env's host to read them.

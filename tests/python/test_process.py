@@ -75,6 +75,9 @@ def test_children_start_by_any_method_with_targets_from_the_script(tmp_path):
 
 
 class Parent(Scripted):
+    def start_method(self):
+        return multiprocessing.get_start_method(allow_none=True)
+
     def end_children(self, count):
         """Each is terminated the moment that it exists."""
         codes = []
@@ -85,6 +88,17 @@ class Parent(Scripted):
             child.join(10)
             codes.append(child.exitcode)
         return codes
+
+
+@pytest.mark.parametrize("method", ["spawn", None])
+def test_an_env_has_the_trainers_start_method(embedded, method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    try:
+        with embedded.open(Parent, workers=1) as pool:
+            assert pool.call("start_method") == (method,)
+    finally:
+        multiprocessing.set_start_method(before, force=True)
 
 
 def test_an_env_can_end_its_own_child(embedded):

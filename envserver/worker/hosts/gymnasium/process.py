@@ -1,6 +1,7 @@
 """The state that all of a worker's envs share. None of this is touched in a trainer's process."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import random
@@ -22,6 +23,7 @@ def prepare(source: Source) -> None:
     _give_forks_default_signals()
     if not os.environ.get("PYTHONBREAKPOINT"):  # It may name a remote debugger, or be 0.
         sys.breakpointhook = _refuse_breakpoint
+    multiprocessing.set_start_method(source.start_method, force=True)
     sys.path[:] = dict.fromkeys([*source.search_path, *sys.path])
     # The trainer's registrations are made again as their packages are imported.
     warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
