@@ -1,7 +1,6 @@
 """One worker's Gymnasium envs. native/binding/python_driver.cpp steps them, and calls the rest."""
 
 import math
-import pickle
 import secrets
 import traceback
 import warnings
@@ -185,13 +184,15 @@ class PythonEnvs:
             self.saved[env_id] = pickling.dumps(self.envs[env_id], self.masks.get(env_id), *objects)
 
     def load(self, env_id: int, entry: bytes) -> None:
-        env, mask, *objects = pickle.loads(entry)
+        (env, mask, *objects), has_own_resources = pickling.loads(entry)
         if self.objects:
             self.objects.current[env_id] = objects[0]
         if self._mask_size:
             if mask is None:
                 raise Fault('was saved without its mask; restore it with masks="off"')
             self.masks[env_id] = mask
+        if has_own_resources:
+            self.close(env_id)
         self.envs[env_id] = env
         self._unseeded.discard(env_id)
         if self._generators:

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import sys
+import types
 from typing import Any
 
 from gymnasium.utils import EzPickle
@@ -30,6 +32,28 @@ def dumps(env: Env, *beside: object) -> bytes:
     finally:
         attributes.update(whole)
     return out.getvalue()
+
+
+def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
+    """What `dumps` was given, and whether the env that it replaces must be closed.
+
+    A file or a child cannot be pickled, so an env that has one leaves it out by code of its own,
+    and the copy opens another. Any other env shares all that it names, such as a directory or a
+    server's session, with its copy, and closing it would take those away.
+    """
+    unpickler = pickle.Unpickler(io.BytesIO(entry))
+    loaded = unpickler.load()
+    return loaded, any(map(_pickles_itself, set(map(type, unpickler.memo.copy().values()))))
+
+
+def _pickles_itself(kind: type) -> bool:
+    """By Python code from outside the standard library."""
+    hooks = (getattr(kind, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(
+        isinstance(hook, types.FunctionType)
+        and str(hook.__module__).partition(".")[0] not in sys.stdlib_module_names
+        for hook in hooks
+    )
 
 
 def _is_drawing(value: object) -> bool:
