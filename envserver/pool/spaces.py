@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+import lz4.frame
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
@@ -137,9 +138,10 @@ def _box_elements(space: Any) -> int:
 
 def bounds(leaf: Space) -> tuple[NDArray[Any], NDArray[Any]]:
     """Its lowest and highest values, as read-only views in its own shape and dtype."""
+    ends = [np.frombuffer(lz4.frame.decompress(end), leaf.dtype) for end in leaf.packed_bounds]
     low, high = (
-        np.broadcast_to(np.array(end, leaf.dtype).reshape(_last_axes(leaf, len(end))), leaf.shape)
-        for end in (leaf.low, leaf.high)
+        np.broadcast_to(end.reshape(_last_axes(leaf, len(end))), leaf.shape)
+        for end in ends or [np.array(end, leaf.dtype) for end in (leaf.low, leaf.high)]
     )
     return low, high
 

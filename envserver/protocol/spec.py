@@ -53,6 +53,9 @@ class Space(Struct, frozen=True, omit_defaults=True):
     stands_for: "Space | None" = None  # An action space that travels flattened into this one.
     holds: tuple["Space", ...] = ()  # The spaces within an object.
     text: str = ""  # A Text's characters, or the name of a custom space's class.
+    # For a box with very many bounds: the bytes of `low` and `high`, each as an LZ4 frame. Those
+    # fields then hold only the least and the greatest.
+    packed_bounds: tuple[bytes, ...] = ()
 
     @property
     def is_leaf(self) -> bool:

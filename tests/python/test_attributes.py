@@ -82,3 +82,13 @@ def test_the_spaces_of_4k_pictures_take_no_memory():
     tracemalloc.stop()
     assert (batched.shape, batched.high[63, 9, 9].tolist()) == ((64, *high.shape), [255, 255, 100])
     assert peak < 1 << 20
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, bool])
+def test_a_box_with_a_bound_for_each_pixel_arrives_whole_and_not_as_a_list(embedded, dtype):
+    high = np.random.default_rng(0).integers(0, 200, (3, 200, 300)).astype(dtype)
+    box = spaces.Box(np.zeros_like(high), high, dtype=dtype)
+    with embedded.open(lambda: Scripted(None, box), 2, workers=1) as pool:
+        assert pool.observation_space == box and pool.observation_spaces() == (box, box)
+        assert pool.observation_space.high.flags.writeable
+        assert pool.plan.spec.observation.high == (high.max(),)

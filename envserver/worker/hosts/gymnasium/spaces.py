@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import lz4.frame
 import numpy as np
 from gymnasium import spaces
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from envserver.protocol.spec import ITEM_BYTES, MAX_LEAVES, Space
 from envserver.worker.hosts.gymnasium.faults import Fault
 
 _INT32 = np.iinfo(np.int32)
+_MOST_LISTED_BOUNDS = 1 << 16
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 # Room in shared memory for one packed value. A longer one travels by message.
@@ -75,7 +77,7 @@ def _describe(space: Any, role: str) -> Space:
     ):
         form = array.dtype.name, tuple(map(int, array.shape or ()))
         if isinstance(space, spaces.Box):
-            return Space("box", *form, _bound(space.low), _bound(space.high))
+            return _describe_box(space, Space("box", *form), role)
         if isinstance(space, spaces.Discrete):
             first = int(space.start)
             return Space("discrete", *form, (first,), (first + int(space.n) - 1,))
@@ -88,6 +90,15 @@ def _describe(space: Any, role: str) -> Space:
         f"has {space!r:.100} in its {role} space, which has no fixed array to share; each part "
         "must be a Gymnasium space that is not empty, and a Dict's keys must be strings"
     )
+
+
+def _describe_box(box: spaces.Box, form: Space, role: str) -> Space:
+    ends = _core(box.low), _core(box.high)
+    if role == "action" or max(end.size for end in ends) <= _MOST_LISTED_BOUNDS:
+        return replace(form, low=_listed(ends[0]), high=_listed(ends[1]))
+    packed = tuple(lz4.frame.compress(np.ascontiguousarray(end, form.dtype)) for end in ends)
+    low, high = _listed(ends[0].min()), _listed(ends[1].max())
+    return replace(form, low=low, high=high, packed_bounds=packed)
 
 
 def _describe_object(space: spaces.Space[Any], role: str) -> Space:
@@ -134,9 +145,17 @@ def outline(space: Space) -> Space:
 
 
 def _bound(bound: NDArray[Any]) -> tuple[int | float, ...]:
+    return _listed(_core(bound))
+
+
+def _core(bound: NDArray[Any]) -> NDArray[Any]:
     """Without the leading axes along which it only repeats, so that a picture's is short."""
     while bound.ndim and (bound == bound[0]).all():
         bound = bound[0, ...]
+    return bound
+
+
+def _listed(bound: NDArray[Any]) -> tuple[int | float, ...]:
     return tuple((bound.astype(np.uint8) if bound.dtype == bool else bound).ravel().tolist())
 
 
