@@ -5,6 +5,7 @@
 #include "segment.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 using Buffers = std::vector<int>; // Ascending.
@@ -18,11 +19,25 @@ struct Column {
 
     // New memory, or with `data` a read-only view.
     nb::object array(npy_intp rows, uint8_t *data = nullptr) const {
-        npy_intp dims[NPY_MAXDIMS];
-        dims[0] = rows;
-        std::copy(shape.begin(), shape.end(), dims + 1);
         return owned(PyArray_NewFromDescr(&PyArray_Type, as_dtype(dtype.inc_ref()),
-                                          int(shape.size()) + 1, dims, nullptr, data, 0, nullptr));
+                                          int(shape.size()) + 1, dims_of(rows).data(), nullptr,
+                                          data, 0, nullptr));
+    }
+
+    // An array for the trainer to keep. The allocator gives large blocks back to the kernel, and
+    // their page faults cost more than the copy; so one that the trainer has dropped is used again.
+    nb::object recycled(npy_intp rows) const {
+        if (size_t(rows) * row_bytes < LEAST_RECYCLED_BYTES)
+            return array(rows);
+        const Dims dims = dims_of(rows);
+        auto found = std::find_if(recent.begin(), recent.end(), [&](nb::object &each) {
+            return is_spare(each.ptr(), as_dtype(dtype), int(shape.size()) + 1, dims.data());
+        });
+        const nb::object chosen = found == recent.end() ? array(rows) : *found;
+        if (found == recent.end())
+            *--found = chosen;
+        std::rotate(recent.begin(), found, found + 1);
+        return chosen;
     }
 
     void copy(nb::handle array, int64_t to, int64_t from, int64_t rows) const {
@@ -34,6 +49,20 @@ struct Column {
     std::vector<npy_intp> shape;
     size_t row_bytes;
     uint8_t *start;
+
+private:
+    static constexpr size_t LEAST_RECYCLED_BYTES = 1 << 15;
+    using Dims = std::array<npy_intp, NPY_MAXDIMS>;
+
+    Dims dims_of(npy_intp rows) const {
+        Dims dims;
+        dims[0] = rows;
+        std::copy(shape.begin(), shape.end(), dims.begin() + 1);
+        return dims;
+    }
+
+    // Latest first. A loop may hold two batches, as `obs` and `next_obs`, while it takes a third.
+    mutable std::array<nb::object, 3> recent;
 };
 
 // The columns of one role, and the struct that they go into.
@@ -122,7 +151,7 @@ public:
         copy |= first_row(buffers.back() + 1) - row != count; // Scattered rows have no view.
         Record::Arrays arrays;
         for (const Column &column : results.columns)
-            arrays.add(copy ? column.array(count) : view(column, row, count));
+            arrays.add(copy ? column.recycled(count) : view(column, row, count));
         int64_t at = 0;
         for (int buffer : buffers) {
             if (!await(buffer))

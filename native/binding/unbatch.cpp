@@ -20,17 +20,6 @@ nb::object vector_of(nb::handle values, int type, npy_intp count) {
     return array;
 }
 
-// Whether nobody could tell it from a new array of this dtype and shape.
-bool is_spare(PyObject *object, PyArray_Descr *dtype, int axes, const npy_intp *shape) {
-    if (!object || Py_REFCNT(object) != 1 || !PyArray_CheckExact(object))
-        return false;
-    PyArrayObject *array = as_array(object);
-    return !reinterpret_cast<PyArrayObject_fields *>(array)->weakreflist &&
-           PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY | NPY_ARRAY_OWNDATA) &&
-           PyArray_DESCR(array) == dtype && PyArray_NDIM(array) == axes &&
-           std::equal(shape, shape + axes, PyArray_DIMS(array));
-}
-
 class RowSpreader {
 public:
     // An object array of `count` Nones, with a copy of each row of `batch` at its place.

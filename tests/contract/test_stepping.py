@@ -153,6 +153,35 @@ def test_returned_arrays_never_change_even_after_close(client):
     assert [plain(batch) for batch in batches] == copies
 
 
+@pytest.mark.parametrize(
+    "hold", [lambda obs: obs, lambda obs: obs[1:], memoryview, np.from_dlpack, np.ravel]
+)
+def test_a_large_array_is_used_again_only_once_nothing_can_see_it(client, hold):
+    pool, actions = client.open("Catch-v0", 8), np.zeros(8, int)
+    held = hold(pool.reset(seed=0).obs)
+    before = np.array(held)
+    places = set()
+    for _ in range(6):
+        places.add(pool.step(actions).obs.ctypes.data)
+        _takes_freed_memory = np.ones((8, 84, 84), np.uint8)
+    assert np.array_equal(held, before) and len(places) == 1
+
+
+def test_what_the_trainer_did_to_a_dropped_array_never_shows(client):
+    pool, views = client.open("Catch-v0", 8), client.open("Catch-v0", 8, copy=False)
+    pool.reset(seed=0), views.reset(seed=0)
+    for spoil in (
+        lambda obs: obs.fill(7),
+        lambda obs: obs.setflags(write=False),
+        lambda obs: obs.resize((84, 8, 84)),
+        lambda obs: None,
+    ):
+        obs = pool.step([0] * 8).obs
+        assert obs.flags.writeable and np.array_equal(obs, views.step([0] * 8).obs)
+        spoil(obs)
+        del obs
+
+
 def test_views_are_read_only_and_hold_until_their_buffer_is_sent(client):
     pool = client.open("countdown", 8, copy=False)
     pool.async_reset()
