@@ -1,5 +1,7 @@
 #include "camera.h"
 
+#include <string.h>
+
 #include "palettes.h"
 
 void camera_prepare(camera *c, const display *d, bool grey, int height, int width) {
@@ -42,10 +44,26 @@ void camera_shoot(camera *c, const exposure *exposures, int count, uint8_t *fram
     }
 }
 
+/* Each store but the last runs one byte into the next pixel. */
+static void colour_row(const uint8_t *restrict row, const uint8_t (*colours)[4],
+                       uint8_t *restrict rgb) {
+#pragma GCC unroll 8
+    for (int x = 0; x < WIDTH - 1; x++)
+        memcpy(rgb + 3 * x, colours[row[x]], 4);
+    memcpy(rgb + 3 * (WIDTH - 1), colours[row[WIDTH - 1]], 3);
+}
+
 void camera_render(camera *c, const screen *s, uint8_t *rgb) {
     const display *d = c->display;
-    for (int channel = 0; channel < 3; channel++) {
-        screen_show(s, d, palettes.rgb[d->tv.pal][channel], c->canvases[0]);
-        interleave(rgb + channel, c->canvases[0], d->tv.height * WIDTH);
-    }
+    uint8_t colours[256][4] = {{0}};
+    for (int colour = 0; colour < 256; colour++)
+        for (int channel = 0; channel < 3; channel++)
+            colours[colour][channel] = palettes.rgb[d->tv.pal][channel][colour];
+    screen_show(s, d, palettes.identity, c->canvases[0]);
+    const uint8_t *row = c->canvases[0];
+    for (int y = 0; y < d->tv.height; y++, row += WIDTH, rgb += 3 * WIDTH)
+        if (y && !memcmp(row, row - WIDTH, WIDTH))
+            memcpy(rgb, rgb - 3 * WIDTH, 3 * WIDTH);
+        else
+            colour_row(row, (const uint8_t (*)[4])colours, rgb);
 }

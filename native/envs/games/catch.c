@@ -70,9 +70,13 @@ static const char *check_state(const es_env *env) {
 
 static void render(const es_env *env, uint8_t *rgb) {
     const uint8_t *screen = env->obs[0];
-    for (int y = 0; y < ZOOM * SIDE; y++)
-        for (int x = 0; x < ZOOM * SIDE; x++, rgb += 3)
-            memset(rgb, screen[y / ZOOM * SIDE + x / ZOOM], 3);
+    enum { ROW_BYTES = 3 * ZOOM * SIDE };
+    for (int y = 0; y < SIDE; y++, rgb += ZOOM * ROW_BYTES) {
+        for (int x = 0; x < SIDE; x++)
+            memset(rgb + 3 * ZOOM * x, screen[y * SIDE + x], 3 * ZOOM);
+        for (int copy = 1; copy < ZOOM; copy++)
+            memcpy(rgb + copy * ROW_BYTES, rgb, ROW_BYTES);
+    }
 }
 
 ES_EXPORT(.name = "Catch-v0", .summary = "Catch a falling ball, from 84x84 pixels",

@@ -23,16 +23,23 @@ static double distance_of(projection p, const capsule *c) {
 }
 
 static void draw_floor(canvas picture, projection p, double tile) {
+    int drawn[2] = {-1, -1}; /* A row of an even rank of tiles, and one of an odd rank. */
     for (int row = 0; row < PICTURE_SIZE; row++) {
         double up = (PICTURE_SIZE / 2 - row - 0.5) / p.scale;
         double behind = (up + p.focus[2] * p.tilt.cos) / p.tilt.sin;
         if (fabs(behind) * p.tilt.cos > FLOOR_DEPTH)
             continue;
         int64_t rank = (int64_t)floor((p.focus[1] + behind) / tile);
+        if (drawn[rank & 1] >= 0) {
+            memcpy(pixel_at(picture, 0, row), pixel_at(picture, 0, drawn[rank & 1]),
+                   3 * PICTURE_SIZE);
+            continue;
+        }
+        drawn[rank & 1] = row;
         for (int column = 0; column < PICTURE_SIZE; column++) {
             double x = p.focus[0] + (column + 0.5 - PICTURE_SIZE / 2) / p.scale;
             bool dark = (rank + (int64_t)floor(x / tile)) & 1;
-            blend_pixel(picture, column, row, dark ? dark_tile : light_tile, 1);
+            set_pixel(picture, column, row, dark ? dark_tile : light_tile);
         }
     }
 }
