@@ -14,6 +14,7 @@ from envserver.pool.batch import Batch
 from envserver.protocol import info_records, values
 
 Info = dict[Any, Any]
+_ByPath = dict[bytes, list[info_records.Entries]]
 _Part = tuple[NDArray[np.int64], info_records.Entries]  # With the rows that the entries go to.
 
 
@@ -37,27 +38,16 @@ class InfoReader:
         if not batch.info:
             batch.info, ended.info = {}, {}
             return observed
-        current: dict[bytes, list[_Part]] = {}
-        final: dict[bytes, list[_Part]] = {}
-        first = int(batch.env_ids[0])
-        scattered = batch.env_ids[-1] - first >= len(batch.env_ids)
+        current: _ByPath = {}
+        final: _ByPath = {}
         for entries in self._read(batch.info):
             if entries.path == info_records.OBSERVATION:
                 observed.append(entries)
-                continue
-            ids = np.frombuffer(entries.ids, np.int64)
-            if entries.final:
-                rows = np.searchsorted(ended.env_ids, ids)
-            elif scattered:
-                rows = np.searchsorted(batch.env_ids, ids)
             else:
-                rows = ids - first if first else ids
-            (final if entries.final else current).setdefault(entries.path, []).append(
-                (rows, entries)
-            )
-        batch.info = self._gather(current, len(batch.env_ids))
+                (final if entries.final else current).setdefault(entries.path, []).append(entries)
+        batch.info = self._gather(current, batch.env_ids)
         if self._same_step:
-            ended.info = self._gather(final, len(ended.env_ids))
+            ended.info = self._gather(final, ended.env_ids) if final else {}
         else:
             ended.info = _select(batch.info, ended.rows) if len(ended.rows) else {}
         return observed
@@ -75,12 +65,17 @@ class InfoReader:
                 found.append(info_records.Entries(path, "number", "|b1", (), False, ids, marks))
         return found
 
-    def _gather(self, by_path: dict[bytes, list[_Part]], count: int) -> Info:
+    def _gather(self, by_path: _ByPath, env_ids: NDArray[np.int64]) -> Info:
         """A dict's own entries come before those within it."""
         dicts: dict[tuple[Any, ...], Info] = {(): {}}
-        mixed = []
-        for packed, parts in by_path.items():
-            path = _unpack_path(packed)
+        mixed, count, every_id = [], len(env_ids), env_ids.tobytes()
+        for packed, found in by_path.items():
+            path, mark = _unpack_path(packed)
+            outer = dicts[path[:-1]]
+            if (whole := _whole_column(found, every_id)) is not None:
+                outer[path[-1]], outer[mark] = whole, _every_row(count).copy()
+                continue
+            parts = [(_rows_of(entries, env_ids), entries) for entries in found]
             present = np.zeros(count, bool)
             for rows, _ in parts:
                 present[rows] = True
@@ -91,7 +86,7 @@ class InfoReader:
                 column = dicts[path] = {}
                 if plain:
                     mixed.append((path, parts, plain))
-            dicts[path[:-1]] |= {path[-1]: column, f"_{path[-1]}": present}
+            outer[path[-1]], outer[mark] = column, present
         for path, parts, plain in reversed(mixed):  # A dict in some envs, and not in others.
             column = dicts[path[:-1]][path[-1]] = self._objects(plain, count)
             for row in np.concatenate([rows for rows, each in parts if each.form == "dict"]):
@@ -156,7 +151,7 @@ def spread(info: Info, rows: NDArray[np.int64], count: int) -> Info:
 def _select(info: Info, rows: NDArray[np.int64]) -> Info:
     chosen: Info = {}
     for key, column, present in _columns(info):
-        if (marks := present[rows]).any():
+        if b"\1" in (marks := present[rows]).tobytes():  # Far quicker than any().
             chosen[key] = _select(column, rows) if isinstance(column, dict) else column[rows]
             chosen[f"_{key}"] = marks
     return chosen
@@ -164,6 +159,32 @@ def _select(info: Info, rows: NDArray[np.int64]) -> Info:
 
 def _columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
     return [(key, column, info[f"_{key}"]) for key, column in info.items() if f"_{key}" in info]
+
+
+def _whole_column(found: list[info_records.Entries], every_id: bytes) -> NDArray[Any] | None:
+    """The usual case: numbers of one dtype and shape, from every env in order."""
+    lead, ids, data = found[0], bytearray(), bytearray()
+    for entries in found:
+        if not entries.dtype or entries.dtype != lead.dtype or entries.shape != lead.shape:
+            return None
+        ids += entries.ids
+        data += entries.data
+    if ids != every_id:
+        return None
+    column = np.frombuffer(data, lead.dtype)
+    return (column.reshape(len(ids) // 8, *lead.shape) if lead.shape else column).copy()
+
+
+def _rows_of(entries: info_records.Entries, env_ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    ids, first = np.frombuffer(entries.ids, np.int64), int(env_ids[0])
+    if int(env_ids[-1]) - first >= len(env_ids):
+        return env_ids.searchsorted(ids)
+    return ids - first if first else ids
+
+
+@functools.lru_cache(64)
+def _every_row(count: int) -> NDArray[np.bool_]:
+    return np.ones(count, bool)
 
 
 def _array(entries: info_records.Entries, count: int) -> NDArray[Any]:
@@ -176,5 +197,7 @@ def _is_huge(array: NDArray[Any]) -> bool:
 
 
 @functools.lru_cache(4096)
-def _unpack_path(packed: bytes) -> tuple[Any, ...]:
-    return tuple(values.unpack(packed))
+def _unpack_path(packed: bytes) -> tuple[tuple[Any, ...], str]:
+    """With the key that says which rows have it."""
+    path = tuple(values.unpack(packed))
+    return path, f"_{path[-1]}"
