@@ -60,7 +60,9 @@ def find(name: str, options: bytes) -> Source | None:
             raise InvalidRequest(f"{option} is not an option of the game; {remedy}")
     rom = str(directory / f"{GAMES[name]}.bin")
     fixed: dict[str, int | float | str] = {"game": GAMES[name], "rom": rom, "any_rom": 0}
-    return Source("c", str(LIBRARY), name=name, fixed=fixed)
+    return Source(
+        "c", str(LIBRARY), name=name, fixed=fixed, defaults={"mode": -1, "difficulty": -1}
+    )
 
 
 def rom_directory() -> Path | None:
@@ -73,9 +75,10 @@ def rom_directory() -> Path | None:
 
 def _explain_other_id(name: str) -> None:
     """Refuse EnvPool's and Gym's older ids of our games, and say how to get the same from ours."""
+    bare_name = re.sub(r"^ale/|[ _-]", "", name[:100].lower())
     for each, rom in GAMES.items():
-        if name == rom:
-            raise InvalidRequest(f"{name!r} is the name of a ROM; its id is {each!r}")
+        if bare_name == rom.replace("_", ""):
+            raise InvalidRequest(f"{name!r} is the name of a game; its id is {each!r}")
     parts = _OTHER_ID.fullmatch(name[:100])
     ours = parts and {each.lower(): each for each in GAMES}.get(f"ale/{parts[2].lower()}-v5")
     if not parts or not ours:

@@ -11,6 +11,7 @@ TITLE = "MuJoCo tasks"
 
 _FOLDER = LIBRARIES / "mujoco"
 _ID = re.compile(r"(\w+)-v[45]")
+_CAMERA_OPTIONS = ("width", "height", "camera_id", "camera_name", "default_camera_config")
 
 
 def names() -> list[str]:
@@ -23,6 +24,8 @@ def find(name: str, options: bytes) -> Source | None:
     if name in built_in:
         if "xml_file" in values.entries(options):
             raise InvalidRequest(f"{name} is compiled for its own model; for xml_file, {instead}")
+        if given := [each for each in _CAMERA_OPTIONS if each in values.entries(options)]:
+            raise InvalidRequest(f"{name} draws one fixed picture; for {given[0]}, {instead}")
         return Source("c", str(_FOLDER / f"{name}.so"))
     if parts := _ID.fullmatch(name):
         if parts[1] == "Pusher":

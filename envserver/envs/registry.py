@@ -2,7 +2,8 @@
 
 from envserver.envs import atari, basic, mujoco
 from envserver.envs.family import Family
-from envserver.protocol import text
+from envserver.protocol import text, values
+from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Source
 
 FAMILIES: tuple[Family, ...] = (basic, mujoco, atari)
@@ -14,7 +15,13 @@ def names() -> list[str]:
 
 def find(name: str, options: bytes = b"\x80") -> Source | None:
     """`options` are the trainer's, as values.pack makes them."""
-    return next(filter(None, (family.find(name, options) for family in FAMILIES)), None)
+    source = next(filter(None, (family.find(name, options) for family in FAMILIES)), None)
+    if source and "render_mode" in values.entries(options):
+        raise InvalidRequest(
+            f'render_mode is not an option of {name}; give render_mode="rgb_array" to make_vec '
+            "itself, or leave it out and call render()"
+        )
+    return source
 
 
 def require(name: str, options: bytes) -> Source:

@@ -186,7 +186,9 @@ class Source(Struct, frozen=True):
     # For a library that serves several ids:
     name: str = ""  # The id, in place of the library's own name.
     fixed: dict[str, int | float | str] = {}  # Options that the id sets, and no trainer sees.
-    defaults: dict[str, int | float | str | tuple[float, ...]] = {}  # In place of the library's.
+    defaults: dict[
+        str, int | float | str | tuple[float, ...]
+    ] = {}  # For options left out, or None.
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -107,6 +107,21 @@ def test_another_librarys_id_is_answered_with_options_that_work(embedded, name, 
         embedded.open("ALE/Pong-v5", 1, workers=0, options=ast.literal_eval(options)).close()
 
 
+@pytest.mark.parametrize("name", ["ms_pacman", "mspacman", "MsPacman", "ALE/MsPacman"])
+def test_a_games_name_is_answered_with_its_id(embedded, name):
+    with pytest.raises(InvalidRequest, match="its id is 'ALE/MsPacman-v5'"):
+        embedded.open(name, 1)
+
+
+def test_a_mode_or_difficulty_of_none_is_the_games_default(embedded):
+    unset, plain = (
+        embedded.open("ALE/Pong-v5", 1, workers=0, options=options)
+        for options in ({"mode": None, "difficulty": None}, {})
+    )
+    unset.reset(seed=0), plain.reset(seed=0)
+    assert unset.snapshot() == plain.snapshot()
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -115,6 +130,7 @@ def test_another_librarys_id_is_answered_with_options_that_work(embedded, name, 
         ({"autoreset_mode": "SameStep"}, "make_vec itself"),
         ({"obs_type": "rgb"}, "grayscale=False"),
         ({"frameskip": 0}, "frameskip"),
+        ({"frameskip": None}, "frameskip"),
         ({"rom": "/etc/passwd"}, "unknown option"),
         ({"any_rom": True}, "unknown option"),
     ],

@@ -61,7 +61,8 @@ class OwnLibrary:
             raise InvalidRequest(f"the library is not a usable env: {error}") from None
         name, known = source.name or self.library.name, self.library.options()
         settable = [option for option in known if option["name"] not in source.fixed]
-        chosen = source.defaults | options
+        unset = [option for option in source.defaults if options.get(option) is None]
+        chosen = options | {option: source.defaults[option] for option in unset}
         # The fixed ones may be paths, which differ between machines; the id stands for them.
         digest = hashlib.sha256(messages.encode(check_options(settable, chosen))).hexdigest()
         try:
