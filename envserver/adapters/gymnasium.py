@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from envserver._native.unbatch import RowSpreader
 from envserver.client import addresses, sources
-from envserver.client.client import Client, connect_beside
+from envserver.client.client import Client, connect_for
 from envserver.pool import arguments, infos, spaces
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.pool import Pool
-from envserver.pool.seeds import Seed
+from envserver.pool.seeds import Seed, is_listed, read_list
 from envserver.protocol import text, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import VECTOR_OPTION, Autoreset, Space
@@ -68,7 +68,7 @@ def make_vec(
         differ = observation_mode != "same"
         for_host = {"adapter": "gymnasium", "render_mode": render_mode, "spaces_differ": differ}
         settings["options"] = {**(options or {}), VECTOR_OPTION: for_host}
-    client = connect_beside(settings.get("replay"), address, key)
+    client = connect_for(settings, address, key)
     try:
         pool = client.open(env, num_envs, autoreset=autoreset, **settings)
         if not pool.plan.spec.has_attributes and render_mode not in (None, "rgb_array"):
@@ -119,17 +119,13 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = _read_mode(pool.plan.autoreset)
         self.render_mode = render_mode
-        self._seeds: list[int] = [-1] * pool.num_envs  # A C env's. Gymnasium's -1 is "unknown".
+        self._seeds = np.zeros(pool.num_envs, np.uint64)  # A C env's, where `_seeded`.
+        self._seeded = np.zeros(pool.num_envs, bool)
         self._generators: tuple[np.random.Generator, ...] = ()
-        self.metadata = {
-            "autoreset_mode": self.autoreset_mode,
-            "render_modes": ["rgb_array"] if pool.plan.spec.render_shape else [],
-            "render_fps": _render_fps(pool),
-        }
+        self.metadata = env_metadata(pool) | {"autoreset_mode": self.autoreset_mode}
         if traits := pool.plan.spec.traits:
             own = values.unpack(traits.description)
             self.render_mode = own["render_mode"]
-            self.metadata = own["metadata"] | {"autoreset_mode": self.autoreset_mode}
             self.spec = own["spec"] and EnvSpec(**own["spec"])
         elif registered := registry.get(pool.plan.env):  # A built-in under Gymnasium's own id.
             limit = pool.plan.max_episode_steps or None
@@ -140,7 +136,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         """Each env's seed. A C env's is the one that reset() was last given for it, or -1."""
         if self.pool.plan.spec.has_attributes:
             return self.get_attr("np_random_seed")
-        return tuple(self._seeds)
+        pairs = zip(self._seeds.tolist(), self._seeded.tolist(), strict=True)
+        return tuple(seed if seeded else -1 for seed, seeded in pairs)
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -148,7 +145,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         if self.pool.plan.spec.has_attributes:
             return self.get_attr("np_random")
         self._generators = self._generators or tuple(
-            seeding.np_random(None if seed < 0 else seed)[0] for seed in self._seeds
+            seeding.np_random(None if seed < 0 else seed)[0] for seed in self.np_random_seed
         )
         return self._generators
 
@@ -162,7 +159,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
                 "reset_mask", self.pool.to_host(where, name="reset_mask"), self.num_envs
             )
         batch = self.pool.reset(seed, where, others)
-        if seed is not None:
+        if seed is not None and not self.pool.plan.spec.has_attributes:
             self._remember_seeds(seed, where)
         obs = spaces.with_plain_tuples(batch.obs) if self._has_objects else batch.obs
         return obs, self._info(batch)
@@ -183,7 +180,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
         if self.pool.plan.spec.has_attributes:
             return self.pool.call("render")
-        return tuple(self.pool.render(env_id) for env_id in range(self.num_envs))
+        return tuple(self.pool.render_all())
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each Python env's result of calling its method `name`, or its attribute of that name."""
@@ -214,10 +211,17 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return f"PoolVectorEnv({self.pool.plan.env}, num_envs={self.num_envs})"
 
     def _remember_seeds(self, seed: Any, where: NDArray[np.bool_] | None) -> None:
-        seeds = seed if np.ndim(seed) else range(int(seed), int(seed) + self.num_envs)
-        for env in range(self.num_envs) if where is None else np.flatnonzero(where):
-            if seeds[env] is not None:
-                self._seeds[env] = int(seeds[env])
+        chosen: Any
+        if is_listed(seed):
+            chosen, seeds = read_list(seed, self.num_envs)
+        else:
+            chosen, seeds = (
+                np.True_,
+                np.arange(int(seed), int(seed) + self.num_envs, dtype=np.uint64),
+            )
+        chosen = chosen if where is None else chosen & where
+        np.copyto(self._seeds, seeds, where=chosen)
+        self._seeded |= chosen
         self._generators = ()
 
     def _info(self, batch: Batch) -> _Info:
@@ -245,6 +249,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             final_obs[ended.rows] = _each_row(ended.obs, self.pool.plan.spec.observation)
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}
         return info
+
+
+def env_metadata(pool: Pool) -> _Info:
+    """What one of its envs would have as `metadata`."""
+    if traits := pool.plan.spec.traits:
+        return dict(values.unpack(traits.description)["metadata"])
+    modes = ["rgb_array"] if pool.plan.spec.render_shape else []
+    return {"render_modes": modes, "render_fps": _render_fps(pool)}
 
 
 def _is_pair_of_spaces(mode: object) -> bool:

@@ -21,8 +21,9 @@ except ModuleNotFoundError as error:
 
 from envserver._native.unbatch import DictMaker
 from envserver.actors import rows
+from envserver.adapters.gymnasium import env_metadata
 from envserver.client import addresses, sources
-from envserver.client.client import Client, connect_beside
+from envserver.client.client import Client, connect_for
 from envserver.pool import arguments
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.pool import Pool
@@ -82,7 +83,7 @@ def make_vec_env(
         env_id = _wrapped(env_id, _wrapping(wrapper_class, dict(wrapper_kwargs or {}), limit))
     if isinstance(options := settings.get("options"), Mapping | None):
         settings["options"] = {**(options or {}), VECTOR_OPTION: {"adapter": "sb3"}}
-    client = connect_beside(settings.get("replay"), address, key)
+    client = connect_for(settings, address, key)
     try:
         pool = client.open(env_id, n_envs, buffers=1, **settings)
         path = None if monitor_dir is None else os.path.join(monitor_dir, str(start_index))
@@ -142,6 +143,7 @@ class PoolVecEnv(VecEnv):
             _with_axes(pool.observation_space, pictures=not pool.plan.spec.has_attributes),
             pool.action_space,
         )
+        self.metadata = env_metadata(pool) | self.metadata
         self._reshapes = self.observation_space is not pool.observation_space
         self._own_masks = self._env_has("action_masks")
         # Its own monitor may lie under wrappers that clip rewards, or end an episode at each life.
@@ -237,7 +239,7 @@ class PoolVecEnv(VecEnv):
         return list(self.pool.is_wrapped(wrapper_class, ids))
 
     def get_images(self) -> Sequence[NDArray[np.uint8]]:
-        return [self.pool.render(env) for env in range(self.num_envs)]
+        return self.pool.render_all()
 
     def close(self) -> None:
         if self._writer:

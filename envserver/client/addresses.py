@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envserver.pool.transport import Backend, Channel
 from envserver.protocol import messages as m
@@ -13,8 +14,9 @@ from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 from envserver.transports.connection import NobodyListening
 from envserver.transports.embedded import EmbeddedBackend
 from envserver.transports.local import LocalBackend, LocalTransport
-from envserver.transports.remote.backend import RemoteBackend
-from envserver.transports.sharded import Server, ShardedBackend, side_by_side
+
+if TYPE_CHECKING:
+    from envserver.transports.sharded import Server
 
 Address = str | Sequence[str] | None
 Key = str | Sequence[str | None] | None
@@ -45,11 +47,22 @@ class _SharedBackend(LocalBackend):
             raise ServerUnavailable(*error.args) from None
 
 
+class NoServer(LocalBackend):
+    """For a client whose only pool runs in this process."""
+
+    embedded = True
+
+    def __init__(self) -> None:
+        super().__init__("", 0)
+
+
+def is_embedded(address: Address) -> bool:
+    return _or_default(address) is None
+
+
 def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) -> Backend:
     """An address that fails is an error, never a reason to start an embedded server."""
-    if address is None:
-        address = os.environ.get("ENVSERVER_ADDRESS", "").strip(_PADDING) or None
-    if address is None:
+    if (address := _or_default(address)) is None:
         return EmbeddedBackend(timeout, state_dir)
     if state_dir:
         raise InvalidRequest("state_dir is for an embedded server; a shared one has --state-dir")
@@ -58,11 +71,21 @@ def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) ->
     ways = [functools.partial(_reach, *way, timeout) for way in zip(addresses, keys, strict=True)]
     if len(ways) == 1:
         return ways[0]()
+    from envserver.transports.sharded import ShardedBackend, side_by_side
+
     return ShardedBackend([each.result() for each in side_by_side(ways)])
 
 
-def _reach(address: str, key: str, timeout: float) -> Server:
+def _or_default(address: Address) -> Address:
+    if address is None:
+        return os.environ.get("ENVSERVER_ADDRESS", "").strip(_PADDING) or None
+    return address
+
+
+def _reach(address: str, key: str, timeout: float) -> "Server":
     if address.startswith("tcp://"):
+        from envserver.transports.remote.backend import RemoteBackend  # It imports asyncio.
+
         return RemoteBackend(Endpoint.read(address), AccessKey.read(key) if key else None, timeout)
     backend = _SharedBackend(str(Path(address[6:]).expanduser().absolute()), timeout)
     backend.find()

@@ -44,10 +44,19 @@ def connect(
     return Client(addresses.reach(address, key, arguments.seconds("timeout", timeout), directory))
 
 
-def connect_beside(replay: object, address: addresses.Address, key: addresses.Key) -> "Client":
-    """For an adapter: a client of the server that has `replay`, unless it is told an address."""
+def connect_for(
+    settings: Mapping[str, Any], address: addresses.Address, key: addresses.Key
+) -> "Client":
+    """For an adapter, which will open one pool with these keywords.
+
+    Unless it is told an address, that goes to the server that has its replay. With workers=0 and
+    no replay it needs no server.
+    """
+    replay, workers = settings.get("replay"), settings.get("workers")
     if address is None and isinstance(replay, Replay):
         return Client(replay.backend, borrowed=True)
+    if replay is None and type(workers) is int and not workers and addresses.is_embedded(address):
+        return Client(addresses.NoServer())
     return connect(address, key)
 
 

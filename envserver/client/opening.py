@@ -11,8 +11,7 @@ from envserver.pool.recording import Extras
 from envserver.pool.transport import Backend, Transport
 from envserver.protocol import messages as m
 from envserver.protocol.errors import InvalidRequest
-from envserver.transports.embedded import EmbeddedBackend
-from envserver.transports.local import LocalTransport
+from envserver.transports.local import LocalBackend, LocalTransport
 
 
 def open_pool(
@@ -59,7 +58,7 @@ def _in_process(backend: Backend, request: m.Open, functions: list[Factory]) -> 
     from envserver.transports.connection import Connection
     from envserver.transports.in_process import InProcessTransport
 
-    if not isinstance(backend, EmbeddedBackend):
+    if not (isinstance(backend, LocalBackend) and backend.embedded):
         raise InvalidRequest(
             "workers=0 runs the envs in this process, so it takes no shared server; connect with "
             "no address"

@@ -17,6 +17,7 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import NOT_HOSTED, EnvSpec, Space
 
 _FIRST_ENV = bytes(8)
+_PICTURES_BYTES = 1 << 22  # Of one call, so that they are still in the cache when they are copied.
 _bounds = functools.lru_cache(64)(spaces.bounds)
 
 
@@ -83,6 +84,21 @@ def render(dispatcher: Dispatcher, attributes: Attributes, env_id: int) -> NDArr
     return picture
 
 
+def render_all(dispatcher: Dispatcher, attributes: Attributes) -> list[NDArray[np.uint8]]:
+    """Each call takes every nth env, so that all of the workers draw."""
+    plan = dispatcher.layout.plan
+    if not (shape := plan.spec.render_shape):
+        return [render(dispatcher, attributes, env_id) for env_id in range(plan.num_envs)]
+    dispatcher.require_playing("render()")
+    each_call = max(_PICTURES_BYTES // calls.Render().row_bytes(plan.spec), plan.slots)
+    stride = math.ceil(plan.num_envs / each_call)
+    pictures: list[Any] = [None] * plan.num_envs
+    for first in range(stride):
+        ids = None if stride == 1 else np.arange(first, plan.num_envs, stride).tobytes()
+        pictures[first::stride] = dispatcher.call(calls.Render(ids=ids)).rows.reshape(-1, *shape, 3)
+    return pictures
+
+
 def masks(dispatcher: Dispatcher, form: str, out: NDArray[Any] | None) -> NDArray[Any]:
     """`form` is "dense" or "packed"."""
     plan = dispatcher.layout.plan
@@ -117,8 +133,21 @@ def _space_of(spec: EnvSpec, name: str) -> Space:
     return spec.values[name].space
 
 
+def _is_in_parts(value: object, space: Space) -> bool:
+    """As MuJoCo's set_state takes it."""
+    if not isinstance(value, tuple | list) or len(value) < 2:
+        return False
+    has_axes = all(isinstance(part, np.ndarray) and part.ndim for part in value)
+    return has_axes and (sum(part.shape[-1] for part in value),) == space.shape
+
+
 def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
     """`count` rows of the value's own dtype, refusing whatever the conversion would change."""
+    if _is_in_parts(value, space):
+        raise InvalidRequest(
+            f"{name!r} is one array of shape {space.shape}; join its parts, as in "
+            "np.concatenate((qpos, qvel), axis=-1)"
+        )
     given = arguments.numeric_array(name, value)
     if given.shape not in (space.shape, (count, *space.shape)):
         raise InvalidRequest(

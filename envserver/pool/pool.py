@@ -290,6 +290,10 @@ class Pool:
         """One env as an RGB picture: height x width x 3."""
         return lookups.render(self._dispatcher, self._attributes, env_id)
 
+    def render_all(self) -> list[NDArray[np.uint8]]:
+        """For envserver's own use: each env's picture, in few calls."""
+        return lookups.render_all(self._dispatcher, self._attributes)
+
     def action_masks(self, out: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
         """Every env's legal actions now, as bools; written into `out` if it is given."""
         return lookups.masks(self._dispatcher, "dense", out)

@@ -1,6 +1,7 @@
 """A reset's arguments -> the `reset` and `seed` columns."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -35,25 +36,42 @@ def plan_reset(
     if isinstance(seed, Shares):
         plans = [plan_reset(each, num_envs // len(seed.seeds), spec) for each in seed.seeds]
         return np.concatenate([p[0] for p in plans]), np.concatenate([p[1] for p in plans])
-    flags = np.full(num_envs, CARRY_ON if seed is None else RESEED, np.uint8)
-    seeds = np.zeros(num_envs, np.uint64)
-    if isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim):
-        if len(seed) != num_envs:
-            raise InvalidRequest(f"a list of seeds needs {num_envs}, one per env, not {len(seed)}")
-        flags[:] = [CARRY_ON if each is None else RESEED for each in seed]
-        seeds[:] = [0 if each is None else whole("a seed", each, 0, _MAX_SEED) for each in seed]
+    flags, seeds = np.empty(num_envs, np.uint8), np.zeros(num_envs, np.uint64)
+    flags.fill(CARRY_ON if seed is None else RESEED)
+    if seed is None:
+        return flags, seeds
+    if is_listed(seed):
+        given, seeds = read_list(seed, num_envs)
+        flags[~given] = CARRY_ON
         if spec.seeding == "hashed":
             hash_seeds(seeds, 0)
-    elif seed is not None:
-        seeds[:] = whole("seed", seed, 0, _MAX_SEED)
-        offsets = np.arange(num_envs, dtype=np.uint64) // np.uint64(spec.row_multiple)
-        if spec.seeding == "strided":
-            seeds *= np.uint64(num_envs // spec.row_multiple)
-        if spec.seeding == "hashed":
-            hash_seeds(seeds, spec.row_multiple)
-        else:
-            seeds += offsets
-    return flags, seeds
+        return flags, seeds
+    seeds.fill(whole("seed", seed, 0, _MAX_SEED))
+    if spec.seeding == "hashed":
+        hash_seeds(seeds, spec.row_multiple)
+        return flags, seeds
+    if spec.seeding == "strided":
+        seeds *= np.uint64(num_envs // spec.row_multiple)
+    return flags, seeds + np.arange(num_envs, dtype=np.uint64) // np.uint64(spec.row_multiple)
+
+
+def is_listed(seed: Seed) -> bool:
+    """Whether it has an entry for each env."""
+    return isinstance(seed, (list, tuple, range)) or (
+        isinstance(seed, np.ndarray) and seed.ndim > 0
+    )
+
+
+def read_list(seeds: Any, num_envs: int) -> tuple[NDArray[np.bool_], NDArray[np.uint64]]:
+    """Which envs have a seed, and each one's; 0 for the others."""
+    if len(seeds) != num_envs:
+        raise InvalidRequest(f"a list of seeds needs {num_envs}, one per env, not {len(seeds)}")
+    if type(seeds) is np.ndarray and seeds.ndim == 1 and seeds.dtype.kind in "iu":
+        for end in (seeds.min(), seeds.max()):
+            whole("a seed", int(end), 0, _MAX_SEED)
+        return np.ones(num_envs, bool), seeds.astype(np.uint64)
+    numbers = [0 if each is None else whole("a seed", each, 0, _MAX_SEED) for each in seeds]
+    return np.array([each is not None for each in seeds]), np.array(numbers, np.uint64)
 
 
 def check_partial_reset(flags: NDArray[np.uint8], plan: Plan) -> None:

@@ -388,20 +388,31 @@ void es_runner_cut(es_runner *runner, es_group *group, uint64_t lanes) {
 static const char *reset_group(es_runner *runner, es_run *run, es_group *group, bool flagged) {
     const es_rows *rows = &runner->rows;
     const int64_t row = group->row;
-    uint64_t asked = 0;
-    for (int lane = 0; flagged && lane < group->count; lane++)
-        asked |= (uint64_t)(rows->reset[row + lane] != ES_KEEP) << lane;
+    _Static_assert(ES_KEEP == 0, "pack_flags finds the envs that are to be reset");
+    uint8_t flags[ES_BLOCK] = {0};
+    if (flagged)
+        memcpy(flags, rows->reset + row, (size_t)group->count);
+    const uint64_t asked = pack_flags(flags);
     const uint64_t lost = run->playing ? 0 : es_all_lanes(group->count) & ~asked;
     es_runner_cut(runner, group, run->playing ? asked : 0);
     ES_EACH_LANE (lane, asked | lost) {
         bool seeded = asked >> lane & 1 && rows->reset[row + (int)lane] == ES_RESEED;
-        const char *error = begin_episode(runner, group, (int)lane, rows->seats,
-                                          seeded ? &rows->seed[row + (int)lane] : NULL);
+        const uint64_t *seed = seeded ? &rows->seed[row + (int)lane] : NULL;
+        const char *error = rows->seats == 1
+                                ? begin_episode(runner, group, (int)lane, 1, seed)
+                                : begin_episode(runner, group, (int)lane, rows->seats, seed);
         if (error)
             return error;
     }
     es_show_reset(runner, run, group, asked, lost);
     return NULL;
+}
+
+static void show_lanes(uint8_t *column, uint64_t lanes, int count) {
+    memset(column, 0, (size_t)count);
+    ES_EACH_LANE (lane, lanes & es_all_lanes(count)) {
+        column[lane] = 1;
+    }
 }
 
 void es_show_reset(es_runner *runner, es_run *run, es_group *group, uint64_t asked, uint64_t lost) {
@@ -412,14 +423,12 @@ void es_show_reset(es_runner *runner, es_run *run, es_group *group, uint64_t ask
     group->shown_truncated = (group->shown_truncated & group->over & ~asked) | lost;
     if (rows->autoreset != ES_SAME_STEP)
         group->over |= lost;
-    for (int lane = 0; lane < group->count; lane++) {
-        rows->terminated[row + lane] = group->shown_terminated >> lane & 1;
-        rows->truncated[row + lane] = group->shown_truncated >> lane & 1;
-        if (rows->restarted)
-            rows->restarted[row + lane] = lost >> lane & 1;
-        if (rows->exact_reward)
-            rows->exact_reward[row + lane] = 0;
-    }
+    show_lanes(rows->terminated + row, group->shown_terminated, group->count);
+    show_lanes(rows->truncated + row, group->shown_truncated, group->count);
+    if (rows->restarted)
+        show_lanes(rows->restarted + row, lost, group->count);
+    if (rows->exact_reward)
+        memset(rows->exact_reward + row, 0, (size_t)group->count * sizeof(double));
     memset(rows->reward + row * rows->seats, 0,
            (size_t)(group->count * rows->seats) * sizeof(float));
     run->shows_restart |= lost && rows->restarted;

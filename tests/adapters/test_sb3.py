@@ -306,3 +306,10 @@ def test_sb3s_other_keywords_mean_the_same(make, tmp_path, wrapper):
     assert logs[0].tolist() == logs[1].tolist()
     with pytest.raises(envserver.CallOrderError, match="allow_early_resets"):
         ours.reset()
+
+
+@pytest.mark.parametrize(
+    ("env", "fps"), [("ALE/Pong-v5", 30), ("Hopper-v5", 125), ("gym:CartPole-v1", 50)]
+)
+def test_metadata_has_the_frame_rate_that_gymnasiums_env_has(make, env, fps):
+    assert make(env, 1, workers=0).metadata["render_fps"] == fps

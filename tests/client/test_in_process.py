@@ -10,6 +10,7 @@ import time
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 import envserver
@@ -169,3 +170,10 @@ def test_ctrl_c_within_an_envs_close_is_raised(client):
 
     with pytest.raises(KeyboardInterrupt):
         client.open(Interrupted, 1, workers=0).close()
+
+
+def test_a_vector_env_in_this_process_starts_no_server():
+    before = psutil.Process().children()
+    with envserver.make_vec("gym:CartPole-v1", 2, workers=0) as envs:
+        assert envs.reset(seed=0)[0].shape == (2, 4)
+        assert set(psutil.Process().children()) <= set(before)

@@ -67,3 +67,26 @@ def test_mistaken_keywords_are_named(make_vec):
         make_vec("countdown", 2, autoreset="same_step")
     with make_vec("countdown", 2) as envs, pytest.raises(InvalidRequest, match="option 'low'"):
         envs.reset(options={"low": 1})
+
+
+def test_render_gives_each_envs_own_picture(make_vec):
+    with make_vec("Catch-v0", 29, workers=2) as envs:  # Too many for one call.
+        envs.reset(seed=0)
+        pictures = envs.render()
+        assert np.array_equal(pictures, [envs.pool.render(env) for env in range(29)])
+        assert len({picture.tobytes() for picture in pictures}) > 10
+
+
+def test_every_form_of_seed_is_taken_and_remembered(make_vec):
+    with make_vec("CartPole-v1", 3) as envs:
+        assert envs.np_random_seed == (-1, -1, -1)
+        envs.reset(seed=[4, None, 2**63 - 1])
+        assert envs.np_random_seed == (4, -1, 2**63 - 1)
+        envs.reset(seed=10, options={"reset_mask": np.array([False, True, False])})
+        assert envs.np_random_seed == (4, 11, 2**63 - 1)
+        listed = envs.reset(seed=[1, 2, 3])[0]
+        assert np.array_equal(envs.reset(seed=np.array([1, 2, 3], np.int8))[0], listed)
+        for wrong in (np.array([1, -2, 3]), np.array([1, 2**63, 3], np.uint64), np.ones(3)):
+            with pytest.raises(InvalidRequest, match="a seed must be"):
+                envs.reset(seed=wrong)
+        assert envs.np_random_seed == (1, 2, 3)

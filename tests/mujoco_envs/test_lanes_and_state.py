@@ -146,6 +146,8 @@ def test_a_body_is_drawn_where_it_is(client):
         ("Pusher-v5", {}, "open 'gym:Pusher-v5'"),
         ("Swimmer-v4", {}, "but Swimmer-v5 is; or open 'gym:Swimmer-v4'"),
         ("Ant-v5", {"xml_file": "mine.xml"}, "for xml_file, open 'gym:Ant-v5'"),
+        ("Ant-v5", {"render_mode": "rgb_array"}, "to make_vec itself"),
+        ("Ant-v5", {"camera_id": 1}, "for camera_id, open 'gym:Ant-v5'"),
         ("Ant-v5", {"main_body": 14}, "main_body.*from 0 to 13"),
         ("Hopper-v5", {"healthy_z_range": (1, 2, 3)}, "healthy_z_range.*two numbers"),
         ("Hopper-v5", {"healthy_z_range": (np.nan, 2)}, "healthy_z_range"),
@@ -157,3 +159,11 @@ def test_a_body_is_drawn_where_it_is(client):
 def test_what_is_not_built_in_is_refused_with_the_remedy(client, name, options, message):
     with pytest.raises(envserver.InvalidRequest, match=message):
         client.open(name, 1, workers=0, options=options)
+
+
+@pytest.mark.parametrize(("name", "nq", "nv"), [("Hopper-v5", 6, 6), ("Ant-v5", 15, 14)])
+def test_a_state_in_two_parts_is_refused_with_the_remedy(client, name, nq, nv):
+    with client.open(name, 2, workers=0) as pool:
+        pool.reset(seed=0)
+        with pytest.raises(envserver.InvalidRequest, match=r"concatenate\(\(qpos, qvel\)"):
+            pool.put("state", (np.zeros(nq), np.zeros(nv)))
