@@ -67,6 +67,17 @@ def running_server(*flags: str) -> Iterator[Server]:
 @contextlib.contextmanager
 def remote_client(encrypted: bool, link=contextlib.nullcontext) -> Iterator[envserver.Client]:
     """A client of a server of the benchmark's own, over TCP. `link` may stand in between."""
+    with (
+        remote_server(encrypted) as (direct, key),
+        link(direct) as address,
+        envserver.connect(address, key) as client,
+    ):
+        yield client
+
+
+@contextlib.contextmanager
+def remote_server(encrypted: bool) -> Iterator[tuple[str, str]]:
+    """Its address and key."""
     with tempfile.TemporaryDirectory(prefix="envserver-") as directory:
         command = [sys.executable, "-m", "envserver", "serve", "--state-dir", directory]
         command += ["--listen", "tcp://127.0.0.1:0", *["--plaintext"] * (not encrypted)]
@@ -75,11 +86,7 @@ def remote_client(encrypted: bool, link=contextlib.nullcontext) -> Iterator[envs
                 assert process.stderr
                 line = next(line for line in process.stderr if "is serving" in line)
                 key = keys.load(Path(directory)).access_key.reveal() if encrypted else ""
-                with (
-                    link(re.findall(r"tcp://[^;]+", line)[0]) as address,
-                    envserver.connect(address, key) as client,
-                ):
-                    yield client
+                yield re.findall(r"tcp://[^;]+", line)[0], key
             finally:
                 process.terminate()
 
