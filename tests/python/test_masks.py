@@ -1,5 +1,7 @@
 """How a pool learns that a Python env has masks, without resetting it."""
 
+import types
+
 import gymnasium
 import numpy as np
 import pytest
@@ -18,6 +20,21 @@ def make_info():
     return {"action_mask": [1, 0], "turn": 1}
 
 
+class Game:
+    def describe(self):
+        return make_info()
+
+
+rules = types.ModuleType("rules")
+rules.Game = Game
+
+
+def holding(part):
+    env = Scripted()
+    env.part = part
+    return env
+
+
 def env_with(observation_space=None, **members):
     return type("Env", (Scripted,), members)(None, observation_space)
 
@@ -31,6 +48,11 @@ def env_with(observation_space=None, **members):
         (env_with(reset=lambda self: (0, make_info())), True),
         (env_with(extra=property(lambda self: [{"action_mask": x} for x in "ab"])), True),
         (gymnasium.Wrapper(env_with(extra=staticmethod(make_info))), True),
+        (holding(Game()), True),
+        (holding(make_info), True),
+        (env_with(reset=lambda self: (0, rules.Game().describe())), True),
+        (holding(gymnasium.make), False),
+        (holding(envserver.make_vec), False),
         (gymnasium.make("FrozenLake-v1"), False),
         (Orchard(), False),
         (env_with(action_masks=lambda self: "action_masks"), False),
