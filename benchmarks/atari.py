@@ -151,7 +151,9 @@ def all_games(report: Report, games: list[str]) -> None:
 def sizes(report: Report, large: int) -> None:
     for num_envs, count, seconds in ((1, 5, 0.15), (8, 5, 0.15), (1024, large, 1.5)):
         rows = play(report, FIVE_GAMES[:count], num_envs, seconds)
-        report.publish(geometric_mean(f"{counted(num_envs)}, mean of {count} games", rows))
+        report.publish(
+            geometric_mean(f"{counted(num_envs)}, mean of {counted(count, 'game')}", rows)
+        )
         for row in rows:
             report.at_least(f"{counted(num_envs)}, {row.case}", row.ratio, 2.5)
 
@@ -162,14 +164,14 @@ def resident_bytes() -> int:
 
 
 def cost_of_opening(opener: Opener, num_envs: int) -> tuple[float, float]:
-    """Seconds to open and reset; and the KiB for each env after some steps, servers included."""
+    """Seconds to open and reset; and the MiB held after some steps, servers included."""
     before, start = resident_bytes(), time.perf_counter()
     with contextlib.closing(opener("Pong", num_envs, num_envs)) as envs:
         envs.reset()
         seconds = time.perf_counter() - start
         for _ in range(20):
             envs.step(np.zeros(num_envs, np.int32))
-        return seconds, (resident_bytes() - before) / num_envs / 1024
+        return seconds, (resident_bytes() - before) / 2**20
 
 
 def opening(report: Report) -> None:
@@ -180,7 +182,7 @@ def opening(report: Report) -> None:
                 costs.setdefault(name, []).append(
                     fresh.submit(cost_of_opening, opener, 256).result()
                 )
-    claims = [("Opening and resetting 256 envs", "s"), ("Memory for each of them", "KiB")]
+    claims = [("Opening and resetting 256 envs", "s"), ("Their memory", "MiB")]
     for place, (claim, unit) in enumerate(claims):
         for name, runs in costs.items():
             report.record(claim, name, *(run[place] for run in runs), unit=unit)

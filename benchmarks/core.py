@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 import envserver
 from benchmarks import peers
-from benchmarks.harness import Measure, Report, chosen_cases, counted, cpu_seconds
+from benchmarks.harness import Measure, Report, chosen_cases, counted, cpu_seconds, lowest
 from benchmarks.peers import CARTPOLE
 from benchmarks.pufferlib_peer import pufferlib_modes
 from benchmarks.serving import Server, confined_to, doublings, running_server, running_trainers
@@ -61,6 +61,7 @@ def vector(report: Report) -> None:
 
 def small(report: Report) -> None:
     """Few envs, where the cost of a call outweighs the envs' own."""
+    rows = []
     with running_server() as server:
         for size in (256, 16, 1):
             with ExitStack() as stack:
@@ -74,7 +75,8 @@ def small(report: Report) -> None:
                 if size <= 16:  # It takes a process for each env.
                     contenders["AsyncVectorEnv"] = enter(peers.gymnasium_looped(size, "async"))
                 report.compare(f"CartPole, `make_vec`, {counted(size)}", contenders, seconds=0.1)
-            report.row(target=1)
+            rows.append(report.versus(target=1))
+    report.publish(lowest(rows))
 
 
 def overhead(report: Report) -> None:

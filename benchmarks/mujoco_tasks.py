@@ -42,6 +42,7 @@ TARGETS = {
 SMALL_TARGET = 2
 SMALL, LARGE = (1, 8), (64, 1024)
 HEADLINE_ENVS = 64
+USUAL = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")  # Those that papers report.
 TRAINED, RANDOM = "trained policy", "random actions"
 
 
@@ -142,7 +143,8 @@ def main() -> None:
             continue
         report.publish(mean, headline=f"MuJoCo, {len(tasks)} tasks")
         for task, row in zip(tasks, shown, strict=True):
-            report.publish(row, case=task, headline=task)
+            if task in USUAL or row is lowest(shown):
+                report.publish(row, case=task, headline=task)
     report.publish(worst := lowest(every_row), case=f"The lowest of all: {worst.case}")
     report.finish()
 

@@ -29,15 +29,16 @@ def table(results: Saved) -> str:
     """As Markdown, under its command and hardware. A ratio is in bold where the peer wins."""
     head = ["Case", "envserver", "Against", "Ratio"]
     columns = len(head) if any(row["theirs"] for row in results["rows"]) else 2
-    lines = [head, ["---"] * len(head)]
+    lines = [head]
     for row in results["rows"]:
         theirs = ratio = ""
         if row["theirs"]:
             theirs, ratio = f"{row['peer']}, {cell(row['theirs'])}", times(row["ratio"])
             ratio = f"**{ratio}**" if row["ratio"] < 1 else ratio
         lines.append([row["case"], cell(row["ours"]), theirs, ratio])
-    rows = "\n".join(f"| {' | '.join(line[:columns])} |" for line in lines)
-    return f"`{results['command']}`, on {_processor(results)}:\n\n{rows}"
+    top, *rows = (f"| {' | '.join(line[:columns])} |" for line in lines)
+    caption = f"`{results['command']}`, on {_processor(results)}:\n"
+    return "\n".join([caption, top, "|---" * columns + "|", *rows])
 
 
 def headline(families: list[list[Saved]], processor: str) -> str:
@@ -54,7 +55,7 @@ def headline(families: list[list[Saved]], processor: str) -> str:
 
 
 def _processor(results: Saved) -> str:
-    return ", ".join(results["hardware"].split(", ")[:2])
+    return str(results["hardware"].partition(",")[0])
 
 
 def rewrite(page: Path, parts: dict[str, str]) -> list[str]:
@@ -80,7 +81,7 @@ def publish(folder: Path, root: Path) -> None:
         print(f"{name}: {'rewritten' if name in written else 'docs/performance.md has no marker'}")
         for row in results["rows"]:
             if name in written and row["theirs"] and row["ratio"] < 1:
-                print(f"  {row['peer']} wins, so the page should say why: {row['case']}")
+                print(f"  {row['peer']} is ahead, so the page should say why: {row['case']}")
     if "scaling" in saved:
         results = saved["scaling"]
         plotting.save(chart.scaling(results), "scaling", results["hardware"], root)

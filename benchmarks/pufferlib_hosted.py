@@ -25,7 +25,7 @@ def compare(report: Report, options: dict[str, Any], cores: int, target: float) 
             pool = client.open(_SOURCE, _NUM_ENVS, workers=cores, copy=copy, options=options)
             contenders[f"envserver, {copy=}"] = random_loop(pool).rate
         case = counted(cores, "core")
-        report.compare(f"breakout, {counted(_NUM_ENVS)}, {case}", contenders, rounds=9)
+        report.compare(f"breakout, {counted(_NUM_ENVS)}, {case}", contenders)
     report.row(f"{case}, `copy=False`", ours="envserver, copy=False", target=target)
     report.row(f"{case}, `copy=True`", ours="envserver, copy=True")
 

@@ -49,15 +49,15 @@ def test_a_table_has_the_best_peer_and_shows_where_it_wins(published, capsys):
     part.row()
     part.finish()
 
-    table = """`python -m benchmarks.example`, on 2 cores of Z80, AVX2:
+    table = """`python -m benchmarks.example`, on 2 cores of Z80:
 
 | Case | envserver | Against | Ratio |
-| --- | --- | --- | --- |
+|---|---|---|---|
 | Stepping | 9M (8M-12M) | Peer, 3M (2M-4M) | 3x |
 | Slower | 7M |  |  |
 | Opening | 4 s | Other, 2 s | **0.50x** |"""
     assert published() == published() == (PAGE.replace("old", table), README)
-    assert "Other wins, so the page should say why: Opening" in capsys.readouterr().out
+    assert "Other is ahead, so the page should say why: Opening" in capsys.readouterr().out
 
 
 def test_the_headline_has_each_mean_and_its_lowest_member(published, tmp_path):
