@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TEST_TOOLS = ["hypothesis", "psutil", "pytest", "pytest-timeout"]
+TEST_TOOLS = ["hypothesis", "pettingzoo", "psutil", "pytest", "pytest-timeout"]
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(1800)]
 
@@ -21,12 +21,12 @@ def run_in(folder, *command):
     return done
 
 
-def assert_demo_and_contract_pass(folder):
+def assert_demo_and_contract_pass(folder, *flags):
     """With the package in `folder`/venv, on a copy of the tests that has no source beside it."""
     assert run_in(folder, "venv/bin/envserver", "demo").stdout.count("learned CartPole-v1") == 2
     shutil.copytree(ROOT / "tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", folder)
-    run_in(folder, "venv/bin/python", "-m", "pytest", "-q", "tests/contract")
+    run_in(folder, "venv/bin/python", "-m", "pytest", "-q", "tests/contract", *flags)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -48,7 +48,8 @@ def test_conda_forges_newest_python(tmp_path):
     run("micromamba", "create", "--yes", "--prefix", tmp_path / "venv", *channel, "python", "pip")
     build = f"-Cbuild-dir={tmp_path / 'build'}"
     run("venv/bin/python", "-m", "pip", "install", "--quiet", build, ROOT, *TEST_TOOLS)
-    assert_demo_and_contract_pass(tmp_path)
+    # ONNX Runtime's wheels come months after a new Python.
+    assert_demo_and_contract_pass(tmp_path, "--ignore=tests/contract/test_rollouts.py")
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 2.0 has no wheel for it")
@@ -56,6 +57,7 @@ def test_every_dependency_at_its_lower_bound(tmp_path):
     run = functools.partial(run_in, tmp_path)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     declared = project["build-system"]["requires"] + project["project"]["dependencies"]
+    declared += project["project"]["optional-dependencies"]["rollouts"]
     assert all(">=" in each for each in declared)
     oldest = [each.replace(">=", "==") for each in declared]
     run(sys.executable, "-m", "venv", "venv")
