@@ -16,12 +16,13 @@ _BUFFERS_PER_WORKER = 4  # With first-ready batches, so that it has work while t
 _TRAINER_CALL_NS = 1000
 _TRAINER_NS_PER_BYTE = 0.05
 _LEAST_WORK_NS = 10_000
+_RECORDING_NS = 20  # The least that a step takes to go into a replay.
 
 
 def choose_workers(request: Open, spec: EnvSpec, cost_ns: float, share: int, cores: int) -> int:
     """Enough to keep up with the trainer, within this pool's share of the cores."""
     envs = request.batch_size or request.num_envs / min(request.buffers, request.num_envs)
-    work = cost_ns * envs
+    work = (cost_ns + (_RECORDING_NS if request.replay else 0)) * envs
     trainer = _TRAINER_CALL_NS + envs * (spec.observation.nbytes + 6) * _TRAINER_NS_PER_BYTE
     if share == cores > 1 and work / (cores - 1) < 3 * trainer:
         share -= 1  # The trainer would be busy enough to need a core of its own.

@@ -49,6 +49,7 @@ def test_workers_follow_the_cost_of_a_step():
     assert [workers(2, 2, 2), workers(2, 32, 64)] == [1, 1]
     assert [workers(50, 2, 2), workers(10_000, 32, 64)] == [2, 32]
     assert 4 < workers(30, 32, 64) < 32
+    assert choose_workers(Open(env="e", num_envs=8192, replay="r"), spec(), 2, 2, 2) == 2
 
 
 def test_the_first_of_eight_trainers_leaves_cores_for_the_rest():
