@@ -62,8 +62,9 @@ void es_bell_bump(uint32_t *bell) {
 /* Yielding is far quicker than sleeping, until a process that never yields shares the core: then
  * each yield gives away a whole time slice. Two slow yields close together switch it off a while.
  */
-static bool poll(const uint32_t *bell, uint32_t count, int64_t start, es_waiter *waiter) {
-    for (int64_t now = start; now - start < POLL_NS && now >= waiter->sleep_only_until;) {
+static inline bool poll(es_condition *holds, const void *subject, int64_t start, int64_t span_ns,
+                        es_waiter *waiter) {
+    for (int64_t now = start; now - start < span_ns && now >= waiter->sleep_only_until;) {
         int64_t before = now;
         sched_yield();
         now = es_now_ns();
@@ -72,17 +73,31 @@ static bool poll(const uint32_t *bell, uint32_t count, int64_t start, es_waiter 
                 waiter->sleep_only_until = now + SLEEP_ONLY_NS;
             waiter->slow_yield_at = now;
         }
-        if (es_bell_reached(bell, count))
+        if (holds(subject))
             return true;
     }
     return false;
+}
+
+bool es_poll(es_condition *holds, const void *subject, int64_t span_ns, es_waiter *waiter) {
+    return holds(subject) || poll(holds, subject, es_now_ns(), span_ns, waiter);
+}
+
+typedef struct awaited {
+    const uint32_t *bell;
+    uint32_t count;
+} awaited;
+
+static bool has_rung(const void *subject) {
+    const awaited *ring = subject;
+    return es_bell_reached(ring->bell, ring->count);
 }
 
 bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter *waiter) {
     if (es_bell_reached(bell, count))
         return true;
     int64_t start = es_now_ns();
-    if (timeout_ns > 0 && poll(bell, count, start, waiter))
+    if (timeout_ns > 0 && poll(has_rung, &(awaited){bell, count}, start, POLL_NS, waiter))
         return true;
     for (;;) {
         uint32_t word = listen(bell);

@@ -12,7 +12,13 @@ typedef struct es_waiter {
     int64_t slow_yield_at, sleep_only_until;
 } es_waiter;
 
+typedef bool es_condition(const void *subject);
+
 int64_t es_now_ns(void);
+
+/* Yields the core until the condition holds. False after `span_ns`, or at once while polling does
+ * not pay; the caller should then sleep. */
+bool es_poll(es_condition *holds, const void *subject, int64_t span_ns, es_waiter *waiter);
 
 uint32_t es_bell_count(const uint32_t *bell);
 bool es_bell_reached(const uint32_t *bell, uint32_t count);
