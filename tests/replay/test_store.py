@@ -5,6 +5,7 @@ import math
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -136,6 +137,23 @@ def test_fifty_killed_writers_tear_no_row(words, log):
     assert ring.stats.repairs >= 5  # So the kills did fall while the lock was held.
     ring.add(range(1009))
     assert ring.stats.size == 1009
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_threads_and_forked_children_copy_large_samples_at_once():
+    """Their sizes are on both sides of those at which helpers join, and stores pass the cache."""
+    (ring := Ring(300, words=441)).add(range(300))
+
+    def sample():
+        for count in (1, 17, 20, 33, 90, 301) * 3:
+            ring.sample(count)
+
+    ring.sample(100)
+    child = fork(lambda: sample() or os._exit(0))
+    with ThreadPoolExecutor(3) as threads:
+        for each in [threads.submit(sample) for _ in range(3)]:
+            each.result()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_no_sample_reads_a_frame_that_a_writer_overtakes():

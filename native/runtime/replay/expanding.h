@@ -1,7 +1,6 @@
 /* The positions of a sample's frames -> the frames, with no lock.
  *
- * This is nearly all of the time that a sample of images takes, and one core cannot use all of the
- * memory's bandwidth. So a large copy is shared with a few threads that last only as long as it. */
+ * This is nearly all of the time that a sample of images takes, so helpers share a large copy. */
 #ifndef ES_EXPANDING_H
 #define ES_EXPANDING_H
 
