@@ -98,6 +98,22 @@ def test_sequences_follow_their_first_rows_priorities_among_rows_that_start_none
     assert draws[0].weights == pytest.approx(chosen.min() / chosen)
 
 
+def test_a_wait_for_sequences_ends_with_the_first_step_among_other_rows(client, make_replay):
+    replay = make_replay(n_step=3, alpha=1)
+    with client.open(COUNTDOWN, 1, options={"period": 50}, workers=1, replay=replay) as pool:
+        for _ in range(6):  # Each episode is a step longer than the last.
+            pool.reset()
+        for _ in range(4):  # The third stores a row, and the fourth makes a step of it.
+            add_strays(replay, 20, np.full(20, 1e6))
+            with pytest.raises(NotEnoughRows):
+                replay.sample_sequences(1, 2)
+            pool.step([1])
+        strays = replay.sample(2000)
+        replay.update(strays.ids, np.where(strays.obs[:, 0] < 0, 1e6, 1e-6))
+        for _ in range(2):
+            assert replay.sample_sequences(1, 2).valid.tolist() == [[True, False]]
+
+
 def test_rows_that_were_added_start_no_sequence_and_are_their_own_future(make_replay):
     add_strays(replay := make_replay(), 5)
     with pytest.raises(NotEnoughRows, match="belong to no episode"):

@@ -73,13 +73,29 @@ static bool draw_steps_by_scan(const es_store *store, es_rng *rng, int64_t *slot
     return last >= 0;
 }
 
+/* Only a row from a pool is a step, or makes one of an older row. So a learner that waits for its
+ * first sequence looks at each row once, and not at all of them each time that it asks. */
+static bool may_have_steps(es_store *store) {
+    const es_stats *stats = &store->header->stats;
+    int64_t serial = es_most(store->stepless_until, stats->oldest);
+    while (serial < stats->written &&
+           !(es_store_row(store, serial % store->capacity)[store->format.flags_at] & ES_PLAYED))
+        serial++;
+    return serial < stats->written;
+}
+
 /* Draws again in place of rows that are no steps. False if the store has none. */
-static bool keep_to_steps(const es_store *store, es_rng *rng, int64_t *slots, int64_t count) {
+static bool keep_to_steps(es_store *store, es_rng *rng, int64_t *slots, int64_t count) {
     int64_t redraws = REDRAWS * count;
     for (int64_t i = 0; i < count; i++)
         while (!is_step(store, slots[i])) {
-            if (!redraws--)
-                return draw_steps_by_scan(store, rng, slots, count);
+            if (!redraws--) {
+                const bool found =
+                    may_have_steps(store) && draw_steps_by_scan(store, rng, slots, count);
+                store->stepless_until =
+                    found ? store->stepless_until : store->header->stats.written;
+                return found;
+            }
             draw_rows(store, rng, slots + i, 1);
         }
     return true;

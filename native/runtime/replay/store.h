@@ -67,6 +67,8 @@ typedef struct es_store {
     int64_t most_row_bytes; /* That one row can log. */
     int64_t claim_limit;    /* So many rows cannot push their own frames out of the log. */
     int64_t *seen;          /* For es_store_add: by a frame's hash, one more than its position. */
+    int64_t
+        stepless_until; /* For es_store_draw: it found no step when so many rows were written. */
 } es_store;
 
 typedef enum es_outcome {
