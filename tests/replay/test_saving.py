@@ -81,6 +81,17 @@ def test_a_save_writes_only_what_is_new_and_the_file_stays_small(tmp_path):
     assert contents_of(load(path, *shape)) == contents_of(ring)
 
 
+@pytest.mark.parametrize("words", [1, 16])
+def test_a_slow_writer_adds_no_page_with_each_save(tmp_path, monkeypatch, words):
+    monkeypatch.setattr(os, "fdatasync", lambda _: None)
+    path, ring = tmp_path / "r.replay", Ring(10_000, words)
+    for number in range(200):
+        ring.add([number])
+        save(ring, path)
+    assert path.stat().st_size < 200_000
+    assert contents_of(load(path, 10_000, words, None)) == contents_of(ring)
+
+
 def test_a_file_that_is_linked_to_another_is_replaced_and_not_changed(path):
     (ring := Ring(50)).add(range(10))
     save(ring, path)

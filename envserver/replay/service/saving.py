@@ -29,6 +29,7 @@ from envserver.replay.stats import ReplayStats
 from envserver.shm.layout import round_up
 
 _BLOCK_BYTES = 1 << 20  # Writers wait while one block of rows is copied, and never for the disk.
+_SMALL_SHARE = 16  # A block under this share of a full one is written again with what follows it.
 _NEWEST = 2**62
 _TRIES = 100
 
@@ -204,7 +205,7 @@ class _Rows:
             index,
             stats=replace(stats, oldest=start, written=stop, size=size),
             rows=list(blocks),
-            frames=[block for block in self._frames if block.stop > floor],
+            frames=self._merged(block for block in self._frames if block.stop > floor),
             floor=floor,
             receipts=receipts,
         )
@@ -216,6 +217,8 @@ class _Rows:
         cursor = _NEWEST
         if saved and saved[-1].stop == ReplayStats(*self._store.counts()).written:
             cursor = saved[-1].stop
+        elif saved and saved[-1].states.size * _SMALL_SHARE < len(self._states):
+            saved.pop()
         while True:
             if saved and saved[-1].stop == cursor:
                 block = self._refresh(saved.pop())
@@ -252,15 +255,35 @@ class _Rows:
         copied = []
         for start, stop in self._missing:
             for position in range(max(start, low), min(stop, high), _BLOCK_BYTES):
-                size = min(stop, high, position + _BLOCK_BYTES) - position
                 try:
-                    self._store.export_frames(position, self._room[:size])
+                    copied.append(
+                        self._write_frames(position, min(stop, high, position + _BLOCK_BYTES))
+                    )
                 except Outdated:
                     return False
-                copied.append(FrameBlock(position, self._extents.write_pages(self._room, size)))
         self._frames += copied
         self._missing = [gap for span in self._missing for gap in _gaps([(low, high)], *span)]
         return True
+
+    def _merged(self, blocks: Iterable[FrameBlock]) -> list[FrameBlock]:
+        """A slow writer would otherwise add a page and an entry to the file with every save."""
+        small = _BLOCK_BYTES // _SMALL_SHARE
+        runs: list[list[FrameBlock]] = []
+        for block in sorted(blocks, key=lambda block: block.position):
+            follows = runs and runs[-1][-1].stop == block.position
+            if follows and max(block.position - runs[-1][0].position, block.frames.size) < small:
+                runs[-1].append(block)
+            else:
+                runs.append([block])
+        for run in runs:
+            if len(run) > 1:
+                with contextlib.suppress(Outdated):
+                    run[:] = [self._write_frames(run[0].position, run[-1].stop)]
+        return [block for run in runs for block in run]
+
+    def _write_frames(self, start: int, stop: int) -> FrameBlock:
+        self._store.export_frames(start, self._room[: stop - start])
+        return FrameBlock(start, self._extents.write_pages(self._room, stop - start))
 
 
 def _pages(extent: Extent) -> tuple[int, int]:
