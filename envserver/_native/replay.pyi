@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from envserver.protocol.replay_spec import Parameters
@@ -23,6 +24,15 @@ def overhead(layout: StoreLayout, /) -> int:
 
 def is_quiet(descriptor: int, /) -> bool:
     """Whether a socket is open, and has nothing to read. Python's own ways take far longer."""
+
+def poll_briefly(descriptor: int, span_ns: int, /) -> None:
+    """Stay awake until a socket has something to read, or the time is up. See es_poll."""
+
+def floats_within(array: NDArray[Any], low: float, high: float, /) -> bool:
+    """For contiguous float32s or float64s. NaN is not. NumPy's own ways take microseconds."""
+
+def integers_within(array: NDArray[np.int64], low: int, high: int, /) -> bool:
+    """The same, for contiguous int64s."""
 
 class Store:
     """The headers in native/runtime/replay say what each call does.

@@ -1,51 +1,86 @@
 """Messages on the Unix stream between a client and a replay's process: a header and a payload.
 
 The two ends take turns, so one read can fetch a short message whole, and never a part of the next.
+They also share a room, in which the client leaves the payloads of its longer requests.
 """
 
+import fcntl
+import mmap
+import os
 import socket
 import struct
 from collections.abc import Sequence
 
-from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES
+from envserver._native.replay import poll_briefly
+from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES, PART_BYTES
 
-_LENGTHS = struct.Struct("=II")
+_PREFIX = struct.Struct("=II?")  # The two lengths, and whether the payload is in the room.
 _SHORT_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
-ROOM_BYTES = 1 << 20  # A message up to this size goes without a wait, or a new buffer.
+_ROOM_BYTES = PART_BYTES + (1 << 20)  # Only the pages that are used take memory.
 _MOST_PIECES = 512  # That one system call takes.
+_POLL_NS = 150_000  # Waking a process can take longer than all of the work that it is asked for.
+
+
+def offer_room(stream: socket.socket) -> memoryview:
+    """The replay's process begins each stream so. Its size is sealed, so no read can fault."""
+    with open(
+        os.memfd_create("envserver-replay", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "rb"
+    ) as file:
+        os.ftruncate(file.fileno(), _ROOM_BYTES)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        socket.send_fds(stream, [b"r"], [file.fileno()], socket.MSG_NOSIGNAL)
+        return memoryview(mmap.mmap(file.fileno(), _ROOM_BYTES))
+
+
+def accept_room(stream: socket.socket) -> memoryview:
+    """Raises ConnectionError if the peer has gone."""
+    for descriptor in socket.recv_fds(stream, 1, 1, socket.MSG_CMSG_CLOEXEC)[1]:
+        with open(descriptor, "rb"):
+            return memoryview(mmap.mmap(descriptor, 0))
+    raise ConnectionError("the peer has gone")
 
 
 def send(
-    stream: socket.socket, header: bytes, frames: Sequence[bytes | bytearray | memoryview]
+    stream: socket.socket,
+    header: bytes,
+    frames: Sequence[bytes | bytearray | memoryview],
+    room: memoryview | None = None,
 ) -> None:
     """The frames arrive as one payload."""
     size = payload_bytes(frames)
-    pieces = [_LENGTHS.pack(len(header), size) + header, *frames]
+    if room and _SHORT_BYTES // 4 < size <= len(room):
+        stop = 0
+        for frame in frames:
+            if (piece := memoryview(frame)).nbytes:
+                start, stop = stop, stop + piece.nbytes
+                room[start:stop] = piece.cast("B")
+        return stream.sendall(_PREFIX.pack(len(header), size, True) + header, socket.MSG_NOSIGNAL)
+    pieces = [_PREFIX.pack(len(header), size, False) + header, *frames]
     if size <= _SHORT_BYTES:
         return stream.sendall(b"".join(pieces), socket.MSG_NOSIGNAL)
     sent = stream.sendmsg(pieces[:_MOST_PIECES], (), socket.MSG_NOSIGNAL)
     for piece in [memoryview(each) for each in pieces]:
-        if sent < piece.nbytes:
-            stream.sendall(piece.cast("B")[sent:], socket.MSG_NOSIGNAL)
-        sent = max(0, sent - piece.nbytes)
+        while sent < piece.nbytes:  # A timeout then limits each wait, and not the whole.
+            sent += stream.send(piece.cast("B")[sent:], socket.MSG_NOSIGNAL)
+        sent -= piece.nbytes
 
 
 def receive(stream: socket.socket, room: memoryview | None = None) -> tuple[bytes, memoryview]:
     """Raises ConnectionError if the peer has gone, or breaks the rules.
 
-    A payload that fits in `room` is left there, which spares it a copy.
+    A payload in the room is left there. The peer can change it at any time.
     """
-    first = room[: stream.recv_into(room)] if room else memoryview(stream.recv(_SHORT_BYTES))
-    if len(first) < _LENGTHS.size:
-        first = _complete(stream, first, _LENGTHS.size)
-    header_bytes, size = _LENGTHS.unpack_from(first)
-    start = _LENGTHS.size + header_bytes
+    poll_briefly(stream.fileno(), _POLL_NS)
+    first = memoryview(stream.recv(_SHORT_BYTES))
+    if len(first) < _PREFIX.size:
+        first = _complete(stream, first, _PREFIX.size)
+    header_bytes, size, is_in_room = _PREFIX.unpack_from(first)
+    start = _PREFIX.size + header_bytes
     if max(header_bytes, size) > MAX_PAYLOAD_BYTES or len(first) > start + size:
         raise ConnectionError("the message is too long")
-    header = bytes(_complete(stream, first[_LENGTHS.size : start], header_bytes))
-    if room and start <= len(first) and start + size <= len(room):
-        _fill(stream, room[len(first) : start + size])
-        return header, room[start : start + size]
+    header = bytes(_complete(stream, first[_PREFIX.size : start], header_bytes))
+    if room and is_in_room:
+        return header, room[:size]
     return header, _complete(stream, first[start:], size)
 
 
@@ -55,15 +90,12 @@ def payload_bytes(frames: Sequence[bytes | bytearray | memoryview]) -> int:
 
 def _complete(stream: socket.socket, begun: memoryview, size: int) -> memoryview:
     if len(begun) == size:
-        return memoryview(bytearray(begun))
+        return begun
     data = memoryview(bytearray(size))
     data[: len(begun)] = begun
-    _fill(stream, data[len(begun) :])
-    return data
-
-
-def _fill(stream: socket.socket, left: memoryview) -> None:
+    left = data[len(begun) :]
     while left:
         if not (count := stream.recv_into(left)):
             raise ConnectionError("the peer has gone")
         left = left[count:]
+    return data

@@ -18,13 +18,29 @@ from envserver.transports.connection import Connection
 _MAX_STREAMS = 16
 
 
+class _Stream:
+    """To a replay's process. Its room comes with the first exchange."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        self._room: memoryview | None = None
+
+    def send(self, header: bytes, frames: Sequence[Frame]) -> None:
+        self._room = self._room or wire.accept_room(self.socket)
+        wire.send(self.socket, header, frames, self._room)
+
+    def close(self) -> None:
+        self._room = None
+        self.socket.close()
+
+
 class LocalChannel:
     """See Channel. A gateway passes it whatever a remote client sent."""
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path = path
         self._timeout = timeout
-        self._streams: dict[tuple[str, str], socket.socket] = {}  # The idle ones, oldest first.
+        self._streams: dict[tuple[str, str], _Stream] = {}  # The idle ones, oldest first.
         self._lock = threading.Lock()
         self._closed = False
         disown_on_fork(self)
@@ -47,18 +63,19 @@ class LocalChannel:
         with self._lock:
             idle = self._streams.pop((request.name, request.uid), None)
         stream = idle or self._connect(request)
-        if not isinstance(stream, socket.socket):
+        if not isinstance(stream, _Stream):
             return m.encode(stream), []
         return self._exchange(stream, request, header, frames)
 
     def map(self, request: r.Map) -> tuple[socket.socket, int] | None:
-        if not isinstance(stream := self._connect(request), socket.socket):
+        if not isinstance(stream := self._connect(request), _Stream):
             return None
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-            wire.send(stack.enter_context(stream), m.encode(request), [])
-            for descriptor in socket.recv_fds(stream, 1, 1)[1]:
+            stack.callback(stream.close)
+            stream.send(m.encode(request), [])
+            for descriptor in socket.recv_fds(stream.socket, 1, 1)[1]:
                 stack.pop_all()
-                return stream, descriptor
+                return stream.socket, descriptor
         return None  # The next call finds out what is wrong.
 
     def close(self) -> None:
@@ -73,24 +90,23 @@ class LocalChannel:
         self._lock = threading.Lock()
         self.close()
 
-    def _connect(self, request: r.Direct) -> socket.socket | m.Reply:
+    def _connect(self, request: r.Direct) -> _Stream | m.Reply:
         with contextlib.closing(Connection(self._path, self._timeout)) as connection:
             reply = connection.ask(m.ReplayConnect(request.name, request.uid))
             if not isinstance(reply, m.Done):
                 return reply
             stream = socket.socket(fileno=os.dup(connection.descriptors(1)[0]))
-        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.ROOM_BYTES)
         stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
-        return stream
+        return _Stream(stream)
 
     def _exchange(
-        self, stream: socket.socket, request: r.Direct, header: bytes, frames: Sequence[Frame]
+        self, stream: _Stream, request: r.Direct, header: bytes, frames: Sequence[Frame]
     ) -> tuple[bytes, list[Frame]]:
         """A stream is kept only after a whole exchange, so no reply can go to the wrong request."""
         answered = False
         try:
-            wire.send(stream, header, frames)
-            reply, payload = wire.receive(stream)
+            stream.send(header, frames)
+            reply, payload = wire.receive(stream.socket)
             answered = True
         except TimeoutError:
             silence = ServerUnavailable(

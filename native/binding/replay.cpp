@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <deque>
 #include <fcntl.h>
@@ -16,6 +17,7 @@
 #include <cstring>
 
 extern "C" {
+#include "doorbell.h"
 #include "replay/adding.h"
 #include "replay/expanding.h"
 #include "replay/recording.h"
@@ -58,6 +60,7 @@ public:
 
     uint8_t *data() const { return static_cast<uint8_t *>(view.buf); }
     size_t size() const { return size_t(view.len); }
+    size_t item_bytes() const { return size_t(view.itemsize); }
 
     int64_t count(size_t item_bytes) const {
         require(size() % item_bytes == 0, "the bytes are not a whole number of rows");
@@ -94,6 +97,22 @@ template <typename Call> bool attempt(Call call) {
     if (outcome == ES_OUTDATED)
         throw Outdated();
     return outcome == ES_DONE;
+}
+
+bool is_readable(const void *descriptor) {
+    pollfd watched{*static_cast<const int *>(descriptor), POLLIN, 0};
+    return poll(&watched, 1, 0) != 0;
+}
+
+template <typename Value> bool all_within(const Bytes &array, Value low, Value high) {
+    int32_t within = 1;
+    const uint8_t *data = array.data();
+    for (size_t i = 0, count = array.size() / sizeof(Value); i < count; i++) {
+        Value value;
+        std::memcpy(&value, data + i * sizeof value, sizeof value);
+        within &= (value >= low) & (value <= high);
+    }
+    return within;
 }
 
 template <typename Value> Value get(nb::handle object, const char *name) {
@@ -374,9 +393,22 @@ NB_MODULE(replay, module) {
         store.frames.least_chunks = 0;
         return es_store_bytes(&store);
     });
-    module.def("is_quiet", [](int descriptor) {
-        pollfd watched{descriptor, POLLIN, 0};
-        return descriptor >= 0 && poll(&watched, 1, 0) == 0;
+    module.def("is_quiet",
+               [](int descriptor) { return descriptor >= 0 && !is_readable(&descriptor); });
+    module.def("poll_briefly", [](int descriptor, int64_t span_ns) {
+        static thread_local es_waiter waiter;
+        nb::gil_scoped_release unlocked;
+        es_poll(is_readable, &descriptor, span_ns, &waiter);
+    });
+    module.def("floats_within", [](nb::handle array, double low, double high) {
+        const Bytes values(array);
+        if (values.item_bytes() == sizeof(double))
+            return all_within(values, low, high);
+        return all_within(values, float(std::max<double>(low, -FLT_MAX)),
+                          float(std::min<double>(high, FLT_MAX)));
+    });
+    module.def("integers_within", [](nb::handle array, int64_t low, int64_t high) {
+        return all_within(Bytes(array), low, high);
     });
     nb::class_<Store>(module, "Store")
         .def(nb::init<int, nb::handle, nb::handle, uint64_t, int64_t>())

@@ -24,6 +24,7 @@ from envserver.protocol.replay_messages import Bind, Create
 from envserver.protocol.replay_spec import Parameters, Schema
 from envserver.protocol.spec import Space
 from envserver.replay import wire
+from envserver.replay.service import replies
 from envserver.server.budget import Budget
 from envserver.server.replays.registry import Replays
 from envserver.server.replays.served_replay import ServedReplay
@@ -106,6 +107,29 @@ def test_an_add_that_fails_midway_says_what_was_stored(shared, monkeypatch):
         finally:
             os.kill(pid, signal.SIGCONT)
     eventually(lambda: len(replay) == 31)
+
+
+@pytest.mark.parametrize("count", [1, 500, 600, 3000, 300_000])
+def test_adds_of_any_size_and_memory_order_reach_a_shared_server(shared, count):
+    replay = shared.create_replay(f"sized-{count}", 2 * count)
+    add_numbered(replay, 0, count)
+    numbers = np.arange(count, 2 * count).repeat(2)[::2]
+    obs = np.stack([numbers, -numbers]).astype(np.float32).T
+    replay.add(obs, (numbers % 5).repeat(2)[::2], numbers / 2, obs + 1, np.full(count, 0.5))
+    assert np.array_equal(np.sort(numbers_of(replay.sample(2 * count))), np.arange(2 * count))
+    replay.delete()
+
+
+def test_large_samples_wait_for_the_memory_of_those_in_flight(monkeypatch):
+    monkeypatch.setattr(replay_messages, "SLICE_SECONDS", 0.01)
+    size = replies.SMALL_BYTES + 1
+    memory = replies.ReplyMemory(2 * size)
+    held = [memory.take(size), memory.take(size)]
+    assert memory.take(size) is None
+    assert len(memory.take(size - 1)) == size - 1
+    held.pop()
+    assert memory.take(size + 1) is None
+    assert len(memory.take(size)) == size
 
 
 def test_an_add_whose_answer_is_lost_is_stored_once(shared, monkeypatch):

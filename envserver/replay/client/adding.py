@@ -1,14 +1,17 @@
 """The arrays given to Replay.add -> a schema, and arrays in it. What is wrong is refused here."""
 
+import functools
 import os
 import secrets
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from envserver._native.replay import floats_within, integers_within
 from envserver.pool.arguments import numeric_array
 from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
@@ -19,6 +22,8 @@ from envserver.replay.schemas import describe
 
 _Array = NDArray[Any]
 _sender = threading.local()
+_dtype = functools.cache(np.dtype)
+_LARGEST, _LARGEST_32 = sys.float_info.max, float(np.finfo(np.float32).max)
 
 
 class Transitions(NamedTuple):
@@ -86,21 +91,24 @@ def extras_arrays(extras: object, space: Space, axis: tuple[int, ...]) -> list[_
     """In the order of their names."""
     if not space.parts and infer_extras(extras, 0).parts:
         raise InvalidRequest("this replay's rows have no extras; leave them out")
-    return list(_leaves("extras", extras, space, axis)) if space.parts else []
+    return _leaves("extras", extras, space, axis) if space.parts else []
 
 
 def arrays_of(
-    given: Transitions, schema: Schema, low: tuple[int, ...], high: tuple[int, ...]
+    given: Transitions,
+    axis: tuple[int, ...],
+    schema: Schema,
+    low: tuple[int, ...],
+    high: tuple[int, ...],
 ) -> list[_Array]:
     """A contiguous array for each of a StoreLayout's fields. The actions' bounds may be empty."""
-    axis = rows_axis(given.reward)
     action = _fit("action", given.action, schema.action, axis)
     reward = _fit("reward", given.reward, NUMBER, axis)
     discount = _discounts(given.discount, axis)
     for name, values in (("action", action), ("reward", reward)):
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if values.dtype.kind == "f" and not floats_within(values, -_LARGEST, _LARGEST):
             raise InvalidRequest(f"{name} must be finite, not {values[~np.isfinite(values)][0]}")
-    if low and (action.min() < max(low) or action.max() > min(high)):
+    if low and not integers_within(action, max(low), min(high)):
         _require_within(action.reshape(-1, schema.action.size), low, high)
     arrays = [
         *_leaves("obs", given.obs, schema.observation, axis),
@@ -116,9 +124,10 @@ def arrays_of(
         mask = mask | (discount == 0)[..., None]
         if not mask.any(axis=-1).all():
             raise InvalidRequest("next_mask must allow some action wherever discount is not 0")
-        arrays.append(np.packbits(mask, axis=-1, bitorder="little"))
-    arrays += extras_arrays(given.extras, schema.extras, axis)
-    return [np.ascontiguousarray(array if axis else array[None]) for array in arrays]
+        arrays.append(np.ascontiguousarray(np.packbits(mask, axis=-1, bitorder="little")))
+    if given.extras is not None or schema.extras.parts:
+        arrays += extras_arrays(given.extras, schema.extras, axis)
+    return arrays
 
 
 def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[np.float64]:
@@ -128,8 +137,8 @@ def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[
             f"errors must have shape {shape}, one for each {each}, not {given.shape}"
         )
     values = np.ascontiguousarray(given, np.float64).reshape(-1)
-    if not (finite := np.isfinite(values)).all():
-        place = int(finite.argmin())
+    if not floats_within(values, -_LARGEST, _LARGEST):
+        place = int(np.isfinite(values).argmin())
         raise InvalidRequest(
             f"errors must be finite, and errors[{place}] is {values[place]}. Nothing has changed."
         )
@@ -159,10 +168,9 @@ def _infer(name: str, value: object, axes: int) -> Space:
     return Space("box", array.dtype.name, array.shape[axes:])
 
 
-def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> Iterator[_Array]:
-    if space.is_leaf and not isinstance(value, Mapping):
-        yield _fit(name, value, space, axis)
-        return
+def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> list[_Array]:
+    if space.is_leaf and (type(value) is np.ndarray or not isinstance(value, Mapping)):
+        return [_fit(name, value, space, axis)]
     keys: Any = space.names if space.kind == "dict" else range(len(space.parts))
     if space.kind == "dict":
         fits = isinstance(value, Mapping) and set(value) == set(keys)
@@ -170,20 +178,28 @@ def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> Itera
         fits = isinstance(value, tuple | list) and len(value) == len(keys)
     if not fits:
         raise InvalidRequest(f"{name} must be {describe(space):.400} in this replay, for each row")
-    for key, part in zip(keys, space.parts, strict=True):
-        yield from _leaves(f"{name}[{key!r}]", value[key], part, axis)
+    pairs = zip(keys, space.parts, strict=True)
+    return [
+        leaf for key, part in pairs for leaf in _leaves(f"{name}[{key!r}]", value[key], part, axis)
+    ]
 
 
 def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array:
-    """In the leaf's dtype. Floats may be rounded, and nothing else may change."""
-    shape = axis + leaf.shape
-    if type(value) is np.ndarray and value.shape == shape and value.dtype == leaf.dtype:
-        return value
-    given = numeric_array(name, value)
+    """Contiguous, in the leaf's dtype. Floats may be rounded, and nothing else may change."""
+    shape, dtype = axis + leaf.shape, _dtype(leaf.dtype)
+    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+        return np.asarray(value, order="C")
+    given = np.asarray(numeric_array(name, value), order="C")
     if given.shape != shape:
         raise InvalidRequest(f"{name} must have shape {shape} in this replay, not {given.shape}")
-    if given.dtype == leaf.dtype:
+    if given.dtype == dtype:
         return given
+    if (
+        given.dtype == float
+        and dtype == np.float32
+        and floats_within(given, -_LARGEST_32, _LARGEST_32)
+    ):
+        return given.astype(dtype)  # Python's numbers and NumPy's default, with no slower checks.
     array, kept = convert(given, leaf.dtype)
     if not kept.all():
         raise InvalidRequest(
@@ -194,11 +210,11 @@ def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array
 
 def _discounts(value: object, axis: tuple[int, ...]) -> NDArray[np.float32]:
     given = numeric_array("discount", value)
-    if given.dtype == bool or not (given.min(initial=0) >= 0 and given.max(initial=0) <= 1):
+    if given.dtype.kind == "b" or not floats_within(np.asarray(given, float, "C"), 0, 1):
         raise InvalidRequest(
             f"discount must be numbers from 0 to 1, such as gamma * ~terminated, not {value!r:.60}"
         )
-    given = given if given.ndim else np.broadcast_to(given, axis)
+    given = given if given.ndim else np.full(axis, given, np.float32)
     return _fit("discount", given, NUMBER, axis)
 
 

@@ -45,6 +45,7 @@ from envserver.replay.layout import SampleLayout, StoreLayout
 
 _FIRST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.05
 _ID = np.dtype(np.int64)
+_NO_ERRORS = np.empty(0)
 
 # What the store raises in this process. Nothing has changed, and the replay's process, asked the
 # same, says what is wrong.
@@ -190,7 +191,7 @@ class Replay:
                 return store.update(which, values)
         request, dropped, part = r.Update(self.name, self.uid), 0, r.PART_BYTES // 16
         for first in range(0, len(which), part):
-            frames = (_frame(each[first : first + part]) for each in (which, values))
+            frames = which[first : first + part].data, values[first : first + part].data
             dropped += m.expect(self._caller.call(request, *frames)[0], r.Counted).count
         return dropped
 
@@ -215,21 +216,12 @@ class Replay:
             obs, action, reward, next_obs, discount, next_mask, player, extras
         )
         axis = adding.rows_axis(reward)
-        values = np.empty(0) if errors is None else adding.finite_errors(errors, axis, "row")
+        values = _NO_ERRORS if errors is None else adding.finite_errors(errors, axis, "row")
         if axis == (0,):
             return
         if not self.fixed_extras:
-            self.refresh()
-        if not self._known:
-            schema = adding.infer_schema(given)
-            adding.arrays_of(given, schema, (), ())  # Refused rows must bind nothing.
-            self._describe(r.Bind(self.name, self.uid, schema))
-        elif not self.fixed_extras:
-            description, layout, _ = self._known
-            schema = replace(layout.schema, extras=adding.infer_extras(extras, len(axis)))
-            adding.arrays_of(given, schema, description.action_low, description.action_high)
-            self.fix_extras(schema.extras)
-        while not self._add(given, values):
+            self._bind(given, axis)
+        while not self._add(given, axis, values):
             self.refresh()
 
     def get(self, name: str) -> list[NDArray[Any]]:
@@ -271,25 +263,42 @@ class Replay:
 
     # ---- Adding. ----
 
-    def _add(self, given: adding.Transitions, errors: NDArray[np.float64]) -> bool:
+    def _bind(self, given: adding.Transitions, axis: tuple[int, ...]) -> None:
+        """Give it these rows' schema and extras, if it has none. Refused rows bind nothing."""
+        self.refresh()
+        if not self._known:
+            schema = adding.infer_schema(given)
+            adding.arrays_of(given, axis, schema, (), ())
+            self._describe(r.Bind(self.name, self.uid, schema))
+        elif not self.fixed_extras:
+            description, layout, _ = self._known
+            schema = replace(layout.schema, extras=adding.infer_extras(given.extras, len(axis)))
+            adding.arrays_of(given, axis, schema, description.action_low, description.action_high)
+            self.fix_extras(schema.extras)
+
+    def _add(
+        self, given: adding.Transitions, axis: tuple[int, ...], errors: NDArray[np.float64]
+    ) -> bool:
         """False, with nothing stored, if the description is out of date."""
         assert self._known
         description, layout, mapping = self._known
         low, high = description.action_low, description.action_high
-        arrays = adding.arrays_of(given, layout.schema, low, high)
-        total, part = len(arrays[0]), r.PART_BYTES // (layout.added_bytes + 8) + 1
+        arrays = adding.arrays_of(given, axis, layout.schema, low, high)
+        total, part = axis[0] if axis else 1, r.PART_BYTES // (layout.added_bytes + 8) + 1
         for first in range(0, total, part):
             these = arrays if total <= part else [each[first : first + part] for each in arrays]
-            count, theirs = len(these[0]), errors[first : first + part]
+            count, theirs = min(part, total - first), errors[first : first + part]
             bounded = bool(low or first)
             try:
                 if (store := mapping.store()) and store.writable and (bounded or not store.bounded):
-                    with contextlib.suppress(*_REFUSALS):
+                    try:
                         store.add(count, layout.columns, these, 0, theirs, 0, 0)
                         continue
+                    except _REFUSALS:
+                        pass
                 receipt = adding.next_receipt()
                 request = r.Add(self.name, self.uid, count, layout.extras.bytes, bounded, *receipt)
-                reply = self._caller.call(request, *map(_frame, (*these, theirs)))[0]
+                reply = self._caller.call(request, *[each.data for each in these], theirs.data)[0]
             except EnvServerError as error:
                 account = f"Of the {total:,} rows given to add(), the first {first:,} are stored"
                 if isinstance(error, WorkerCrashed | ServerUnavailable):
@@ -425,7 +434,3 @@ def _number(name: str, value: Any) -> float:
         wanted = "a finite number above 0" if positive else f"a number from 0 to {most:g}"
         raise InvalidRequest(f"{name} must be {wanted}, not {value!r:.60}")
     return float(value)
-
-
-def _frame(array: NDArray[Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data

@@ -5,7 +5,6 @@ The main thread follows the coordinator, each client's stream has a thread, and 
 
 import contextlib
 import hashlib
-import mmap
 import os
 import signal
 import socket
@@ -23,8 +22,9 @@ from envserver.protocol import replay_messages as r
 from envserver.protocol.errors import EnvServerError, InvalidRequest
 from envserver.protocol.processes import die_with_parent
 from envserver.replay import wire
-from envserver.replay.layout import StoreLayout, open_store
+from envserver.replay.layout import LOCK_SECONDS, StoreLayout, open_store
 from envserver.replay.service.loading import restore
+from envserver.replay.service.replies import SMALL_BYTES
 from envserver.replay.service.service import ReplayService, Storage
 from envserver.replay.stats import ReplayStats
 
@@ -87,19 +87,28 @@ class ReplayProcess:
 
     def _serve(self, service: ReplayService, stream: socket.socket) -> None:
         with stream, contextlib.suppress(OSError):
-            room = memoryview(mmap.mmap(-1, wire.ROOM_BYTES, mmap.MAP_PRIVATE))
+            room = wire.offer_room(stream)
             while True:
-                header, payload = wire.receive(stream, room)
-                try:
-                    request = r.decode_request(header)
-                except InvalidRequest as error:
-                    wire.send(stream, m.encode(m.Failure.of(error)), [])
-                    continue
-                if isinstance(request, r.Map):
-                    socket.send_fds(stream, [b"m"], self._segment, socket.MSG_NOSIGNAL)
-                else:
-                    reply, arrays = service.answer(request, payload)
-                    wire.send(stream, m.encode(reply), arrays)
+                self._answer(service, stream, *wire.receive(stream, room))
+
+    def _answer(
+        self, service: ReplayService, stream: socket.socket, header: bytes, payload: memoryview
+    ) -> None:
+        """An idle stream keeps nothing of its last request or reply."""
+        try:
+            request = r.decode_request(header)
+        except InvalidRequest as error:
+            return wire.send(stream, m.encode(m.Failure.of(error)), [])
+        if isinstance(request, r.Map):
+            socket.send_fds(stream, [b"m"], self._segment, socket.MSG_NOSIGNAL)
+            return
+        reply, arrays = service.answer(request, payload)
+        if not (arrays and arrays[0].nbytes > SMALL_BYTES):
+            return wire.send(stream, m.encode(reply), arrays)
+        # Others may be waiting for this memory. A client that is cut off asks again.
+        stream.settimeout(LOCK_SECONDS)
+        wire.send(stream, m.encode(reply), arrays)
+        stream.settimeout(None)
 
 
 def _make_ready(store: Store, layout: StoreLayout, message: m.Hold) -> None:

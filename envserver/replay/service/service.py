@@ -17,6 +17,7 @@ from envserver.protocol.errors import (
 )
 from envserver.protocol.replay_spec import Contents
 from envserver.replay.layout import LOCK_SECONDS, StoreLayout
+from envserver.replay.service.replies import ReplyMemory
 from envserver.replay.service.saver import Saver
 from envserver.replay.stats import ReplayStats
 
@@ -35,6 +36,7 @@ class ReplayService:
 
     def __init__(self, hold: m.Hold, storage: Storage | None) -> None:
         self._name = hold.name
+        self._memory = ReplyMemory()
         self.hold(hold.contents, storage)
         self._saver = (
             Saver(Path(hold.path), hold.save_interval, self._to_save) if hold.path else None
@@ -130,7 +132,8 @@ class ReplayService:
         wanted = request.count, request.length, request.future
         r.check_sample(*wanted, layout.sample(*wanted, False).size)
         sample = layout.sample(*wanted, request.positions)
-        out = memoryview(bytearray(sample.size))
+        if (out := self._memory.take(sample.size)) is None:
+            return m.Later(), []
         if store.draw(sample, request.min_size, request.again, out):
             return m.Done(), [out]
         return self._count(), []
