@@ -104,6 +104,11 @@ def cartpole_writing(report: Report, clients: dict[str, envserver.Client]) -> No
     buffers = {
         name: client.create_replay("adding", CAPACITY) for name, client in clients.items()
     } | {SINGLE: cpprb.PrioritizedReplayBuffer(CAPACITY, FIELDS)}
+    row = random_rows(1)
+    contenders = {name: timed(functools.partial(x.add, **row)) for name, x in buffers.items()}
+    report.compare("CartPole: add one row", contenders, unit="rows/s")
+    judge(report, 1.5)
+
     adders = buffers | {plain: cpprb.ReplayBuffer(CAPACITY, FIELDS)}
     contenders = {
         name: timed(functools.partial(each.add, **rows), ADDED) for name, each in adders.items()
