@@ -13,7 +13,8 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 DONTWAIT = int(zmq.DONTWAIT)  # Arithmetic on the enum costs more than the send.
 _MORE = DONTWAIT | int(zmq.SNDMORE)
 _COPY_BYTES = 1 << 19  # Lending a frame wakes a thread of pyzmq's: copying this much is cheaper.
-_send = zmq.backend.Socket.send
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_send, _get = zmq.backend.Socket.send, zmq.backend.Socket.get
 
 
 def send(socket: Socket, frames: Sequence[Any]) -> None:
@@ -29,6 +30,11 @@ def receive(socket: Socket, flags: int = 0) -> list[Any]:
     while frame.more:
         frames.append(frame := socket.recv(copy=False))
     return frames
+
+
+def is_readable(socket: Socket) -> bool:
+    """Cheaper than a `receive` that raises."""
+    return bool(_get(socket, _EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
 def join(dealer: Socket, token: bytes, path: str) -> None:

@@ -83,14 +83,14 @@ class ShardedBackend:
         asked = side_by_side([partial(_lease, *each) for each in shares])
         try:
             leases = [each.result() for each in asked if not each.exception()]
-            lines, plans = zip(*[each.result() for each in asked], strict=True)
-            for line, plan in leases:
+            sessions, plans = zip(*[each.result() for each in asked], strict=True)
+            for session, plan in leases:
                 if m.encode(plan.spec) != m.encode(plans[0].spec):
                     raise InvalidRequest(
-                        f"{request.env} differs between {lines[0].address} and {line.address}; "
-                        "serve the same version of it on both"
+                        f"{request.env} differs between {sessions[0].address} and "
+                        f"{session.address}; serve the same version of it on both"
                     )
-            return MirrorTransport(lines, plans)
+            return MirrorTransport(sessions, plans)
         except BaseException:
             asked.clear()  # The error's traceback holds this frame, and would keep segments mapped.
             while leases:
@@ -148,8 +148,8 @@ def _lease(server: Server, request: m.Open) -> tuple[Session, Plan]:
     try:
         if isinstance(server, RemoteBackend):
             return server.lease(request)
-        link = server.open(request)
-        return LocalSession(link, server.address), link.layout.plan
+        transport = server.open(request)
+        return LocalSession(transport, server.address), transport.layout.plan
     except EnvServerError as error:
         if server.address not in str(error):
             error.args = (f"on {server.address}: {error}",)

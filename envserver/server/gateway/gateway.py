@@ -93,8 +93,8 @@ class Gateway:
                 break
             flags = frames.DONTWAIT
             self._hear(token.bytes, message)
-            if len(self._inline) == len(self._sessions):
-                break  # Every session has a step in flight, so no other message is likely.
+            if not frames.is_readable(self._router):
+                break
         deadline = time.monotonic_ns() + _INLINE_NS
         inline, self._inline = self._inline, {}
         for session in inline:

@@ -33,6 +33,7 @@ _SLOW_STREAK = 4  # After this many slow steps in a row, only one in _RETRY_EVER
 _RETRY_EVERY = 16
 _INLINE_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
 _ROLLOUT_BYTES = 1 << 30  # It travels as one frame.
+_COMMANDS = (wire.Step, wire.Reset)
 
 
 class _Job(Struct, eq=False):
@@ -124,7 +125,7 @@ class Session:
                 self._held.popleft()
             while self._held and self._handler:
                 job = self._held[0]
-                if not isinstance(job.request, wire.Step | wire.Reset):
+                if not isinstance(job.request, _COMMANDS):
                     return
                 self._held.popleft()
                 try:

@@ -97,8 +97,10 @@ class ReconnectingSocket:
         if self._interrupted:
             self.reconnect()
         self._interrupted = True
-        with contextlib.suppress(zmq.Again):
+        try:  # noqa: SIM105  # `suppress` costs three calls, in every step.
             frames.send(self._dealer, message)
+        except zmq.Again:
+            pass
         self._interrupted = False
 
     def receive(self, wait_ms: int | None = None) -> list[Any] | None:

@@ -176,7 +176,9 @@ class RemoteSession:
             if call.number is None:
                 if self._numbered >= self._heard + wire.WINDOW:
                     return
-                if refusal := self._refusal(call):
+                # A step's actions were checked when the pool opened; its extras were not.
+                checked = isinstance(call.message, wire.Step) and len(call.frames) == 1
+                if not checked and (refusal := self._refusal(call)):
                     call.outcome = refusal, ()
                     continue
                 call.number = self._numbered = self._numbered + 1
@@ -216,13 +218,11 @@ class RemoteSession:
             )
 
     def _refusal(self, call: Request) -> m.Failure | None:
-        # A step's actions were checked when the pool opened; its extras were not.
-        if not isinstance(call.message, wire.Step) or len(call.frames) > 1:
-            try:
-                sizes = len(wire.encode((2**62, 2**62, call.message))), *map(len, call.frames)
-                self.require_frame(max(sizes), "the request")
-            except OutOfCapacity as error:
-                return m.Failure.of(error)
+        try:
+            sizes = len(wire.encode((2**62, 2**62, call.message))), *map(len, call.frames)
+            self.require_frame(max(sizes), "the request")
+        except OutOfCapacity as error:
+            return m.Failure.of(error)
         return None
 
     def _hear_other(self, number: int, reply: wire.Reply) -> None:
