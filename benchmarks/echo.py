@@ -14,12 +14,13 @@ import zmq
 from benchmarks.harness import ROOT
 from benchmarks.timing import Measure
 
-_IN_FLIGHT = 2  # As a pool's two buffers are.
 _MORE = int(zmq.SNDMORE)
 
 
 @contextlib.contextmanager
-def echo(request_bytes: int, reply_bytes: int, steps: int, encrypted: bool) -> Iterator[Measure]:
+def echo(
+    request_bytes: int, reply_bytes: int, steps: int, encrypted: bool, in_flight: int = 2
+) -> Iterator[Measure]:
     """Each round trip counts as `steps`. It is one frame each way, never copied or read."""
     public, secret = zmq.curve_keypair()
     command = [sys.executable, "-m", __name__, str(reply_bytes), *[secret.decode()] * encrypted]
@@ -37,14 +38,14 @@ def echo(request_bytes: int, reply_bytes: int, steps: int, encrypted: bool) -> I
         request = bytes(request_bytes)
 
         def measure(seconds: float) -> float:
-            start, trips = time.monotonic(), _IN_FLIGHT
-            for _ in range(_IN_FLIGHT):
+            start, trips = time.monotonic(), in_flight
+            for _ in range(in_flight):
                 dealer.send(request)
             while time.monotonic() < start + seconds:
                 dealer.recv(copy=False)
                 dealer.send(request)
                 trips += 1
-            for _ in range(_IN_FLIGHT):
+            for _ in range(in_flight):
                 dealer.recv(copy=False)
             return trips * steps / (time.monotonic() - start)
 

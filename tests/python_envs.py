@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import time
 
 import gymnasium
 import numpy as np
@@ -155,6 +156,25 @@ class Parrot(gymnasium.Env):
         self.steps += 1
         over = bool(self.np_random.random() < 0.4)
         return _as_observed(self.action_space, action), 1.0, over, False, {"action": [action]}
+
+
+class Spiller(gymnasium.Env):
+    """Its infos have no room in shared memory. Action 1 first waits a while for a file to exist."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, path=""):
+        self.path = path
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        deadline = time.monotonic() + 5
+        while action and not os.path.exists(self.path) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        info = {"frame": np.full(300_000, action, np.uint8)}
+        return int(os.path.exists(self.path)), 0.0, False, False, info
 
 
 def _as_observed(space, value):

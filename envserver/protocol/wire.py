@@ -17,15 +17,14 @@ from envserver.protocol.status import Status
 VERSION = 2
 TOKEN_BYTES = 32
 WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
-MAX_UNIFORM = 62  # Columns past this many always travel whole.
 MAX_FRAMES = 512  # After the header.
 
 _Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Buffer = Annotated[int, Meta(ge=0, lt=MAX_SMALL_BUFFERS)]
 _BufferCount = Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)]
 
-# Of a frame of results: ended episodes, bytes of infos, a bit for each column that is one row, and
-# if it is compressed, its size before that.
+# Of a frame of results: ended episodes, bytes of infos, a bit for each column in its short form,
+# and if it is compressed, its size before that.
 Contents = tuple[_Natural, _Natural, _Natural, _Natural]
 
 
@@ -86,11 +85,12 @@ class Look(m.Message):
     """Answered by `Results` for every buffer, as they stand: a call may have changed them."""
 
 
-class Results(m.Message):
-    """One frame for each buffer."""
+class Results(m.Message, omit_defaults=True):
+    """One frame for each buffer. `spills` has the infos that had no room, by their first env."""
 
     buffers: list[_Buffer]
     contents: list[Contents]
+    spills: tuple[tuple[int, bytes], ...] = ()
 
 
 class Tunnel(m.Message):

@@ -10,8 +10,8 @@ from envserver.pool.dispatcher import Dispatcher
 from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
 from envserver.protocol.errors import CallOrderError, InvalidRequest
+from envserver.shm import results
 from envserver.shm.extras import extras_rows
-from envserver.shm.results import Packer
 from envserver.transports.local import LocalTransport
 
 Outcome = tuple[wire.Reply, Sequence[Any]]  # A reply and its frames.
@@ -27,11 +27,13 @@ class PoolHandler:
         self._dispatcher = Dispatcher(transport)
         self._queue, self._layout = transport.queue, transport.layout
         self._extras_width = 0
-        self._packers = {
-            buffer: Packer(transport.memory, self._layout, buffer, network)
-            for buffer in self._queue.buffers_of(None)
+        self._packer = results.packer(transport.memory, self._layout, network)
+        self._sizes = [rows.stop - rows.start for rows in self._layout.buffer_slices]
+        self._inputs = {  # The type, and the shape and size of a row.
+            name: (np.dtype(column.dtype), column.shape, column.row_bytes)
+            for name, column in self._layout.columns.items()
         }
-        if len(self._packers) > 1:
+        if len(self._queue.buffers_of(None)) > 1:
             self._queue.want_news()
 
     def ring(self, request: Command, frames: Sequence[Any]) -> None:
@@ -39,28 +41,32 @@ class PoolHandler:
         self._dispatcher.require_alive()
         if isinstance(request, wire.Reset):
             return self._reset(frames)
-        if not self._queue.buffers_of(request.buffers) or len(frames) != 1 + bool(
-            self._extras_width
-        ):
+        buffers = request.buffers
+        if not self._queue.buffers_of(buffers) or len(frames) != (2 if self._extras_width else 1):
             raise InvalidRequest(
                 "a step names the pool's buffers in order, and has one frame, or two with extras"
             )
-        array = self._read("action", self._layout.size_of(request.buffers), frames[0])
+        array = self._read("action", sum(map(self._sizes.__getitem__, buffers)), frames[0])
         if self._extras_width:
-            self._write_extras(request.buffers, memoryview(frames[1]))
-        if refusal := self._queue.send(request.buffers, array):
-            self._dispatcher.resend(request.buffers, array, refusal)
+            self._write_extras(buffers, memoryview(frames[1]))
+        if refusal := self._queue.send(buffers, array):
+            self._dispatcher.resend(buffers, array, refusal)
 
-    def try_finish(self, request: Command | wire.Collect, timeout_ns: int) -> Outcome | None:
-        """The results for a command that was rung, if they come in time."""
-        ready = self._queue.first_ready(request.count, timeout_ns)
-        return self._take(ready) if ready else None
+    def try_finish(self, request: wire.Step, timeout_ns: int) -> Outcome | None:
+        """The results for a step that was rung, if they come in time and need no call."""
+        ready = self._queue.first_ready(len(request.buffers), timeout_ns)
+        if not ready or self._packer.spills(ready):
+            return None
+        contents, frames = self._packer.pack(ready)
+        self._queue.take(ready)
+        return wire.Results(ready, contents), frames
 
     def poll(self, request: Command | wire.Collect, timeout_ns: int) -> Outcome | None:
-        """As `try_finish`, but it also raises if a worker is dead or stuck."""
+        """The results for a command, if they come in time. Raises if a worker is dead or stuck."""
         self._dispatcher.require_alive()
         self._dispatcher.guarded(self.transport.check, self._queue.late(None))
-        return self.try_finish(request, timeout_ns)
+        ready = self._queue.first_ready(request.count, timeout_ns)
+        return self._take(ready) if ready else None
 
     def start_call(self, call: calls.Call, frames: Sequence[Any]) -> Callable[[], Outcome]:
         """Returns what awaits it, which may be called again after Ctrl-C."""
@@ -82,8 +88,7 @@ class PoolHandler:
         """Await a command that was rung, or carry out any other request."""
         dispatcher = self._dispatcher
         if isinstance(request, m.Revive):
-            for packer in self._packers.values():
-                packer.start_over()
+            self._packer.start_over()
             dispatcher.start_over()
             return m.Done(), ()
         dispatcher.require_alive()
@@ -91,7 +96,7 @@ class PoolHandler:
             return self.start_call(request, frames)()
         if isinstance(request, wire.Look):
             dispatcher.wait(None)
-            return self._pack(list(self._packers))
+            return self._pack(self._queue.buffers_of(None))
         if self._queue.oldest() < 0:
             raise CallOrderError("no buffer is in flight; send a Step or a Reset first")
         return self._take(
@@ -104,12 +109,13 @@ class PoolHandler:
         return outcome
 
     def _pack(self, buffers: list[int]) -> Outcome:
-        contents, frames = [], []
-        for buffer in buffers:
-            described, frame = self._packers[buffer].pack(self._queue.ended_counts(buffer))
-            contents.append(described)
-            frames.append(frame)
-        return wire.Results(buffers, contents), frames
+        """Spilled infos go along: a call for them would be answered after all earlier steps."""
+        spills: tuple[tuple[int, bytes], ...] = ()
+        if firsts := self._packer.spills(buffers):
+            call = calls.FetchInfos(ids=np.array(firsts, np.int64).tobytes())
+            spills = tuple(zip(firsts, self._dispatcher.call(call).items, strict=True))
+        contents, frames = self._packer.pack(buffers)
+        return wire.Results(buffers, contents, spills), frames
 
     def _reset(self, frames: Sequence[Any]) -> None:
         if len(frames) != 2:
@@ -131,10 +137,8 @@ class PoolHandler:
             rows[:], frame = frame[: len(rows)], frame[len(rows) :]
 
     def _read(self, name: str, count: int, frame: Any) -> Any:
-        target = self._dispatcher.columns[name][:count]
-        if len(frame) != target.nbytes:
-            raise InvalidRequest(
-                f"the {name} frame must have {target.nbytes} bytes, not {len(frame)}"
-            )
-        array: Any = np.ndarray(target.shape, target.dtype, frame)
-        return array if array.flags.aligned else array.copy()
+        dtype, shape, row_bytes = self._inputs[name]
+        if len(frame) != (size := count * row_bytes):
+            raise InvalidRequest(f"the {name} frame must have {size} bytes, not {len(frame)}")
+        array: Any = np.ndarray((count, *shape), dtype, frame)
+        return array if dtype.alignment == 1 or array.flags.aligned else array.copy()

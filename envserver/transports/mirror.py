@@ -25,9 +25,9 @@ from envserver.protocol.errors import (
     WorkerCrashed,
 )
 from envserver.protocol.spec import Plan
+from envserver.shm import results
 from envserver.shm.extras import extras_rows
 from envserver.shm.layout import Layout
-from envserver.shm.results import Unpacker, frame_bytes
 from envserver.transports.routing import Routes, place_rows
 from envserver.transports.sessions import Request, Session, complete
 
@@ -49,6 +49,7 @@ class MirrorTransport:
         self.memory = mmap.mmap(-1, self.layout.size)
         self.queue = CommandQueue(self.memory, self.layout)
         self._routes = Routes(self.layout)
+        self.spills: dict[int, bytes] = {}  # Each run's latest infos that had no room.
         self._shards = [
             _Shard(self, slot, session, Layout(plan))
             for slot, (session, plan) in enumerate(zip(sessions, plans, strict=True))
@@ -61,16 +62,20 @@ class MirrorTransport:
     def wait(self, done: Done, which: Which) -> Any:
         self.flush()
         while not (result := done(0)):
-            late = [self._shards[slot] for slot in self.queue.late(which)]
-            if len(late) > 1 or self.layout.plan.batch_size:
+            slots = self.queue.late(which)
+            if len(slots) > 1 or self.layout.plan.batch_size:
                 # Every server gets a look, so that none is left out or dies unnoticed.
+                late = [self._shards[slot] for slot in slots]
                 if not sum(shard.collect(0) for shard in late) and not done(0):
                     any(shard.collect(_TURN_MS) for shard in late)
-            elif late:
-                late[0].collect(None)
+            elif slots:
+                self._shards[slots[0]].collect(None)
         return result
 
     def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
+        if isinstance(call, calls.FetchInfos):  # They came with their buffer's results.
+            items = [self.spills.get(first, b"") for first in self._routes.ids(call.ids).tolist()]
+            return lambda: Reply(np.empty((0, 0), np.uint8), items, [])
         self._collect_all()
         shares = self._split(call)
         requests = {
@@ -143,25 +148,19 @@ class _Shard:
             {b: raw[layout.columns[name].span(run.row, run.count)] for b, run in runs.items()}
             for name in ("action", "reset", "seed")
         )
-        self._unpackers = {
-            buffer: Unpacker(mirror.memory, layout, run, theirs.buffer_slices[buffer].start)
-            for buffer, run in runs.items()
-        }
+        self._unpacker = results.unpacker(mirror.memory, layout, slot, theirs)
+        self._spills = mirror.spills
         self._per_batch = layout.plan.buffers_per_batch or 1
-        self._small = frame_bytes(layout, theirs.num_envs, 0) < _ONE_MESSAGE_BYTES
+        self._small = results.frame_bytes(layout, theirs.num_envs, 0) < _ONE_MESSAGE_BYTES
 
     def flush(self, together: bool) -> None:
         count, is_reset, buffers = self._queue.commands_after(self._slot, self._sent)
         if not buffers:
             return
-        size = len(buffers) if together and self._small else self._per_batch
-        parts = [buffers[first : first + size] for first in range(0, len(buffers), size)]
-        if is_reset:
-            frames = b"".join(self._flags.values()), b"".join(self._seeds.values())
-            requests = [Request(wire.Reset(len(parts[0])), frames)]
-            requests += [Request(wire.Collect(len(part))) for part in parts[1:]]
+        if len(buffers) == 1 and not is_reset:
+            requests = [self._step(buffers)]
         else:
-            requests = [self._step(sorted(part)) for part in parts]
+            requests = self._requests(buffers, is_reset, together)
         self._sent = count
         self.session.pending.extend(requests)
         self.session.transmit()
@@ -174,21 +173,21 @@ class _Shard:
         if not (outcome := self.session.settle(wait_ms)):
             return False
         (reply, frames), pending = outcome, self.session.pending
-        if isinstance(pending[0].message, calls.Call):
+        if isinstance(asked := pending[0].message, calls.Call):
             pending.popleft()
             return True
         if not isinstance(reply, wire.Results):
             raise self._error(reply, fatal=True)
         try:
-            for buffer, contents, frame in zip(reply.buffers, reply.contents, frames, strict=True):
-                self._unpackers[buffer].unpack(contents, frame)
-        except (ValueError, KeyError):
+            ended = self._unpacker.unpack(reply.buffers, reply.contents, frames)
+        except ValueError:
             raise ServerUnavailable(
                 f"the results from {self.session.address} do not fit the pool; run the same "
                 "version of envserver at both ends"
             ) from None
-        finished = () if isinstance(pending[0].message, wire.Look) else reply.buffers
-        ended = [contents[0] for contents in reply.contents]
+        if reply.spills:
+            self._spills.update(reply.spills)
+        finished = () if isinstance(asked, wire.Look) else reply.buffers
         self._queue.complete(self._slot, finished, ended, pending.popleft)
         return True
 
@@ -211,11 +210,20 @@ class _Shard:
             raise self._error(reply)
         self._queue.complete(self._slot, self._buffers, (), tuple)
 
+    def _requests(self, buffers: list[int], is_reset: bool, together: bool) -> list[Request]:
+        size = len(buffers) if together and self._small else self._per_batch
+        parts = [buffers[first : first + size] for first in range(0, len(buffers), size)]
+        if not is_reset:
+            return [self._step(sorted(part)) for part in parts]
+        frames = b"".join(self._flags.values()), b"".join(self._seeds.values())
+        reset = Request(wire.Reset(len(parts[0])), frames)
+        return [reset, *(Request(wire.Collect(len(part))) for part in parts[1:])]
+
     def _step(self, buffers: list[int]) -> Request:
-        frames = [b"".join([self._actions[buffer] for buffer in buffers])]
+        frames = [b"".join(map(self._actions.__getitem__, buffers))]
         if width := self._extras_width:  # A pool that feeds a replay is all on one server.
             frames.append(b"".join([self._extras(buffer, width) for buffer in buffers]))
-        return Request(wire.Step(tuple(buffers)), tuple(frames))
+        return Request(wire.Step(tuple(buffers)), frames)
 
     def _error(self, reply: wire.Reply, fatal: bool = False) -> EnvServerError:
         """A `fatal` one is of a kind after which Pool drops what is in flight."""

@@ -36,11 +36,11 @@ inline nb::object owned(PyObject *made) {
     return nb::steal(made);
 }
 
-// The writable bytes of a Python object.
+// The bytes of a Python object.
 class Buffer {
 public:
-    explicit Buffer(nb::handle object) {
-        if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_WRITABLE))
+    explicit Buffer(nb::handle object, int flags = PyBUF_WRITABLE) {
+        if (PyObject_GetBuffer(object.ptr(), &view, flags))
             throw nb::python_error();
     }
     Buffer(const Buffer &) = delete;

@@ -8,7 +8,8 @@ from tests.remote_support import Relay, listening_server
 
 @pytest.fixture(scope="session")
 def server():
-    with listening_server("--max-frame=1M", "--metrics-port=0") as server:
+    flags = "--max-frame=1M", "--metrics-port=0", "--env=tests.python_envs:Spiller"
+    with listening_server(*flags) as server:
         yield server
 
 

@@ -1,10 +1,13 @@
 """Pictures cross the wire short, and arrive exactly."""
 
+import mmap
+
 import lz4.block
 import numpy as np
 import pytest
 
 from envserver import WorkerCrashed
+from envserver.shm import results
 from tests.remote_support import RawClient
 from tests.support import fixture_env, plain
 
@@ -25,11 +28,96 @@ def test_stacks_arrive_exactly_whatever_the_env_does_to_them(client, embedded):
                 far.drain()
 
 
-def test_a_stack_that_moved_on_travels_as_one_compressed_frame(server):
-    with RawClient(server) as raw:
-        raw.start("stacker", 2, buffers=1)
-        body, [frame] = raw.ask("Step", bytes([0, 2]), buffers=[0])
+def apply_changes(data, stacks):
+    """As docs/protocol.md says. Returns the bytes that they took."""
+    envs, frames, size = stacks.shape
+    data, groups = np.frombuffer(data, np.uint8), envs * frames * -(-size // 512)
+    at = envs if frames > 1 else 0
+    moved = np.flatnonzero(data[:at])
+    stacks[moved, :-1] = stacks[moved, 1:]
+    changed = np.arange(groups)
+    for _ in ("blocks", "words"):
+        bits = np.unpackbits(data[at : (at := at + len(changed))], bitorder="little")
+        changed = (8 * changed[:, None] + np.arange(8)).ravel()[bits == 1]
+    padded = np.pad(stacks, [(0, 0), (0, 0), (0, -size % 512)])
+    padded.reshape(-1, 8)[changed] = data[at : (at := at + 8 * len(changed))].reshape(-1, 8)
+    stacks[...] = padded[..., :size]
+    return at
+
+
+@pytest.mark.parametrize(
+    "env, frames, most_bytes", [("stacker", 3, 1085 + 60), ("Catch-v0", 1, 250)]
+)
+def test_pictures_travel_as_their_changes(server, embedded, env, frames, most_bytes):
+    """Before compression, a stack that moved on takes little more than its newest frame."""
+    source = fixture_env(env) if env == "stacker" else env
+    with RawClient(server) as raw, embedded.open(source, 2, workers=0) as near:
+        raw.start(env, 2, buffers=1)
+        stacks = near.reset(seed=0).obs.reshape(2, frames, -1)
+        raw.ask("SetState", near.get_state().tobytes())
+        raw.ask("Revive")
+        body, [frame] = raw.ask("Reset", bytes(2), bytes(16))
+        assert lz4.block.decompress(frame, body["contents"][0][3]).startswith(stacks.tobytes())
+        for _ in range(10):
+            body, [frame] = raw.ask("Step", bytes(2), buffers=[0])
+            *_, short, size = body["contents"][0]
+            data = lz4.block.decompress(frame, size) if size else frame
+            assert short & 1 and apply_changes(data, stacks) < 2 * most_bytes
+            assert len(frame) < 400 and stacks.tobytes() == near.step([0, 0]).obs.tobytes()
         raw.manage("Bye")
-    data = lz4.block.decompress(frame, body["contents"][0][3])
-    assert len(frame) < 200 and data[:2] == b"\1\0"
-    assert len(data) == 2 + (1 + 3) * 35 * 31 + 4 + 1 + 1  # With one reward, and one of each flag.
+
+
+@pytest.fixture
+def layout(embedded):
+    with embedded.open(fixture_env("stacker"), 3, workers=0, buffers=1) as pool:
+        return pool._dispatcher.layout
+
+
+def stacks_in(memory, layout):
+    return np.ndarray((3, 3, 35 * 31), np.uint8, memory, layout.columns["obs.0"].offset)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("width", ["baseline", "avx2", "avx512"])
+def test_a_change_to_any_byte_arrives_once_at_every_vector_width(layout, monkeypatch, width):
+    monkeypatch.setenv("ENVSERVER_VECTOR_WIDTH", width)
+    near, far = mmap.mmap(-1, layout.size), mmap.mmap(-1, layout.size)
+    packer, unpacker = results.packer(near, layout, True), results.unpacker(far, layout, 0, layout)
+    stacks, rng = stacks_in(near, layout), np.random.default_rng(0)
+    stacks[...] = rng.integers(256, size=stacks.shape)
+    for place in range(stacks[0].size):
+        stacks[1, :-1] = stacks[1, 1:]
+        stacks[1, -1, place // 3] += 1
+        stacks[place % 2 * 2].reshape(-1)[place] += 1
+        packed = packer.pack([0])
+        for _ in range(2):  # As after Ctrl-C.
+            unpacker.unpack([0], *packed)
+        assert near[:] == far[:]
+
+
+@pytest.mark.native
+def test_a_damaged_frame_is_refused_or_stays_within_its_rows(layout):
+    near, far = mmap.mmap(-1, layout.size), mmap.mmap(-1, layout.size)
+    packer, unpacker = results.packer(near, layout, True), results.unpacker(far, layout, 0, layout)
+    rng, outside = np.random.default_rng(0), np.ones(layout.size, bool)
+    for column in layout.of_role("result") + layout.of_role("final"):
+        outside[column.span(0, 3)] = False
+    for _ in range(2):
+        stacks_in(near, layout)[:, :, ::50] += 1
+        [(_, _, short, size)], [frame] = packer.pack([0])
+    data, good = lz4.block.decompress(frame, size) if size else frame, (0, 0, short, 0)
+    misfits = [([0], [good], [data[:length]]) for length in range(len(data))]
+    misfits += [([0], [good], [data + b"\0"]), ([1], [good], [data]), ([0], [good], [])]
+    for contents in [(2**62, 0, short, 0), (0, 1, short, 0), (0, 0, 0, 0), (0, 0, short, 99)]:
+        misfits += [([0], [contents], [data]), ([0], [contents], [data + b"\0"])]
+    for misfit in misfits:
+        with pytest.raises(ValueError):
+            unpacker.unpack(*misfit)
+    assert not any(far[:])
+    for _ in range(200):  # Of the right length, but with marks in the padding too.
+        groups = rng.integers(256, size=3 * 3 * 3, dtype=np.uint8)
+        blocks = rng.integers(256, size=np.bitwise_count(groups).sum(), dtype=np.uint8)
+        words = b"\xff" * (8 * int(np.bitwise_count(blocks).sum()))
+        frame = b"".join([rng.bytes(3), groups, blocks, words, data[-6:]])
+        unpacker.unpack([0], [good], [frame])
+    assert stacks_in(far, layout).all() and not np.frombuffer(far, np.uint8)[outside].any()

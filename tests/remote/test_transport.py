@@ -77,6 +77,22 @@ def test_seats_and_masks_lie_in_a_frame_as_the_specification_says(server, embedd
     assert body["contents"][0][0] == 1 and frame == b"".join(array.tobytes() for array in expected)
 
 
+@pytest.mark.parametrize("spread", [False, True])
+def test_spilled_infos_wait_for_no_other_buffer(server, tmp_path, spread):
+    address, path = [server.address, server.tcp] if spread else server.tcp, tmp_path / "go"
+    with envserver.connect(address, server.key) as client:
+        pool = client.open("Spiller", 2, batch_size=1, workers=2, options={"path": str(path)})
+        pool.async_reset()
+        for action, batch in enumerate([pool.recv(), pool.recv()]):
+            pool.send(batch.buffer, [action])
+        quick = pool.recv()
+        path.touch()
+        slow = pool.recv()
+    assert (quick.obs.tolist(), slow.obs.tolist()) == ([0], [1])
+    for action, batch in enumerate([quick, slow]):
+        assert np.array_equal(batch.info["frame"], np.full((1, 300_000), action))
+
+
 def test_cuts_at_any_byte_lose_no_step_and_repeat_none(server, relay, embedded):
     rng, cuts = random.Random(0), []
 
