@@ -66,6 +66,18 @@ def always(action):
     return policy("int32[envs, 2] obs", "action", body, **weights)
 
 
+def counter(pool, action=0):
+    """Its state counts its own moves, as does its output `moves`."""
+    body = """next_state = Add(state, one)
+              moves = Squeeze(state, last)
+              zero = Sub(moves, moves)"""
+    shape = pool.action_space.shape or ()
+    body += f" column = {'Unsqueeze(zero, last)' if shape else 'Identity(zero)'}"
+    body += " action = Add(column, chosen)"
+    weights = {"one": np.float32(1), "last": [1], "chosen": np.full(shape, action, np.float32)}
+    return policy("float[envs, 1] state", "action moves next_state", body, **weights)
+
+
 def pick(value, index):
     """`value[index]`, within dicts and tuples too."""
     if isinstance(value, dict):
@@ -87,7 +99,10 @@ def assert_twin_agrees(rollout, twin, batch):
         if twin.plan.spec.agents_may_leave:
             assert plain(rollout.valid[step]) == plain(batch.alive)
         elif twin.plan.autoreset == "next_step":
-            assert plain(rollout.valid[step]) == plain(~(batch.terminated | batch.truncated))
+            over = batch.terminated | batch.truncated
+            if batch.ended.game_over is not None:  # After a lost life, the next step is a real one.
+                over[batch.ended.rows] = batch.ended.game_over
+            assert plain(rollout.valid[step]) == plain(~over)
         batch = twin.step(pick(rollout.action, step))
         for name in ("reward", "terminated", "truncated"):
             assert plain(getattr(rollout, name)[step]) == plain(getattr(batch, name)), name

@@ -210,9 +210,12 @@ class Pool:
 
     def async_rollout(self, steps: int) -> None:
         """Start a rollout, and return at once."""
-        if self._recording.expects_extras:  # It has none to give.
-            self._write_extras(None, None, None)
-        self._rollouts.start(steps)
+
+        def give_no_extras() -> None:  # This may settle that the replay has none.
+            if self._recording.expects_extras:
+                self._write_extras(None, None, None)
+
+        self._rollouts.start(steps, give_no_extras)
 
     def recv_rollout(self) -> Rollout:
         """Wait for the rollout in flight."""

@@ -114,7 +114,8 @@ class Rollouts:
         policies.require_size(sum(len(each.model) for each in set(seats)))
         self.acting = replace(acting, seats=tuple(seats), version=acting.version + 1)
 
-    def start(self, steps: int) -> None:
+    def start(self, steps: int, last_check: Callable[[], None]) -> None:
+        """`last_check` is called once nothing else can refuse the rollout."""
         dispatcher, acting = self._dispatcher, self._require_policy()
         steps = arguments.whole("steps", steps, 1, calls.MAX_STEPS)
         dispatcher.require_idle("a rollout")
@@ -130,6 +131,7 @@ class Rollouts:
             self._load(acting.seats, env_bytes)
             self._room = env_bytes
         call = calls.Rollout(*_models(acting.seats), env_bytes, steps, acting.serial, outline)
+        last_check()
         dispatcher.queue.abandon()
         dispatcher.rollout = dispatcher.start_call(call), blocks, acting.version
 

@@ -92,6 +92,11 @@ def _check_operator(node: Any, is_standard: Any) -> None:
             f"the policy has the custom operator {name!r:.80} of domain {node.domain!r:.80}; a "
             "model may use only ONNX's own, with its functions inlined"
         )
+    if name == "StringNormalizer":
+        raise InvalidRequest(
+            f"the policy has {name}, whose locale names a file, and a model may name none; leave "
+            "text out of it"
+        )
     if name.startswith(_RANDOM) or (name == "Dropout" and any(node.input[2:])):
         raise InvalidRequest(
             f"the policy draws random numbers, in {name}, which no seed would repeat; return "

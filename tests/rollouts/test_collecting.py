@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import envserver
 from envserver import CallOrderError, InvalidRequest, OutOfCapacity
-from tests.policies import assert_twin_agrees, linear, policy, reading
+from tests.policies import assert_twin_agrees, counter, linear, policy, reading
 from tests.support import fixture_env, plain
 
 pytestmark = pytest.mark.native
@@ -53,19 +53,6 @@ KINDS = {
     "dict actions": (lambda: Echo(WHOLE), {}),
     "float64 actions": (lambda: Echo(spaces.Tuple([UNBOUNDED, UNBOUNDED])), {}),
 }
-
-
-@pytest.fixture
-def open_pool(embedded):
-    pools = []
-
-    def opened(env, num_envs, **settings):
-        pools.append(embedded.open(env, num_envs, workers=0, **settings))
-        return pools[-1]
-
-    yield opened
-    for pool in pools:
-        pool.close()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -153,16 +140,6 @@ def test_gaussian_actions_have_their_mean_and_spread(open_pool):
     assert stats.chisquare(np.bincount(cells.ravel(), minlength=100)).pvalue > 1e-3
 
 
-def counter(pool, action=0):
-    """Its state counts its own moves, as does its output `moves`."""
-    body = """next_state = Add(state, one)
-              moves = Squeeze(state, last)
-              zero = Sub(moves, moves)
-              action = Add(zero, chosen)"""
-    weights = {"one": np.float32(1), "last": [1], "chosen": np.float32(action)}
-    return policy("float[envs, 1] state", "action moves next_state", body, **weights)
-
-
 @pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
 def test_recurrent_state_lasts_for_an_episode(open_pool, autoreset):
     pool = open_pool(fixture_env("countdown"), 70, autoreset=autoreset, options={"period": 9})
@@ -187,7 +164,11 @@ def test_recurrent_state_lasts_for_an_episode(open_pool, autoreset):
     for change in (lambda: pool.step(np.zeros(70)), lambda: pool.reset(where=evens)):
         state, kept = state_after(change)
         assert (state == kept).all() and kept.any() and not kept.all()
-    for change in (lambda: pool.restore(pool.snapshot()), lambda: pool.set_policy(counter(pool))):
+    for change in (
+        lambda: pool.restore(pool.snapshot()),
+        lambda: pool.set_policy(counter(pool)),
+        lambda: envserver.evaluate(pool, linear(pool), 1),  # By a policy that has no state.
+    ):
         assert not state_after(change)[0].any()
 
 

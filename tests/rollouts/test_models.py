@@ -48,6 +48,7 @@ WRONG = {
     "custom operator 'Gelu' of domain 'com.m": (OBS, "logits", "logits = com.microsoft.Gelu(obs)"),
     "custom operator 'Affine'": (OBS, "logits", "logits = Affine(obs)"),
     "custom operator 'Op'": (OBS, "logits", _branching("y = mine.Op(obs)")),
+    "locale names a file": (OBS, "logits", _branching("y = StringNormalizer(obs)")),
     "draws random numbers": (OBS, "logits", _branching("y = RandomNormalLike(obs)")),
 }
 

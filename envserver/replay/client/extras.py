@@ -38,7 +38,7 @@ class ExtrasWriter:
         if extras is None and space.parts:
             raise InvalidRequest(
                 f"each step in replay {self._replay.name!r} has the extras {describe(space):.400}; "
-                "pass extras=, or step within pool.unrecorded()"
+                "pass extras=, or step within pool.unrecorded(), as a rollout must"
             )
         arrays = adding.extras_arrays(extras, space, (count,))
         if not self._space and space.parts:

@@ -89,9 +89,9 @@ class Collector:
 
     def _states_for(self, serial: int, block: NDArray[Any] | None) -> NDArray[np.float32] | None:
         """It has a row for every env of the pool. Those of other workers are never paged in."""
-        if block is None:
-            return None
-        if self._states[0] != (owner := (serial, block.shape)):
+        if block is None:  # Episodes will begin unseen, so any state that is kept would be stale.
+            self._states = None, None
+        elif self._states[0] != (owner := (serial, block.shape)):
             self._states = owner, np.zeros(block.shape[1:], np.float32)
         return self._states[1]
 
