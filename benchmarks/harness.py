@@ -317,7 +317,7 @@ def short(value: float) -> str:
     """Three significant digits with a suffix: 1.23M."""
     rounded = float(f"{value:.3g}")
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(rounded) >= size:
+        if size <= abs(rounded) < float("inf"):
             return f"{rounded / size:.3g}{suffix}"
     return f"{rounded:.3g}"
 
