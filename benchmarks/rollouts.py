@@ -4,7 +4,9 @@ A torch loop does what a rollout does: it runs a 64-64 actor and critic, draws a
 log-probabilities, steps, and keeps it all. Its checks are off, and a ratio is to its best mode.
 Rollouts are timed with the same weights throughout, and again with new ones for each.
 
-`ppo` takes several minutes, and runs only if it is named.
+`ppo` takes about two minutes, runs only if it is named, and is saved apart. It times one learner
+until the envs' latest returns average 3,000. Each side has the settings that were fastest for it,
+of some 35 that were tried on other seeds. Seeds differ threefold, and a few runs never get there.
 """
 
 import os
@@ -12,6 +14,7 @@ import os
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads would spin on the envs' cores.
 
 import contextlib
+import dataclasses
 import itertools
 import socket
 import sys
@@ -29,7 +32,7 @@ import torch
 from torch import nn
 
 import envserver
-from benchmarks.harness import ROOT, Measure, Report, chosen_cases, timed
+from benchmarks.harness import OURS, ROOT, Measure, Report, chosen_cases, timed
 from benchmarks.serving import remote_client
 
 sys.path.insert(0, str(ROOT / "examples"))
@@ -40,8 +43,19 @@ CORES = len(os.sched_getaffinity(0))
 CARTPOLE, CHEETAH = "CartPole-v1", "HalfCheetah-v5"
 STEPS = 128
 ROUND_TRIP_S = 0.05
-PPO_RETURN, PPO_SEEDS = 3000, range(3)
-PPO_ON_ENVPOOL = {"num_envs": 32, "num_steps": 128, "epochs": 5, "learning_rate": 1e-3}
+NEW_WEIGHTS = "with new weights for each rollout"
+PPO_RETURN, PPO_SEEDS, PPO_MOST_STEPS = 3000, range(9), 600_000
+PPO_ARGS = ppo_rollouts.Args(
+    target=PPO_RETURN,
+    num_envs=32,
+    num_steps=32,
+    minibatches=1,
+    learning_rate=5e-3,
+    clip=0.4,
+    first_noise=0.3,
+)
+# Its envs take both cores, so EnvPool does best to wait for each update, and get more from a step.
+PPO_EPOCHS = {OURS: 2, "EnvPool": 3}
 
 Step = Callable[[np.ndarray], tuple[np.ndarray, ...]]  # To obs, reward, terminated and truncated.
 
@@ -121,16 +135,15 @@ def rolling(pool: envserver.Pool, net: ActorCritic, steps: int = STEPS) -> dict[
 
     items = steps * pool.num_envs
     return {
-        "rollouts": timed(lambda: pool.rollout(steps), items),
-        "rollouts, new weights for each": timed(with_new_weights, items),
+        OURS: timed(lambda: pool.rollout(steps), items),
+        NEW_WEIGHTS: timed(with_new_weights, items),
     }
 
 
 def judge(report: Report, case: str, ours: dict, peers: dict, target: float, **how: Any) -> None:
     report.compare(case, ours | peers, **how)
-    report.row(ours="rollouts", target=target)
-    fresh = report.versus(ours=[*ours][1], peers=tuple(peers)).ratio
-    report.record(case, "with new weights / the best loop", fresh, unit="x")
+    report.row(peers="torch loop", target=target)
+    report.row(f"The same, {NEW_WEIGHTS}", ours=NEW_WEIGHTS, peers="torch loop")
 
 
 def cartpole(report: Report) -> None:
@@ -204,35 +217,39 @@ def far_away(report: Report) -> None:
 
 @torch.no_grad()
 def collect_on_envpool(learner: ppo_rollouts.Learner, step: Step, obs: np.ndarray) -> Iterator[Any]:
-    """As rollouts. HalfCheetah's envs all end together, so one more step resets them."""
-    envs, returns = np.arange(len(obs)), np.zeros(len(obs))
+    """As rollouts. HalfCheetah's envs all end together, so one more step resets them.
+
+    The noise and its log-probabilities are drawn at once, so a step costs only the actor's layers.
+    """
+    actor, envs, returns = learner.actor, np.arange(len(obs)), np.zeros(len(obs))
     while True:
         rows, endings = [], [(envs[:0], envs[:0], obs[:0], returns[:0], np.zeros(0, bool))]
-        for number in range(learner.args.num_steps):
-            policy = learner.agent.policy(learner.actor.normalise(torch.as_tensor(obs)))
-            action = policy.sample()
-            following, reward, terminated, truncated = step(action.numpy())
-            log_prob = policy.log_prob(action).numpy()
-            rows.append((obs, action.numpy(), log_prob, np.float32(reward), terminated, truncated))
+        normal = torch.distributions.Normal(0, actor.log_std.exp())
+        noise = normal.sample((learner.args.num_steps, len(obs)))
+        for number, offset in enumerate(noise.numpy()):
+            action = actor(torch.as_tensor(obs))["mean"].numpy() + offset
+            following, reward, terminated, truncated = step(action)
+            rows.append((obs, action, np.float32(reward), terminated, truncated))
             obs, returns = following, returns + reward
             if truncated.any():
                 assert truncated.all()
                 endings.append((np.full_like(envs, number), envs, obs, returns, terminated))
-                obs, returns = step(action.numpy())[0], np.zeros(len(obs))
+                obs, returns = step(action)[0], np.zeros(len(obs))
         names = ("steps", "env_ids", "obs", "returns", "terminated")
         ended = dict(zip(names, map(np.concatenate, zip(*endings, strict=True)), strict=True))
-        names = ("obs", "action", "log_prob", "reward", "terminated", "truncated")
+        names = ("obs", "action", "reward", "terminated", "truncated")
         fields = dict(zip(names, map(np.stack, zip(*rows, strict=True)), strict=True))
+        fields["log_prob"] = normal.log_prob(noise).sum(-1).numpy()
         yield SimpleNamespace(**fields, next_obs=obs, ended=SimpleNamespace(**ended))
 
 
-def seconds_to_learn(seed: int, by_rollouts: bool) -> float:
-    """From the first step until the envs' latest returns average PPO_RETURN; or else infinity."""
-    args = ppo_rollouts.Args(seed=seed, target=PPO_RETURN, **{} if by_rollouts else PPO_ON_ENVPOOL)
+def time_to_learn(side: str, seed: int) -> tuple[float, int]:
+    """The seconds from the first step, which are infinite if it gives up; and the steps."""
+    args = dataclasses.replace(PPO_ARGS, seed=seed, epochs=PPO_EPOCHS[side])
     with envserver.connect() as client, contextlib.ExitStack() as stack:
         pool = client.open(CHEETAH, args.num_envs, workers=args.workers, buffers=1)
         learner = ppo_rollouts.Learner(pool.observation_space, pool.action_space, args)
-        if by_rollouts:
+        if side == OURS:
             pool.set_policy(envserver.Policy.from_torch(learner.actor, pool.observation_space))
             rollouts = ppo_rollouts.collect(pool, learner)
         else:
@@ -240,17 +257,20 @@ def seconds_to_learn(seed: int, by_rollouts: bool) -> float:
             rollouts = collect_on_envpool(learner, *envs)
         start = time.monotonic()
         for _ in learner.train(rollouts):
-            pass
-        return time.monotonic() - start if learner.latest.mean() >= PPO_RETURN else np.inf
+            if learner.steps >= PPO_MOST_STEPS:
+                return np.inf, learner.steps
+        return time.monotonic() - start, learner.steps
 
 
 def learning(report: Report) -> None:
     case = f"PPO's time to {PPO_RETURN:,} on HalfCheetah"
-    pairs = [[seconds_to_learn(seed, ours) for ours in (True, False)] for seed in PPO_SEEDS]
-    ours, theirs = zip(*pairs, strict=True)
-    report.record(case, "rollouts", *ours, unit="s")
-    report.record(case, "EnvPool", *theirs, unit="s")
-    report.row(ours="rollouts", target=3)
+    runs = np.array([[time_to_learn(side, seed) for side in PPO_EPOCHS] for seed in PPO_SEEDS])
+    for section, column, unit in (("Steps that PPO took", 1, "steps"), (case, 0, "s")):
+        for side, samples in zip(PPO_EPOCHS, runs[:, :, column].T.tolist(), strict=True):
+            report.record(section, side, *samples, unit=unit)
+    report.row(f"{case}, {len(PPO_SEEDS)} seeds", target=3)
+    ours, theirs = np.median(runs[:3, :, 0], axis=0).tolist()
+    report.at_least("The same, for the first 3 seeds", theirs / ours, 3)
 
 
 CASES = {"cartpole": cartpole, "cheetah": cheetah, "far": far_away, "ppo": learning}
