@@ -49,6 +49,25 @@ class Flock(ParallelEnv):
         return obs, {each: {"t": self.t, "action_mask": mask[(self.t + each) % 2]} for each in obs}
 
 
+class Patrol(Flock):
+    """In episodes of four steps, 0 plays the first, 1 the second and the fourth, and 2 the third of
+    every other episode, in which 0 comes back otherwise. 3 never joins."""
+
+    def __init__(self):
+        super().__init__(4)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.agents = [0]
+        return self._observe(self.agents)
+
+    def step(self, actions):
+        self.t += 1
+        self.agents = [[1], [self.episodes % 2 * 2], [1], []][self.t - 1]
+        obs, infos = self._observe([*actions, *self.agents])
+        return obs, dict.fromkeys(actions, self.t), dict.fromkeys(actions, True), {}, infos
+
+
 def _is_padding_of(wide, own):
     wide, own = np.asarray(wide), np.asarray(own)
     corner = wide[tuple(map(slice, own.shape))]
@@ -87,6 +106,7 @@ class PlainLoop:
             if any(flags):
                 at = ended.rows.tolist().index(row)
                 assert [ended.returns[at], ended.lengths[at]] == self.totals[name]
+                assert ended.env_over[at] == (not self.playing)
                 assert _is_padding_of(ended.obs[at], self.obs[name])
                 assert ended.info is None or _same_info(ended.info, at, self.infos[name])
         if not self.playing and (mode == "same_step" or not acting):

@@ -90,7 +90,8 @@ def pick(value, index):
 def assert_twin_agrees(rollout, twin, batch):
     """Step the twin on from `batch` with the rollout's actions, and return its last batch."""
     seen = ("obs", "mask", "mask_bits", "player")
-    ended = ("env_ids", "rows", "terminated", "returns", "lengths", "game_over", *seen)
+    ended = ("env_ids", "rows", "terminated", "returns", "lengths", "game_over", "env_over")
+    ended += seen
     seen += ("alive",)
     assert (np.diff(rollout.ended.steps) >= 0).all()
     for step in range(len(rollout.reward)):

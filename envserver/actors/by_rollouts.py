@@ -1,7 +1,12 @@
 """Meets a quota of episodes by rollouts, as a Loop does by steps."""
 
-import numpy as np
+from collections.abc import Iterator
 
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from envserver.actors import rows
 from envserver.actors.quota import Quota
 from envserver.pool.batch import Ended
 from envserver.pool.pool import Pool
@@ -29,16 +34,22 @@ class RolloutLoop:
             played += steps
             self.steps += steps * int(np.count_nonzero(quota.counting))
             if rollout.restarted is not None:
-                self.lost += int(np.count_nonzero(rollout.restarted & quota.counting))
+                self.lost += quota.lose(np.flatnonzero(rollout.restarted))
             self._count(rollout.ended)
 
     def _count(self, ended: RolloutEnded) -> None:
-        """A quota takes one ending of each env at a time."""
+        scores = structs.replace(ended, obs=None, mask=None, mask_bits=None, player=None)
+        fields = structs.astuple(scores)[: len(Ended.__struct_fields__)]
+        for some in self._in_turn(ended):
+            self.episodes += self._quota.add(Ended(*rows.take(fields, some)))
+
+    def _in_turn(self, ended: RolloutEnded) -> Iterator[NDArray[np.intp]]:
+        """A quota takes one ending of each row at a time, and an env's agents in step."""
         left = np.arange(len(ended.env_ids))
+        if ended.env_over is not None:
+            yield from np.split(left, np.flatnonzero(np.diff(ended.steps)) + 1)
+            return
         while len(left := left[self._quota.counting[ended.env_ids[left]]]):
-            ids, firsts = np.unique(ended.env_ids[left], return_index=True)
-            rows, left = left[firsts], np.delete(left, firsts)
-            scores = ended.terminated[rows], ended.returns[rows], ended.lengths[rows]
-            game_over = None if ended.game_over is None else ended.game_over[rows]
-            some = Ended(ids, ids, None, *scores, None, None, game_over=game_over)
-            self.episodes += self._quota.add(some)
+            firsts = np.unique(ended.env_ids[left], return_index=True)[1]
+            yield left[firsts]
+            left = np.delete(left, firsts)

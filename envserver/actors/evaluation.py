@@ -32,22 +32,31 @@ class Evaluation(Struct, eq=False):
     returns: NDArray[np.float64]
     """Shaped (envs, episodes), with a last axis by seat where there are several."""
     lengths: NDArray[np.int64]
-    """Shaped (envs, episodes)."""
+    """Shaped (envs, episodes). Where an agent took no part in one, 0, and its return is NaN."""
     lost: int = 0
     """Under on_crash="restart": episodes that a crash cut short, and that were played anew."""
+    agents: int = 1
+    """Consecutive rows that are one env."""
 
     @property
     def mean(self) -> Any:
         """The mean return: a number, or an array by seat."""
-        return self.returns.mean(axis=(0, 1))
+        return self.returns[self.lengths > 0].mean(axis=0)
 
     def interval(self, confidence: float = 0.95) -> tuple[Any, Any]:
-        """Student's confidence interval for the mean return. One episode leaves it unbounded."""
+        """Student's confidence interval for the mean return. One episode leaves it unbounded.
+
+        The agents of one episode share its luck, so together they are one sample.
+        """
         if not 0 < confidence < 1:
             raise InvalidRequest(f"confidence must lie between 0 and 1, such as 0.95: {confidence}")
-        count, reach = self.lengths.size, math.inf
+        count, reach = self.lengths.size // self.agents, math.inf
         if count > 1:
-            error = self.returns.std(axis=(0, 1), ddof=1) / math.sqrt(count)
+            deviations = self.returns - self.mean
+            deviations[self.lengths == 0] = 0
+            by_env = deviations.reshape(-1, self.agents, *deviations.shape[1:]).sum(axis=1)
+            spread = by_env.std(axis=(0, 1), ddof=1)
+            error = spread * math.sqrt(count) / np.count_nonzero(self.lengths)
             reach = _student_quantile(confidence, count - 1) * error
         return self.mean - reach, self.mean + reach
 
@@ -56,7 +65,7 @@ class Evaluation(Struct, eq=False):
         scores = [f"{m:.5g} (95% CI {a:.5g} to {b:.5g})" for m, a, b in zip(*columns, strict=True)]
         if len(scores) > 1:
             scores = [f"for seat {seat}: {score}" for seat, score in enumerate(scores)]
-        return f"<mean return {', '.join(scores)}; episodes: {self.lengths.size:,}>"
+        return f"<mean return {', '.join(scores)}; episodes: {self.lengths.size // self.agents:,}>"
 
 
 def evaluate(
@@ -81,7 +90,7 @@ def evaluate(
     loop = RolloutLoop(pool, quota) if in_workers else Loop(pool, combine(pool, given), quota, None)
     acting = pool.lent_to(given) if in_workers else contextlib.nullcontext()
     shown = bool(sys.stderr and sys.stderr.isatty()) if progress is None else progress
-    bar = _bar(loop, quota.owed, bool(progress)) if shown else contextlib.nullcontext()
+    bar = _bar(loop, quota, bool(progress)) if shown else contextlib.nullcontext()
     with _playing_whole_games(pool):
         if pool.plan.spec.keeps_score and pool.plan.autoreset == "disabled":
             pool.reset()  # This one may only let a game go on past a lost life.
@@ -90,7 +99,7 @@ def evaluate(
             loop.run(first)
     if loop.lost:
         log.warning("crashes cost %d episodes, so long ones may be under-counted", loop.lost)
-    return Evaluation(quota.returns, quota.lengths, loop.lost)
+    return Evaluation(quota.returns, quota.lengths, loop.lost, pool.agents)
 
 
 @contextlib.contextmanager
@@ -114,7 +123,7 @@ def _playing_whole_games(pool: Pool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _bar(loop: Loop | RolloutLoop, total: int, asked_for: bool) -> Iterator[None]:
+def _bar(loop: Loop | RolloutLoop, quota: Quota, asked_for: bool) -> Iterator[None]:
     """A bar that nobody asked for appears only on a long run, and leaves no trace."""
     from rich import progress
     from rich.console import Console
@@ -135,10 +144,11 @@ def _bar(loop: Loop | RolloutLoop, total: int, asked_for: bool) -> Iterator[None
             redirect_stdout=False,
             redirect_stderr=False,
         ) as bar:
-            task, over = bar.add_task("", total=total, steps=0), False
+            task, over = bar.add_task("", total=quota.total, steps=0), False
             while not over:
                 over = done.wait(_BAR_EVERY_SECONDS)
-                bar.update(task, completed=loop.episodes, steps=loop.steps, refresh=True)
+                played = quota.total - quota.owed
+                bar.update(task, completed=played, steps=loop.steps, refresh=True)
 
     thread = threading.Thread(target=draw, name="envserver-progress", daemon=True)
     thread.start()

@@ -126,7 +126,8 @@ class Loop:
         quota, experience = self._quota, None
         counted = quota.counting[batch.env_ids] if quota else None
         if batch.restarted is not None:
-            self.lost += int(np.count_nonzero(_both(counted, batch.restarted)))
+            lost = batch.env_ids[batch.restarted]
+            self.lost += quota.lose(lost) if quota else len(lost)
             counted = _both(counted, ~batch.restarted)
         if sent := self._sent.pop(batch):
             decision, live = sent

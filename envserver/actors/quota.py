@@ -20,12 +20,16 @@ def whole_games(ended: Ended) -> NDArray[np.intp]:
 
 
 class Quota:
-    """Taking whichever episodes finish first would favour short ones, so each env owes as many."""
+    """Taking whichever episodes finish first would favour short ones, so each env owes as many.
+
+    Where agents join and leave, the episodes are their env's, since an agent may sit any out. Its
+    score is then for all of its play in one, and stays NaN if there was none.
+    """
 
     def __init__(self, pool: Pool, episodes_per_env: int) -> None:
         num_envs, seats = pool.num_envs, pool.seats
         episodes_per_env = arguments.whole("episodes_per_env", episodes_per_env, 1)
-        self.owed = num_envs * episodes_per_env
+        self.total = self.owed = num_envs * episodes_per_env
         if self.owed * seats > _MAX_EPISODES:
             raise InvalidRequest(
                 f"episodes_per_env may be at most {_MAX_EPISODES // (num_envs * seats):,} for "
@@ -36,6 +40,7 @@ class Quota:
         self.lengths = np.zeros(shape, np.int64)
         self.counting = np.ones(num_envs, bool)
         self._counts = np.zeros(num_envs, np.int64)
+        self._agents = pool.agents
 
     def add(self, ended: Ended) -> int:
         """Record the episodes that are still owed, and return how many there were."""
@@ -46,12 +51,24 @@ class Quota:
             )
         kept = whole_games(ended)
         kept = kept[self.counting[ended.env_ids[kept]]]
-        if len(kept):
-            ids = ended.env_ids[kept]
-            numbers = self._counts[ids]
-            self.returns[ids, numbers] = ended.returns[kept]
-            self.lengths[ids, numbers] = ended.lengths[kept]
-            self._counts[ids] = numbers + 1
-            self.counting[ids] = numbers + 1 < self.lengths.shape[1]
-            self.owed -= len(kept)
+        if not len(kept):
+            return 0
+        ids, returns = ended.env_ids[kept], ended.returns[kept]
+        places = ids, self._counts[ids]
+        if ended.env_over is not None:
+            returns = returns + np.where(self.lengths[places], self.returns[places], 0)
+            firsts = np.unique(ids[ended.env_over[kept]] // self._agents) * self._agents
+            ids = (firsts[:, None] + np.arange(self._agents)).ravel()
+        self.returns[places] = returns
+        self.lengths[places] += ended.lengths[kept]
+        self._counts[ids] += 1
+        self.counting[ids] = self._counts[ids] < self.lengths.shape[1]
+        self.owed -= len(ids)
         return len(kept)
+
+    def lose(self, ids: NDArray[np.int64]) -> int:
+        """Forget these rows' unfinished episodes, and return how many were owed."""
+        ids = ids[self.counting[ids]]
+        self.returns[ids, self._counts[ids]] = np.nan
+        self.lengths[ids, self._counts[ids]] = 0
+        return len(ids)

@@ -26,6 +26,8 @@ class Ended(Struct, eq=False):
     info: Any = None
     game_over: Any = None
     """For an env whose games span episodes: False where the game, and so its counts, go on."""
+    env_over: Any = None
+    """Where rows are agents that may leave: False where others play on in the agent's env."""
 
 
 class Batch(Struct, eq=False):

@@ -87,6 +87,8 @@ def declare(plan: Plan) -> Iterator[Column]:
     yield _final("lengths", "int64")
     if spec.keeps_score:
         yield _final("game_over", "bool")
+    if spec.agents_may_leave:
+        yield _final("env_over", "bool")
     if spec.seats > 1:
         yield replace(_final("player", "int32"), on_device=True)
     for each in seen:

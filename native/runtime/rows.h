@@ -34,6 +34,7 @@ typedef enum es_reset_flag { ES_KEEP, ES_CARRY_ON, ES_RESEED } es_reset_flag;
     X(double, ended_returns, "ended.returns")                                                      \
     X(int64_t, ended_lengths, "ended.lengths")                                                     \
     X(int32_t, ended_player, "ended.player")                                                       \
+    X(uint8_t, ended_env_over, "ended.env_over")                                                   \
     X(uint8_t, ended_game_over, "ended.game_over")
 
 /* A column of the ended table that keeps another's row as the episode ends. */

@@ -160,6 +160,9 @@ const char *es_step_whole_run(es_runner *runner, es_run *run) {
         error = take_in_group(runner, run, &run->groups[i]);
     if (error || runner->driver.resets_itself)
         return error;
+    for (int64_t entry = run->row; rows->ended_env_over && entry < run->row + run->ended; entry++)
+        rows->ended_env_over[entry] =
+            !has_agents_in_play(rows, run, (rows->ended_rows[entry] - run->row) / rows->agents);
     for (int64_t env = 0; env < run->count / rows->agents; env++) {
         const bool over = !has_agents_in_play(rows, run, env);
         const bool is_due = moves->idle[env] || (over && rows->autoreset == ES_SAME_STEP);

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import os
+import signal
 import subprocess
 import sys
 
@@ -11,8 +13,8 @@ from gymnasium import spaces
 
 import envserver
 from envserver import CallOrderError, InvalidRequest, WorkerCrashed
-from tests.multi_agent import Flock, assert_matches_parallel, assert_matches_turns
-from tests.support import fixture_env
+from tests.multi_agent import Flock, Patrol, assert_matches_parallel, assert_matches_turns
+from tests.support import fixture_env, worker_pids
 
 pytestmark = pytest.mark.native
 
@@ -240,3 +242,42 @@ def test_actors_and_a_replay_get_only_real_steps(embedded, flock, mode):
         assert (each.next_obs == each.obs + np.array([0, 0, 1])).all()
         assert (each.reward == 10 * each.next_obs[:, 2] + each.action).all()
     assert (seen[-1].discount == np.where(seen[-1].action == 2, 0, 0.5)).all()
+
+
+PATROL_RETURNS = [[1, 4, 1], [6, 6, 6], [3, np.nan, 3], [np.nan] * 3] * 2
+PATROL_LENGTHS = [[1, 2, 1], [2, 2, 2], [1, 0, 1], [0, 0, 0]] * 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_scores_are_by_the_envs_episodes_whoever_joins_them(embedded, mode):
+    def policy(batch):
+        return np.zeros(len(batch.env_ids), int)
+
+    with embedded.open(Patrol, 8, workers=0, autoreset=mode, masks="off") as pool:
+        scores = envserver.evaluate(pool, policy, 3, seed=0)
+        pool.async_reset(seed=0)
+        actors = envserver.Actors(pool, policy, 3).start()
+        assert actors.join(20) and actors.steps == actors.episodes == 24
+    for each in (scores, actors):
+        np.testing.assert_array_equal(each.returns, PATROL_RETURNS)
+        assert each.lengths.tolist() == PATROL_LENGTHS
+    assert scores.mean == 60 / 16
+
+
+def test_an_episodes_agents_are_one_sample():
+    alone = envserver.Evaluation(np.array([[1.0, 2], [4, 8]]), np.ones((2, 2), int))
+    sharing = envserver.Evaluation(alone.returns.repeat(3, 0), np.ones((6, 2), int), agents=3)
+    assert sharing.interval() == pytest.approx(alone.interval())
+
+
+def test_a_crash_drops_the_scores_of_agents_that_had_left(embedded):
+    def policy(batch):
+        if not killed and batch.obs[1, 2] == 3:
+            killed.append(*worker_pids(embedded, "patrol"))
+            os.kill(killed[0], signal.SIGKILL)
+        return np.zeros(4, int)
+
+    killed, settings = [], {"on_crash": "restart", "masks": "off", "label": "patrol"}
+    with embedded.open(Patrol, 4, workers=1, **settings) as pool:
+        scores = envserver.evaluate(pool, policy, 1, seed=0)
+    assert scores.lost and scores.lengths.tolist() == [[1], [2], [1], [0]]
