@@ -151,7 +151,7 @@ class Loop:
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
         actions, extras = self._split(self._policy(batch))
         if decision:
-            actions = decision.action = rows.copy_actions(actions, self._action_space)
+            actions = decision.action = rows.copy_actions("actions", actions, self._action_space)
         self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)

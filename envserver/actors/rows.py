@@ -1,7 +1,7 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from envserver.gpu.cuda import device_of, is_on_device, to_host
+from envserver.pool.actions import action_parts
 from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
@@ -23,18 +24,19 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
 
 
-def copy_actions(actions: Any, space: Space, name: str = "actions") -> Any:
-    """On the host, as `take` would give them. What fits no space is left for the pool to refuse."""
+def copy_actions(name: str, actions: Any, space: Space) -> Any:
+    """On the host, as `take` would give them. The pool checks their shapes and values."""
     if space.is_leaf or (space.parts and isinstance(actions, np.ndarray)):
         return on_host(name, actions).copy()
     if space.is_object and isinstance(actions, list | tuple | np.ndarray):
         return _object_array(copy.deepcopy(actions))
-    if space.names and isinstance(actions, Mapping) and set(actions) == set(space.names):
-        parts = zip(space.names, space.parts, strict=True)
-        return {key: copy_actions(actions[key], part) for key, part in parts}
-    if space.kind == "tuple" and isinstance(actions, tuple) and len(actions) == len(space.parts):
-        return tuple(map(copy_actions, actions, space.parts))
-    return actions
+    return map_parts(copy_actions, name, actions, space) if space.parts else actions
+
+
+def map_parts(function: Callable[[str, Any, Space], Any], name: str, actions: Any, space: Space) -> Any:
+    """A Dict's or Tuple's actions, with `function(name, actions, space)` in place of each part."""
+    parts = [function(*part) for part in action_parts(name, actions, space)]
+    return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
 
 
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:

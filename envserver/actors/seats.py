@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver.actors import rows
-from envserver.pool.actions import action_parts
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
 from envserver.protocol.errors import InvalidRequest
@@ -76,9 +75,8 @@ def _by_seat(policies: list[Policy], action: Space) -> Policy:
 
 def _copied(name: str, actions: Any, space: Space, count: int) -> Any:
     if space.parts:
-        parts = [_copied(*part, count) for part in action_parts(name, actions, space)]
-        return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
-    actions = rows.copy_actions(actions, space, name)
+        return rows.map_parts(lambda *part: _copied(*part, count), name, actions, space)
+    actions = rows.copy_actions(name, actions, space)
     if (shape := getattr(actions, "shape", ())) != (count, *space.shape):
         raise InvalidRequest(
             f"{name} must have shape {(count, *space.shape)}, a row for each in its batch, not "

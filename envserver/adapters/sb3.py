@@ -26,6 +26,7 @@ from envserver.client import addresses, sources
 from envserver.client.client import Client, connect_for
 from envserver.pool import arguments
 from envserver.pool.batch import Batch, Ended
+from envserver.pool.infos import columns as info_columns
 from envserver.pool.pool import Pool
 from envserver.protocol import text, values
 from envserver.protocol.errors import CallOrderError, InvalidRequest
@@ -303,13 +304,14 @@ class PoolVecEnv(VecEnv):
 
 def _columns(info: _Info, count: int) -> list[_Column]:
     """A batched info of `count` rows."""
-    columns: list[_Column] = []
-    for key, column in info.items():
-        if (present := info.get(f"_{key}")) is not None:
-            if isinstance(column, dict):
-                column = DictMaker().make(_columns(column, count), count)
-            columns.append((key, column, present))
-    return columns
+    return [
+        (key, _dicts(column, count) if isinstance(column, dict) else column, present)
+        for key, column, present in info_columns(info)
+    ]
+
+
+def _dicts(info: _Info, count: int) -> list[_Info]:
+    return DictMaker().make(_columns(info, count), count)
 
 
 def _episodes(ended: Ended, seconds: float) -> list[_Info]:

@@ -126,11 +126,16 @@ class InfoReader:
         return column
 
 
+def columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
+    """Each key of a batched info, its values, and the rows that have one."""
+    return [(key, column, info[f"_{key}"]) for key, column in info.items() if f"_{key}" in info]
+
+
 def one_env(info: Info, row: int) -> Info:
     """One row of a batched info, as the dict that its env returned."""
     return {
         key: one_env(column, row) if isinstance(column, dict) else column[row]
-        for key, column, present in _columns(info)
+        for key, column, present in columns(info)
         if present[row]
     }
 
@@ -150,15 +155,11 @@ def spread(info: Info, rows: NDArray[np.int64], count: int) -> Info:
 
 def _select(info: Info, rows: NDArray[np.int64]) -> Info:
     chosen: Info = {}
-    for key, column, present in _columns(info):
+    for key, column, present in columns(info):
         if b"\1" in (marks := present[rows]).tobytes():  # Far quicker than any().
             chosen[key] = _select(column, rows) if isinstance(column, dict) else column[rows]
             chosen[f"_{key}"] = marks
     return chosen
-
-
-def _columns(info: Info) -> list[tuple[Any, Any, NDArray[np.bool_]]]:
-    return [(key, column, info[f"_{key}"]) for key, column in info.items() if f"_{key}" in info]
 
 
 def _whole_column(found: list[info_records.Entries], every_id: bytes) -> NDArray[Any] | None:
