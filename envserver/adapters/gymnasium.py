@@ -1,6 +1,7 @@
 """A pool as a Gymnasium vector env."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -117,12 +118,12 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self._has_objects = pool.plan.spec.observation.has_objects
         self.action_space = spaces.batched(pool.action_space, pool.num_envs)
         self.copy, self.observation_mode = copy, observation_mode
-        self.autoreset_mode = _read_mode(pool.plan.autoreset)
+        self._mode = _read_mode(pool.plan.autoreset)
         self.render_mode = render_mode
         self._seeds = np.zeros(pool.num_envs, np.uint64)  # A C env's, where `_seeded`.
         self._seeded = np.zeros(pool.num_envs, bool)
         self._generators: tuple[np.random.Generator, ...] = ()
-        self.metadata = env_metadata(pool) | {"autoreset_mode": self.autoreset_mode}
+        self.metadata = env_metadata(pool) | {"autoreset_mode": self._mode}
         if traits := pool.plan.spec.traits:
             own = values.unpack(traits.description)
             self.render_mode = own["render_mode"]
@@ -130,6 +131,18 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         elif registered := registry.get(pool.plan.env):  # A built-in under Gymnasium's own id.
             limit = pool.plan.max_episode_steps or None
             self.spec = dataclasses.replace(registered, max_episode_steps=limit)
+
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        """TorchRL reads this as it wraps an env, which is the one chance to keep it from a mode in
+        which it puts zeros or wrong one-hots in place of final observations, and says nothing."""
+        is_misread = self._same_step and self.pool.plan.spec.observation.kind != "box"
+        if is_misread and sys._getframe(1).f_globals.get("__name__", "").startswith("torchrl."):
+            raise InvalidRequest(
+                "under same-step autoreset, TorchRL can be trusted with the final observations of "
+                'a Box alone; give make_vec autoreset_mode="disabled"'
+            )
+        return self._mode
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]

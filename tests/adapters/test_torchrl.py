@@ -1,8 +1,12 @@
 """TorchRL's GymWrapper around make_vec, against the same around Gymnasium's SyncVectorEnv."""
 
+import contextlib
+
 import gymnasium
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper, check_env_specs
 
@@ -43,7 +47,7 @@ def test_a_collector_gets_from_a_c_env_what_its_python_twin_gives(mode):
     assert (after - before == torch.tensor([0, 0, 1])).all()  # An ending has its own last state.
 
 
-@pytest.mark.parametrize(("name", "mode"), [("Pendulum-v1", "Disabled"), ("Taxi-v4", "SameStep")])
+@pytest.mark.parametrize(("name", "mode"), [("Pendulum-v1", "SameStep"), ("Taxi-v4", "Disabled")])
 def test_a_collector_gets_from_a_python_env_what_sync_vector_env_gives(name, mode):
     limit = {"max_episode_steps": 9}
     ours = envserver.make_vec(f"gym:{name}", 3, autoreset_mode=mode, workers=0, **limit)
@@ -61,3 +65,38 @@ def test_pictures_infos_and_dicts_meet_torchrls_specs(name, mode):
         env = GymWrapper(envs, categorical_action_encoding=True)
         check_env_specs(env)
         assert env.rollout(6, break_when_any_done=False)["next", "done"].any()
+
+
+class Counter(gymnasium.Env):
+    observation_space = spaces.Dict(t=spaces.Box(0, 9, (1,)), parity=spaces.Discrete(2))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return (
+            {"t": np.float32([self.t]), "parity": self.t % 2},
+            0.0,
+            action and self.t > 2,
+            self.t == 9,
+            {},
+        )
+
+
+def test_each_mode_gives_a_dicts_final_observations_or_is_refused():
+    data = collect(envserver.make_vec(Counter, 4, autoreset_mode="disabled", workers=0))
+    assert (data["next", "t"] == data["t"] + 1).all()
+    assert (data["next", "parity"] != data["parity"]).all()
+    with envserver.make_vec(Counter, 4, autoreset_mode="same_step", workers=0) as envs:
+        assert envs.autoreset_mode is gymnasium.vector.AutoresetMode.SAME_STEP
+        with pytest.raises(envserver.InvalidRequest, match='autoreset_mode="disabled"'):
+            GymWrapper(envs)
+    for envs in (
+        envserver.make_vec(Counter, 4, workers=0),
+        gymnasium.vector.SyncVectorEnv([Counter]),
+    ):
+        with contextlib.closing(envs), pytest.raises(RuntimeError, match="SAME_STEP or DISABLED"):
+            GymWrapper(envs)
