@@ -33,7 +33,9 @@ def copy_actions(name: str, actions: Any, space: Space) -> Any:
     return map_parts(copy_actions, name, actions, space) if space.parts else actions
 
 
-def map_parts(function: Callable[[str, Any, Space], Any], name: str, actions: Any, space: Space) -> Any:
+def map_parts(
+    function: Callable[[str, Any, Space], Any], name: str, actions: Any, space: Space
+) -> Any:
     """A Dict's or Tuple's actions, with `function(name, actions, space)` in place of each part."""
     parts = [function(*part) for part in action_parts(name, actions, space)]
     return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)

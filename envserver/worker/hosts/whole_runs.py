@@ -2,6 +2,8 @@
 
 import abc
 import mmap
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,8 +16,14 @@ from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
 from envserver.worker.hosts.gymnasium import faults
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
+from envserver.worker.hosts.gymnasium.faults import Fault
 
 Flags = NDArray[np.bool_]
+
+_ONLY_SHORTER = (
+    "max_episode_steps can only shorten the episodes of a PettingZoo env or a vector env; for "
+    "longer ones, raise the env's own limit, in its function or with options="
+)
 
 
 @dataclass
@@ -61,6 +69,7 @@ class WholeRuns(PythonEnvs, abc.ABC):
         self._same_step = layout.plan.autoreset == "same_step"
         self._runs: dict[int, Run] = {}
         self._running = 0  # The id to blame.
+        self._may_hide_a_limit = False
         return self
 
     def add_run(self, first: int, row: int, replacing: bool, *moves: Any) -> None:
@@ -70,8 +79,11 @@ class WholeRuns(PythonEnvs, abc.ABC):
         self._make_run(self._runs[first], replacing)
 
     def step_run(self, driver: PythonDriver, first: int) -> None:
-        self._running = first
-        self._step(driver, self._runs[first])
+        self._running, run = first, self._runs[first]
+        self._step(driver, run)
+        if self._may_hide_a_limit and run.truncated.any():
+            self._may_hide_a_limit = False
+            warnings.warn(f"{self._spec.name} truncated an episode. {_ONLY_SHORTER}", stacklevel=1)
 
     def reset_run(self, driver: PythonDriver, first: int, is_autoreset: bool) -> None:
         self._running, run = first, self._runs[first]
@@ -83,6 +95,15 @@ class WholeRuns(PythonEnvs, abc.ABC):
     def explain(self, env_id: int, error: BaseException) -> str:
         self.exception = error
         return faults.explain(self._name_running(), error)
+
+    def _check_limit(self, own_limit: Callable[[], object]) -> None:
+        """The pool cannot lift an env's own. Where that is no number, its first use is reported."""
+        if (wanted := self._maker.max_episode_steps) is None:
+            return
+        if not isinstance(own := own_limit(), int | np.integer) or own <= 0:
+            self._may_hide_a_limit = True
+        elif not 0 < wanted <= own:
+            raise Fault(f"ends its episodes after {own} steps, and {_ONLY_SHORTER}")
 
     def _name_running(self) -> str:
         return f"env {self._running}"

@@ -38,7 +38,7 @@ class Maker:
         functions: Sequence[Callable[..., object]],
     ) -> None:
         self._source = source
-        self.options = options
+        self.options, self.max_episode_steps = options, source.max_episode_steps
         self._load = pickle.loads if in_trainer else script.load
         self._functions = functions
         self._first: dict[int, Env] = {}  # Until the pool takes it.

@@ -41,6 +41,11 @@ class Agents(gymnasium.Env[Any, Any]):
             raise Fault(f"has the agent {name!r:.60} in play, which is not in its possible_agents")
         return self.numbers[name]
 
+    def own_limit(self) -> object:
+        """PettingZoo's envs call it max_cycles. In a cycle, each agent takes a turn."""
+        cycles = getattr(self.layers[-1], "max_cycles", None)
+        return cycles and cycles * (len(self.names) if self.takes_turns else 1)
+
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(next((each for each in self.layers if hasattr(each, name)), self.env), name)
 

@@ -55,6 +55,7 @@ class PettingZooEnvs(WholeRuns):
             self.make(self._running, replacing)
             if (count := len(self._agents(run, row).names)) != wanted:
                 raise Fault(f"has {count} possible agents, and the pool's first env has {wanted}")
+            self._check_limit(self._agents(run, row).own_limit)
 
     def finish(self, first: int, count: int) -> bytes:
         if self._unsorted:

@@ -93,6 +93,7 @@ class VectorEnvs(WholeRuns):
                 "cannot have one env's episode ended from outside; leave out max_episode_steps, "
                 "and give the vector env its own limit"
             )
+        self._check_limit(many.own_limit)
 
     def _step(self, driver: PythonDriver, run: Run) -> None:
         many, awaiting = self._many(run), self._awaiting[run.first]

@@ -27,5 +27,13 @@ class Many(gymnasium.Env[Any, Any]):
             env, SyncVectorEnv | AsyncVectorEnv
         )
 
+    def own_limit(self) -> object:
+        """Where Gymnasium's vector envs keep it."""
+        inner = self.env.unwrapped
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+            limits = (spec and spec.max_episode_steps for spec in inner.get_attr("spec"))
+            return min(filter(None, limits), default=None)
+        return getattr(inner, "max_episode_steps", None)
+
     def close(self) -> None:
         self.env.close()
