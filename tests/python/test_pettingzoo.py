@@ -10,6 +10,8 @@ import sys
 import numpy as np
 import pytest
 from gymnasium import spaces
+from mpe2 import simple_tag_v4
+from pettingzoo.utils import BaseParallelWrapper
 
 import envserver
 from envserver import CallOrderError, InvalidRequest, WorkerCrashed
@@ -26,7 +28,8 @@ both_flocks = pytest.mark.parametrize("flock", [Flock, fixture_env("flock")], id
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("agents, envs, limit", [(3, 23, 0), (2, 3, 2), (70, 2, 4)])
 def test_agents_that_join_and_leave(embedded, flock, mode, agents, envs, limit):
-    settings = {"autoreset": mode, "max_episode_steps": limit, "options": {"agents": agents}}
+    settings = {"autoreset": mode, "options": {"agents": agents}}
+    settings["max_episode_steps"] = limit or None
     with embedded.open(
         flock, envs * agents, buffers=1 + limit % 4 // 2, workers=0, **settings
     ) as pool:
@@ -50,6 +53,47 @@ def test_mpe2(embedded, name, options, mode):
     rows = 2 * len(make().possible_agents)
     with embedded.open(make, rows, autoreset=mode, options=options, workers=0) as pool:
         assert assert_matches_parallel(pool, functools.partial(make, **options), 13) >= rows
+
+
+class Caught(BaseParallelWrapper):
+    """mpe2's agents all end together. Here one leaves once it nears another, and stands."""
+
+    def __init__(self):
+        super().__init__(simple_tag_v4.parallel_env(num_good=2, max_cycles=8))
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return self.env.reset(seed=seed)
+
+    def step(self, actions):
+        result = self.env.step(dict.fromkeys(self.env.agents, 0) | actions)
+        obs, rewards, _, truncations, infos = ({a: each[a] for a in actions} for each in result)
+        places = {agent.name: agent.state.p_pos for agent in self.unwrapped.world.agents}
+        caught = {
+            name: any(np.hypot(*places[name] - places[b]) < 0.4 for b in actions if b < name)
+            for name in actions
+        }
+        self.agents = [name for name in actions if not (caught[name] or truncations[name])]
+        return obs, rewards, caught, truncations, infos
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_mpe2_with_agents_that_leave(embedded, mode):
+    with embedded.open(Caught, 15, autoreset=mode, workers=0) as pool:
+        assert assert_matches_parallel(pool, Caught, 20) > 15
+        pool.reset(seed=5)
+        assert not pool.step(np.zeros(15, int)).alive.all()
+
+
+def test_a_limit_past_the_envs_own_is_refused_or_reported(embedded):
+    for make, limit in [(simple_tag_v4.parallel_env, 26), (simple_tag_v4.env, 101), (Caught, 0)]:
+        with pytest.raises(InvalidRequest, match=r"after (25|100|8) steps, .* can only shorten"):
+            embedded.open(make, 20, workers=0, max_episode_steps=limit)
+    with embedded.open(Flock, 3, workers=0, max_episode_steps=9, masks="off") as pool:
+        pool.reset()
+        with pytest.warns(UserWarning, match="flock truncated an episode"):
+            for _ in range(7):
+                pool.step([0, 0, 0])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """`Vectorized` and `envpool:`, against the vector envs within them."""
 
-import functools
-
 import gymnasium
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from tests.python_envs import Orchard, assert_matches_sync, assert_same, graphs
 pytestmark = pytest.mark.native
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+MODES = ["same_step", "next_step", "disabled"]
 POSSIBLE = [(NEXT, NEXT), (NEXT, SAME), (NEXT, DISABLED), (SAME, SAME), (DISABLED, SAME)]
 
 
@@ -30,6 +29,10 @@ def orchard():
     return Plain(Orchard())
 
 
+def taxi():
+    return gymnasium.make("Taxi-v4", 4)
+
+
 def in_sync(make, mode):
     return Vectorized(lambda count: SyncVectorEnv([make] * count, autoreset_mode=mode))
 
@@ -43,7 +46,6 @@ def test_each_mode_that_a_vector_env_allows(make_vec, make, own, wanted):
 
 @pytest.mark.parametrize("own", AutoresetMode)
 def test_a_time_limit_and_masks(embedded, own):
-    taxi = functools.partial(gymnasium.make, "Taxi-v4", 4)
     theirs = SyncVectorEnv([lambda: wrappers.TimeLimit(taxi(), 3)] * 3, autoreset_mode=SAME)
     with embedded.open(
         in_sync(taxi, own), 3, workers=0, max_episode_steps=3, masks="dense"
@@ -87,6 +89,8 @@ def test_a_numpy_vector_env_in_a_worker(embedded):
         (in_sync(orchard, SAME), {"autoreset": "disabled"}, "disabled cannot be made"),
         (in_sync(orchard, DISABLED), {"autoreset": "next_step"}, "'disabled' or 'same_step'"),
         (in_sync(orchard, NEXT), {"autoreset": "next_step", "max_episode_steps": 3}, "own limit"),
+        (in_sync(taxi, NEXT), {"max_episode_steps": 5}, "after 4 steps, .* can only shorten"),
+        (Vectorized(cartpoles), {"autoreset": "next_step", "max_episode_steps": 0}, "after 500"),
         (Vectorized(lambda count: cartpoles(3)), {}, "needs a VectorEnv of 1 envs"),
         (lambda: cartpoles(2), {}, r"open it as envserver.Vectorized"),
     ],
@@ -158,6 +162,8 @@ def assert_matches_envpool(envpool, client, name, mode, count, steps, limit=None
                 else:
                     obs, reward, terminated, truncated, info = env.step(actions[rows])
                 lengths[env] = info["elapsed_step"][0]
+                if not lengths[env]:  # Some envs give a reward for a step that only resets.
+                    reward = np.zeros_like(reward)
                 truncated = truncated | (lengths[env] == limit)
                 assert_equal_values(batch.reward[rows], reward)
                 assert (batch.terminated[rows] == terminated).all()
@@ -167,41 +173,48 @@ def assert_matches_envpool(envpool, client, name, mode, count, steps, limit=None
                     if mode == "same_step":
                         (obs, info), lengths[env] = env.reset(), 0
                 check(batch, rows, obs, info)
+            if mode == "disabled" and (over := batch.terminated | batch.truncated).any():
+                batch = pool.reset(where=over)
+                for rows, env in zip(spans, theirs, strict=True):
+                    if over[rows[0]]:
+                        check(batch, rows, *env.reset())
+                        lengths[env] = 0
     return episodes
 
 
-@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name, count", [("CartPole-v1", 3), ("TicTacToe-v1", 3)])
 def test_envpools_transitions(envpool, embedded, name, count, mode):
     assert assert_matches_envpool(envpool, embedded, name, mode, count, 40) > count
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    "name",
+    "name, steps",
     [
-        "Pong-v5",
-        "LunarLander-v3",
-        "Pendulum-v1",
-        "gfootball/academy_empty_goal_close-v1",
-        "Highway-v0",
-        "IntersectionMultiAgent-v0",
-        "Game2048-v1",
-        "MiniGrid-DoorKey-5x5-v0",
-        "CartpoleBalance-v1",
-        "Hopper-v5",
-        "MetaWorld/Reach-v3",
-        "myoElbowPose1D6MRandom-v0",
-        "AlohaHandOver-v1",
-        "FetchReach-v4",
-        "Go9x9-v1",
-        "CoinrunEasy-v0",
-        "Taxi-v3",
-        "D1Basic-v1",
+        ("Pong-v5", 1300),
+        ("LunarLander-v3", 200),
+        ("Pendulum-v1", 200),
+        ("gfootball/academy_empty_goal_close-v1", 400),
+        ("Highway-v0", 40),
+        ("IntersectionMultiAgent-v0", 13),
+        ("Game2048-v1", 300),
+        ("MiniGrid-DoorKey-5x5-v0", 250),
+        ("CartpoleBalance-v1", 1000),
+        ("Hopper-v5", 100),
+        ("MetaWorld/Reach-v3", 500),
+        ("myoElbowPose1D6MRandom-v0", 100),
+        ("AlohaHandOver-v1", 250),
+        ("FetchReach-v4", 50),
+        ("Go9x9-v1", 162),
+        ("CoinrunEasy-v0", 1000),
+        ("Taxi-v3", 200),
+        ("D1Basic-v1", 525),
     ],
 )
-def test_each_of_envpools_families(envpool, embedded, name, mode, tmp_path, monkeypatch):
+def test_each_of_envpools_families(envpool, embedded, name, steps, mode, tmp_path, monkeypatch):
+    """Across the pool's time limit, and across the env's own endings, which come within `steps`."""
     monkeypatch.chdir(tmp_path)  # ViZDoom leaves files.
     try:
         envpool.make_spec(name)
@@ -209,6 +222,7 @@ def test_each_of_envpools_families(envpool, embedded, name, mode, tmp_path, monk
         pytest.skip(str(error))
     count = 33 if name == "Go9x9-v1" else 2  # More than one of its batches.
     assert assert_matches_envpool(envpool, embedded, name, mode, count, 12, limit=5) >= 2 * count
+    assert assert_matches_envpool(envpool, embedded, name, mode, 2, steps + 10) >= 2
 
 
 def test_a_limit_that_envpool_ignores_is_the_pools(envpool, embedded):

@@ -15,6 +15,7 @@ from envserver import InvalidRequest, OutOfCapacity, ServerUnavailable, WorkerCr
 from envserver.protocol import messages as m
 from envserver.protocol import planning
 from envserver.transports import sharded as multi
+from tests.multi_agent import assert_matches_turns
 from tests.remote_support import labels, listening_server
 from tests.support import FINE, SEGFAULT, eventually, plain, trajectory
 
@@ -25,6 +26,7 @@ HOSTED = {name: PUFFERLIB / name / "binding.c" for name in ("relay", "tally")}
 @pytest.fixture(scope="module")
 def servers():
     envs = [f"--env={name}={path}" for name, path in HOSTED.items()]
+    envs.append("--env=tictactoe=pettingzoo.classic.tictactoe_v3:env")
     with (
         listening_server("--cores=1", *envs) as small,
         listening_server("--cores=3", *envs) as large,
@@ -46,6 +48,13 @@ def client(servers):
         ("ConnectFour-v0", 5, {"buffers": 4, "masks": "both"}),  # Some runs are empty.
         ("Pendulum-v1", 1, {"max_episode_steps": 7}),  # So is a server.
         ("gym:Taxi-v4", 6, {"max_episode_steps": 9, "workers": 2}),
+        pytest.param("envpool:TicTacToe-v1", 9, {"workers": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            "envpool:MiniGrid-Empty-5x5-v0",
+            9,
+            {"workers": 2, "max_episode_steps": 9},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_trajectory_is_that_of_one_server(client, embedded, env, num_envs, more):
@@ -53,6 +62,14 @@ def test_a_trajectory_is_that_of_one_server(client, embedded, env, num_envs, mor
         assert pool.buffer_slices == one.buffer_slices
         assert trajectory(pool, 40) == trajectory(one, 40)
         assert plain(pool.last_episodes().lengths) == plain(one.last_episodes().lengths)
+
+
+def test_seats_on_several_servers_match_plain_loops(client):
+    from pettingzoo.classic import tictactoe_v3
+
+    with client.open("tictactoe", 5, workers=2) as pool:
+        assert pool.transport == "shm+tcp"
+        assert assert_matches_turns(pool, tictactoe_v3.env, 20) > 5
 
 
 def test_a_pufferlib_envs_agents_stay_together(client, embedded):

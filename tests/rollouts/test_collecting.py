@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import envserver
 from envserver import CallOrderError, InvalidRequest, OutOfCapacity
+from tests.multi_agent import Patrol
 from tests.policies import assert_twin_agrees, counter, linear, policy, reading
 from tests.support import fixture_env, plain
 
@@ -283,6 +284,14 @@ def test_a_rollout_feeds_a_replay_as_steps_do(embedded, open_pool):
         rows.append(np.unique(np.c_[s.obs, s.action, s.reward, s.next_obs, s.discount], axis=0))
         replay.delete()
     assert plain(rows[0]) == plain(rows[1])
+
+
+def test_evaluate_scores_agents_by_rollouts_as_by_steps(open_pool):
+    pool, twin = (open_pool(Patrol, 8, masks="off") for _ in range(2))
+    ours = envserver.evaluate(pool, linear(pool), 5, seed=0)
+    theirs = envserver.evaluate(twin, lambda _: np.zeros(8, int), 5, seed=0)
+    np.testing.assert_array_equal(ours.returns, theirs.returns)
+    assert plain(ours.lengths) == plain(theirs.lengths)
 
 
 @pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
