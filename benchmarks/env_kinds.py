@@ -2,10 +2,14 @@
 
 Every contender gets all of the cores, and envserver runs with its default workers.
 
-- EnvPool's envs: each side at the best of its synchronous and asynchronous modes, with next-step
-  autoreset, which is EnvPool's. Go gets a random legal move from its mask on both sides.
+- EnvPool's envs: EnvPool at the best of its synchronous and asynchronous modes, and a pool at the
+  better of two buffers and first-ready batches. Autoreset is next-step, which is EnvPool's. Go gets
+  a random legal move from its mask on both sides.
 - PettingZoo: SuperSuit's vector env with a process for each core. Steps are agents'.
 - MiniGrid and text: the same Gymnasium env through the same interface.
+
+Where the env's own Python takes most of a step, a bare loop over the envs on each core shows the
+most that any runner could get.
 """
 
 import contextlib
@@ -22,10 +26,12 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import envserver
+from benchmarks.bare_envs import bare_loops
 from benchmarks.harness import Measure, Report, chosen_cases, random_actions, timed
 
 CORES = len(os.sched_getaffinity(0))
 _ROUNDS = {"rounds": 5, "seconds": 0.3}
+_BARE = "a bare loop on each core"
 
 Choose = Callable[[Any], Any]  # From a batch's masks, if it has any, to its actions.
 
@@ -52,16 +58,16 @@ def _envpool(name: str, num_envs: int, batch_size: int, threads: int) -> Iterato
 
 
 @contextlib.contextmanager
-def _pool(client: envserver.Client, name: str, num_envs: int, buffers: int) -> Iterator[Measure]:
-    with client.open(name, num_envs, buffers=buffers, autoreset="next_step", copy=False) as pool:
-        choose = _chooser(pool.action_space.n, num_envs // buffers)
+def _pool(client: envserver.Client, name: str, num_envs: int, **halves: int) -> Iterator[Measure]:
+    with client.open(name, num_envs, autoreset="next_step", copy=False, **halves) as pool:
+        choose = _chooser(pool.action_space.n, num_envs // 2)
 
         def step_ready_envs() -> None:
             batch = pool.recv()
             pool.send(batch.buffer, choose(batch.mask))
 
         pool.async_reset(seed=0)
-        yield timed(step_ready_envs, num_envs // buffers)
+        yield timed(step_ready_envs, num_envs // 2)
 
 
 def beside_envpool(report: Report, name: str, num_envs: int, target: float) -> None:
@@ -74,15 +80,29 @@ def beside_envpool(report: Report, name: str, num_envs: int, target: float) -> N
             for parts, threads in itertools.product((1, 2), sorted({1, CORES}))
         }
         ours = {
-            f"envserver, buffers={buffers}": stack.enter_context(
-                _pool(client, f"envpool:{name}", num_envs, buffers)
+            f"envserver, {setting}={value}": stack.enter_context(
+                _pool(client, f"envpool:{name}", num_envs, **{setting: value})
             )
-            for buffers in (1, 2)
+            for setting, value in (("buffers", 2), ("batch_size", num_envs // 2))
         }
         section = f"envpool:{name}, {num_envs} envs"
-        rates = report.compare(section, theirs | ours, rounds=5, seconds=0.2)
-    best = [max(rates[each] for each in side) for side in (ours, theirs)]
-    report.at_least(f"{section} / EnvPool", best[0] / best[1], target)
+        report.compare(section, theirs | ours, rounds=5, seconds=0.2)
+    report.row(target=target)
+
+
+def _compare_python(
+    report: Report, section: str, contenders: dict[str, Measure], make: Any, num_envs: int
+) -> None:
+    """The first contender is the peer."""
+    peer = next(iter(contenders))
+    if make not in _COSTLY:
+        report.compare(section, contenders, **_ROUNDS)
+        report.row(target=2)
+        return
+    with bare_loops(f"benchmarks.env_kinds:{make.__name__}", num_envs) as bare:
+        report.compare(section, contenders | {_BARE: bare}, **_ROUNDS)
+    report.row(peers=peer, target=2)
+    report.row(f"{section}, beside its bound", peers=_BARE)
 
 
 class Relay(ParallelEnv):
@@ -129,8 +149,7 @@ def beside_supersuit(report: Report, make: Callable[[], Any], num_envs: int = 64
             envs.reset(seed=0)
             contenders[name] = timed(lambda envs=envs: envs.step(next(actions)), rows)
         section = f"PettingZoo {make.__name__}, {num_envs} envs"
-        rates = report.compare(section, contenders, **_ROUNDS)
-    report.at_least(f"{section} / SuperSuit", rates["envserver"] / rates["SuperSuit"], 2)
+        _compare_python(report, section, contenders, make, num_envs)
 
 
 class Echo(gymnasium.Env):
@@ -162,14 +181,14 @@ def beside_async(report: Report, make: Callable[[], Any], num_envs: int = 16) ->
             envs.reset(seed=0)
             contenders[name] = timed(lambda envs=envs: envs.step(next(actions)), num_envs)
         section = f"{make.__name__}, {num_envs} envs"
-        rates = report.compare(section, contenders, **_ROUNDS)
-    report.at_least(f"{section} / AsyncVectorEnv", rates["envserver"] / rates["AsyncVectorEnv"], 2)
+        _compare_python(report, section, contenders, make, num_envs)
 
 
 def _case(compare: Callable[..., None], *arguments: Any) -> Callable[[Report], None]:
     return lambda report: compare(report, *arguments)
 
 
+_COSTLY = (minigrid, simple_spread)
 CASES = {
     "minigrid": _case(beside_async, minigrid),
     "text": _case(beside_async, Echo),
@@ -185,7 +204,7 @@ CASES = {
 def main() -> None:
     """Run the named cases, or all. Only a whole run replaces build/benchmarks/env_kinds.json."""
     names = chosen_cases("env_kinds", CASES)
-    report = Report("-".join(["env_kinds", *names]))
+    report = Report("env_kinds", *names)
     for name in names or CASES:
         CASES[name](report)
     report.finish()
