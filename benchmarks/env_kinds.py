@@ -90,6 +90,15 @@ def beside_envpool(report: Report, name: str, num_envs: int, target: float) -> N
     report.row(target=target)
 
 
+def _stepping(runners: dict[str, Any], actions: Iterator[Any]) -> dict[str, Measure]:
+    for envs in runners.values():
+        envs.reset(seed=0)
+    return {
+        name: timed(lambda envs=envs: envs.step(next(actions)), envs.num_envs)
+        for name, envs in runners.items()
+    }
+
+
 def _compare_python(
     report: Report, section: str, contenders: dict[str, Measure], make: Any, num_envs: int
 ) -> None:
@@ -144,10 +153,7 @@ def beside_supersuit(report: Report, make: Callable[[], Any], num_envs: int = 64
     rows, actions = theirs.num_envs, random_actions(5, theirs.num_envs)
     with contextlib.closing(theirs), envserver.connect() as client:
         pool = client.open(make, rows)
-        contenders = {}
-        for name, envs in (("SuperSuit", theirs), ("envserver", pool)):
-            envs.reset(seed=0)
-            contenders[name] = timed(lambda envs=envs: envs.step(next(actions)), rows)
+        contenders = _stepping({"SuperSuit": theirs, "envserver": pool}, actions)
         section = f"PettingZoo {make.__name__}, {num_envs} envs"
         _compare_python(report, section, contenders, make, num_envs)
 
@@ -176,10 +182,7 @@ def beside_async(report: Report, make: Callable[[], Any], num_envs: int = 16) ->
     theirs = gymnasium.vector.AsyncVectorEnv([make] * num_envs, shared_memory=False, copy=False)
     with contextlib.closing(theirs), envserver.make_vec(make, num_envs) as ours:
         actions = itertools.cycle([theirs.action_space.sample() for _ in range(101)])
-        contenders = {}
-        for name, envs in (("AsyncVectorEnv", theirs), ("envserver", ours)):
-            envs.reset(seed=0)
-            contenders[name] = timed(lambda envs=envs: envs.step(next(actions)), num_envs)
+        contenders = _stepping({"AsyncVectorEnv": theirs, "envserver": ours}, actions)
         section = f"{make.__name__}, {num_envs} envs"
         _compare_python(report, section, contenders, make, num_envs)
 

@@ -1,5 +1,6 @@
 """One policy, or one for each seat -> one function from a batch to its actions."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def _by_seat(policies: list[Policy], action: Space) -> Policy:
 
 def _copied(name: str, actions: Any, space: Space, count: int) -> Any:
     if space.parts:
-        return rows.map_parts(lambda *part: _copied(*part, count), name, actions, space)
+        return rows.map_parts(functools.partial(_copied, count=count), name, actions, space)
     actions = rows.copy_actions(name, actions, space)
     if (shape := getattr(actions, "shape", ())) != (count, *space.shape):
         raise InvalidRequest(
