@@ -18,6 +18,8 @@ from tests.contract.test_stepping import *  # noqa: F403
 from tests.gpu.rigs import fetched
 from tests.remote_support import listening_server
 
+del test_a_large_array_is_used_again_only_once_nothing_can_see_it  # noqa: F821 (host arrays)
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # A real copier takes seconds to start.
 
 _TRANSPORTS = {"copier": "shm", "trainer": "shm", "tcp": "tcp"}
