@@ -43,13 +43,14 @@ def running_child(
     root: Path = _ROOT,
 ) -> Iterator[Child]:
     """Run `python -m module arguments`; it exits when its input is closed, on leaving."""
+    inherited = os.environ.get("PYTHONPATH") if python == Path(sys.executable) else None
     with subprocess.Popen(
         [str(python), "-m", module, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(root)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), inherited]))},
     ) as process:
         try:
             yield Child(process)

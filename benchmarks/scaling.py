@@ -17,14 +17,16 @@ _SHARED = ("CartPole-v1", "HalfCheetah-v5")
 _TRAINER_COUNTS = doublings(16)
 
 
-def by_workers(report: Report, server: Server, env: str) -> None:
+def by_workers(report: Report, server: Server, env: str, copy: bool = True) -> None:
     """One trainer's rate. The pool grows with its workers, so that each has the same load."""
     with ExitStack() as stack:
         pools = {
-            count: stack.enter_context(server.pool(env, SIZES[env] * count, workers=count))
+            count: stack.enter_context(
+                server.pool(env, SIZES[env] * count, workers=count, copy=copy)
+            )
             for count in doublings(len(os.sched_getaffinity(0)))
         }
-        _sweep(report, env, "worker", pools)
+        _sweep(report, env, "worker", pools, "" if copy else ", copy=False")
 
 
 def by_trainers(report: Report, server: Server, env: str) -> None:
@@ -36,11 +38,13 @@ def by_trainers(report: Report, server: Server, env: str) -> None:
     report.record(f"The slowest of {most} trainers", env, 100 * team.slowest_share(), unit="%")
 
 
-def _sweep(report: Report, env: str, noun: str, measures: Mapping[int, Measure]) -> None:
+def _sweep(
+    report: Report, env: str, noun: str, measures: Mapping[int, Measure], setting: str = ""
+) -> None:
     """The row has the highest count against the lowest, and `benchmarks.chart` draws them all."""
     contenders = {counted(count, noun): each for count, each in measures.items()}
-    names = list(report.compare(f"{env}, by {noun}s", contenders))
-    case = f"`{env}`, {names[-1]} of {SIZES[env]:,} envs"
+    names = list(report.compare(f"{env}{setting}, by {noun}s", contenders))
+    case = f"`{env}`{setting}, {names[-1]} of {SIZES[env]:,} envs"
     report.row(case, ours=names[-1], peers=tuple(names[:-1][:1]))
 
 
@@ -49,6 +53,7 @@ def main() -> None:
     with running_server() as server:
         for env in SIZES:
             by_workers(report, server, env)
+        by_workers(report, server, "ALE/Pong-v5", copy=False)
         for env in _SHARED:
             by_trainers(report, server, env)
     report.finish()
