@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import envpool
 import gymnasium
 import numpy as np
 
@@ -26,7 +27,7 @@ class Uneven(gymnasium.Wrapper[Any, Any, Any, Any]):
     """CartPole, one of whose steps in 20 sleeps for 100 ms."""
 
     def __init__(self) -> None:
-        super().__init__(gymnasium.make(peers.CARTPOLE))
+        super().__init__(gymnasium.make("CartPole-v1"))  # Naming `peers` would load EnvPool too.
 
     def step(self, action: Any) -> Any:
         if self.np_random.random() < 1 / 20:
@@ -53,15 +54,17 @@ def uneven(report: Report) -> None:
             "buffers=2": _overlapped(client.open(Uneven, 8, workers=8), 4),
             "batch_size=2": _overlapped(client.open(Uneven, 8, workers=8, batch_size=2), 2),
         }
-        rates = report.compare("8 envs that sometimes sleep", contenders, rounds=5, seconds=3)
+        rates = report.compare("8 envs that sometimes sleep", contenders, rounds=3, seconds=3)
     report.row("8 envs that sometimes sleep, `batch_size=2`", ours="batch_size=2")
     report.at_least("uneven steps, batch_size=2", rates["batch_size=2"], 1200, " steps/s")
 
 
 def slow_resets(report: Report) -> None:
-    """Breakout under random actions ends often, and its reset costs about 20 steps."""
-    import envpool
+    """Breakout under random actions ends often, and its reset costs about 20 steps.
 
+    Our own emulator is the faster, so EnvPool's also runs under our pool, to compare the two
+    schedulers alone.
+    """
     theirs = envpool.make("Breakout-v5", "gymnasium", num_envs=32, batch_size=8)
     actions = random_actions(4, 8, np.int32)
 
@@ -71,9 +74,12 @@ def slow_resets(report: Report) -> None:
     theirs.async_reset()
     with envserver.connect() as client:
         ours = _overlapped(client.open("ALE/Breakout-v5", 32, batch_size=8), 8)
-        contenders = {"EnvPool": timed(step_theirs, 8), "envserver": ours}
-        report.compare("Breakout, the first 8 of 32 envs", contenders, seconds=1)
-    report.row(target=1)
+        hosted = _overlapped(client.open("envpool:Breakout-v5", 32, batch_size=8), 8)
+        contenders = {"EnvPool": timed(step_theirs, 8), "envserver": ours, "hosted": hosted}
+        report.compare("Breakout, the first 8 of 32 envs", contenders, rounds=3, seconds=1)
+    report.row(peers=("EnvPool",), target=1)
+    case = "`envpool:Breakout-v5`, the first 8 of 32 envs"
+    report.row(case, ours="hosted", peers=("EnvPool",))
 
 
 def expansions(report: Report) -> None:
@@ -99,8 +105,9 @@ def expansions(report: Report) -> None:
             for workers in (None, 0, 2)
         }
         rates = report.compare("ConnectFour, 4,096 envs", contenders, unit="expansions/s")
-    report.row("ConnectFour: `set_state`, `step`, `get_state`", ours="workers=", peers=())
-    report.at_least("expansions a second", max(rates.values()), 10e6, "")
+    for name, figure in rates.items():
+        report.row(f"ConnectFour: `set_state`, `step`, `get_state`, `{name}`", ours=name, peers=())
+        report.at_least(f"expansions a second, {name}", figure, 10e6, "")
 
 
 def small_calls(report: Report) -> None:
