@@ -1,5 +1,6 @@
 """An env's whole state as a pickle, or a refusal where a pickle would not be its whole state."""
 
+import functools
 import io
 import pickle
 import sys
@@ -46,6 +47,7 @@ def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
     return loaded, any(map(_pickles_itself, set(map(type, unpickler.memo.copy().values()))))
 
 
+@functools.lru_cache(1024)
 def _pickles_itself(kind: type) -> bool:
     """By Python code from outside the standard library."""
     hooks = (getattr(kind, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
