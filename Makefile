@@ -25,7 +25,7 @@ soak: .venv/.dev .venv/.built
 	.venv/bin/python -m tests.soak --seconds 900
 
 bench: .venv/.bench .venv/.built
-	for name in atari mujoco_tasks core pufferlib_hosted python_envs env_kinds actors calls adapters rollouts replay remote sizing scaling publish; do \
+	for name in atari mujoco_tasks core pufferlib_hosted python_envs env_kinds actors calls every_call adapters rollouts replay remote sizing scaling publish; do \
 	    .venv/bin/python -m benchmarks.$$name || exit; done
 
 # On a machine with a CUDA device: the tests that need one, then the benchmark, which fails without.
