@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arrays.h"
+#include "gil.h"
 #include "segment.h"
 
 #include <algorithm>
@@ -200,7 +201,7 @@ private:
         for (size_t i = 0; i < arrays.count; i++)
             results.columns[i].copy(arrays.items[i], to, first_row(buffer), size(buffer));
         if (paused)
-            PyEval_RestoreThread(paused);
+            take_gil_back(paused);
     }
 
     nb::object ended(const Buffers &buffers) const {

@@ -6,6 +6,7 @@
 // Methods take buffers as `which`: None for all, a sequence, or a batch's handle. With fixed
 // buffers a handle is a buffer. With first-ready batches it stands for those that `choose` picked.
 #include "batches.h"
+#include "gil.h"
 
 #include <nanobind/stl/pair.h>
 
@@ -35,7 +36,7 @@ bool dtype_of(PyArrayObject *array, es_dtype *dtype) {
 bool await_bell(uint32_t *bell, uint32_t count, int64_t timeout_ns) {
     if (bool reached = es_bell_reached(bell, count); reached || timeout_ns <= 0)
         return reached;
-    nb::gil_scoped_release unlocked;
+    WithoutGil unlocked;
     return es_bell_wait(bell, count, timeout_ns, &waiter);
 }
 

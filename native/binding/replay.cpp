@@ -16,6 +16,8 @@
 
 #include <cstring>
 
+#include "gil.h"
+
 extern "C" {
 #include "doorbell.h"
 #include "replay/adding.h"
@@ -82,7 +84,7 @@ private:
 template <typename Call> bool attempt(Call call) {
     es_outcome outcome;
     {
-        nb::gil_scoped_release unlocked;
+        WithoutGil unlocked;
         outcome = call();
     }
     require(outcome != ES_NOT_FINITE, "errors must be finite");
@@ -188,7 +190,7 @@ public:
     }
     Store(const Store &) = delete;
     ~Store() {
-        nb::gil_scoped_release unlocked;
+        WithoutGil unlocked;
         es_store_close(&store);
     }
 
@@ -335,7 +337,7 @@ public:
 private:
     // Returns an errno. Mapping gigabytes takes a while.
     int open(int descriptor) {
-        nb::gil_scoped_release unlocked;
+        WithoutGil unlocked;
         const int own = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
         const int error = own >= 0 && es_store_open(&store, own, writable) ? 0 : errno;
         if (error && own >= 0)
@@ -397,7 +399,7 @@ NB_MODULE(replay, module) {
                [](int descriptor) { return descriptor >= 0 && !is_readable(&descriptor); });
     module.def("poll_briefly", [](int descriptor, int64_t span_ns) {
         static thread_local es_waiter waiter;
-        nb::gil_scoped_release unlocked;
+        WithoutGil unlocked;
         es_poll(is_readable, &descriptor, span_ns, &waiter);
     });
     module.def("floats_within", [](nb::handle array, double low, double high) {

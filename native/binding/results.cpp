@@ -4,6 +4,7 @@
 // the infos: end to end, in the layout's order. Two kinds of column have a short form. Rewards and
 // flags are often the same for every env, and then travel as one row. Pictures and frame stacks
 // travel as their changes (changes.h). A frame that has pictures is compressed, where that pays.
+#include "gil.h"
 #include "segment.h"
 
 #include <nanobind/stl/array.h>
@@ -86,7 +87,7 @@ struct LongCopy {
         if (bytes > LONG_COPY_BYTES)
             unlocked.emplace();
     }
-    std::optional<nb::gil_scoped_release> unlocked;
+    std::optional<WithoutGil> unlocked;
 };
 
 // Gathers each buffer from all of its workers. One thread at a time may use it.

@@ -2,6 +2,7 @@
 //
 // worker/rollouts has checked every shape. A model's run is the only call into Python, and so the
 // only place where Ctrl-C can land; `advance` then carries on with the envs that have yet to act.
+#include "gil.h"
 #include "segment.h"
 
 #include <nanobind/stl/pair.h>
@@ -213,7 +214,7 @@ private:
     void execute(es_run *run) {
         const char *error;
         {
-            nb::gil_scoped_release unlocked;
+            WithoutGil unlocked;
             error = es_runner_execute(&runner, ES_STEP, run);
         }
         es_runner_tick(&runner);
@@ -427,7 +428,7 @@ void tick_until(nb::capsule runner, nb::handle flag, double seconds) {
     const Buffer view(flag);
     const auto *done = reinterpret_cast<const int32_t *>(view.data());
     const int64_t until = es_now_ns() + int64_t(seconds * 1e9);
-    nb::gil_scoped_release unlocked;
+    WithoutGil unlocked;
     while (!es_hint_read(done) && es_now_ns() < until) {
         es_runner_tick(static_cast<es_runner *>(runner.data()));
         usleep(10'000);

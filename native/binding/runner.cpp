@@ -1,4 +1,5 @@
 // A worker's side of a segment. Drivers and recorders arrive as capsules from other modules.
+#include "gil.h"
 #include "segment.h"
 
 #include <nanobind/stl/pair.h>
@@ -97,7 +98,7 @@ public:
     }
 
     int serve(int64_t duration_ns) {
-        nb::gil_scoped_release unlocked;
+        WithoutGil unlocked;
         int32_t why;
         check(es_runner_serve(&runner, duration_ns, &why));
         return why;
@@ -401,8 +402,7 @@ NB_MODULE(runner, module) {
         .def("get_state", &Runner::get_state, ids, other, other, other)
         .def("set_state", &Runner::set_state, ids, other, other)
         .def(
-            "close", [](Runner &r) { es_runner_free(&r.runner); },
-            nb::call_guard<nb::gil_scoped_release>())
+            "close", [](Runner &r) { es_runner_free(&r.runner); }, nb::call_guard<WithoutGil>())
         .def_prop_ro("capsule", [](Runner &r) { return nb::capsule(&r.runner); })
         .def_prop_ro("has_close", [](Runner &r) { return r.runner.driver.close != nullptr; })
         .def_prop_ro("closed_envs", &Runner::closed_envs)

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arrays.h"
+#include "gil.h"
 
 #include <optional>
 #include <stdexcept>
@@ -53,7 +54,7 @@ nb::object draw(nb::handle masks, nb::handle logits, const std::vector<int32_t> 
         throw std::invalid_argument("an array has the wrong type, size or order");
 
     int64_t row = 0;
-    std::optional<nb::gil_scoped_release> unlocked;
+    std::optional<WithoutGil> unlocked;
     if (rows * size > LONG_DRAW)
         unlocked.emplace();
     const es_draw_fault fault = es_sample_legal(width, &job, &row);

@@ -4,8 +4,11 @@ import itertools
 import math
 import os
 import random
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,6 +157,27 @@ def test_threads_and_forked_children_copy_large_samples_at_once():
         for each in [threads.submit(sample) for _ in range(3)]:
             each.result()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_program_ends_cleanly_while_a_daemon_thread_is_in_native_code():
+    program = """
+import sys, threading, time
+from tests.replay.ring import Ring
+
+class SlowToEnd:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.05)
+
+def count(store):
+    while True:
+        store.counts()
+
+threading.Thread(target=count, args=(Ring(8).store,), daemon=True).start()
+sys.slow = SlowToEnd()
+time.sleep(0.01)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
+    assert ended.returncode == 0
 
 
 def test_no_sample_reads_a_frame_that_a_writer_overtakes():
