@@ -29,7 +29,7 @@ def test_stacks_arrive_exactly_whatever_the_env_does_to_them(client, embedded):
 
 
 def apply_changes(data, stacks):
-    """As docs/protocol.md says. Returns the bytes that they took."""
+    """As docs/reference/protocol.md says. Returns the bytes that they took."""
     envs, frames, size = stacks.shape
     data, groups = np.frombuffer(data, np.uint8), envs * frames * -(-size // 512)
     at = envs if frames > 1 else 0
