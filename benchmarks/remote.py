@@ -8,7 +8,8 @@ is as long as the actions, a byte for each env. Its reply has one of two lengths
 - the wire's bytes, once pictures are cut to their changes and compressed, and a column that is the
   same for every env to one row. This echo builds no arrays, so it is a ceiling.
 
-In the case `step`, each step waits for the one before it, so the round trip sets the pace.
+In the case `step`, each step waits for the one before it, so the round trip sets the pace. A small
+pool can beat the echo there: its worker polls, while all of the echo's threads sleep.
 Trainer, gateway, worker and both ends' network threads share this machine's cores.
 """
 

@@ -35,6 +35,8 @@ class PoolHandler:
         }
         if len(self._queue.buffers_of(None)) > 1:
             self._queue.want_news()
+        if network:
+            self._queue.mark_remote()
 
     def ring(self, request: Command, frames: Sequence[Any]) -> None:
         """Start a step or a reset, or raise and start nothing. It never waits."""

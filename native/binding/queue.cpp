@@ -62,6 +62,7 @@ public:
     }
 
     void want_news() { es_hint_write(&control.news->wanted, 1); }
+    void mark_remote() { es_hint_write(&control.news->remote, 1); }
 
     // ---- Commands. ----
 
@@ -435,6 +436,7 @@ NB_MODULE(queue, module) {
         .def(nb::init<nb::object, nb::object>())
         .def("make_batches", &Q::make_batches)
         .def("want_news", &Q::want_news)
+        .def("mark_remote", &Q::mark_remote)
         .def("send", &Q::send, nb::arg().none(), nb::arg().none())
         .def("reset", &Q::reset)
         .def("call", &Q::call)

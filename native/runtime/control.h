@@ -39,7 +39,8 @@ typedef struct es_slot {
 /* For whoever waits for any buffer at all. */
 typedef struct es_news {
     int32_t wanted; /* Set by the pool's owner, before its first command. */
-    uint8_t padding[ES_LINE - 4];
+    int32_t remote; /* The same, if that is a gateway. */
+    uint8_t padding[ES_LINE - 8];
     uint32_t bell; /* If it is wanted, bumped after each es_progress is rung. */
     uint8_t more_padding[ES_LINE - 4];
 } es_news;

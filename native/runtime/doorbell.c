@@ -16,6 +16,7 @@
 
 #define SLEEPER 1u
 #define POLL_NS 50000
+#define LONG_POLL_NS 250000
 #define SLOW_YIELD_NS 1000000
 #define SLOW_PAIR_NS 10000000
 #define SLEEP_ONLY_NS 100000000
@@ -93,11 +94,10 @@ static bool has_rung(const void *subject) {
     return es_bell_reached(ring->bell, ring->count);
 }
 
-bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter *waiter) {
-    if (es_bell_reached(bell, count))
-        return true;
-    int64_t start = es_now_ns();
-    if (timeout_ns > 0 && poll(has_rung, &(awaited){bell, count}, start, POLL_NS, waiter))
+static bool poll_then_sleep(uint32_t *bell, uint32_t count, int64_t start, int64_t timeout_ns,
+                            es_waiter *waiter) {
+    const int64_t span_ns = waiter->polls_long ? LONG_POLL_NS : POLL_NS;
+    if (timeout_ns > 0 && poll(has_rung, &(awaited){bell, count}, start, span_ns, waiter))
         return true;
     for (;;) {
         uint32_t word = listen(bell);
@@ -117,6 +117,16 @@ bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter 
             errno == EINTR)
             return es_bell_reached(bell, count);
     }
+}
+
+bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter *waiter) {
+    if (es_bell_reached(bell, count))
+        return true;
+    const int64_t start = es_now_ns();
+    const bool reached = poll_then_sleep(bell, count, start, timeout_ns, waiter);
+    /* No round trip fits in the short poll, so each of a near trainer's steps would need a wake. */
+    waiter->polls_long = waiter->across_network && es_now_ns() - start < LONG_POLL_NS;
+    return reached;
 }
 
 int32_t es_hint_read(const int32_t *hint) { return __atomic_load_n(hint, __ATOMIC_RELAXED); }

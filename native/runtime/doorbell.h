@@ -10,6 +10,8 @@
 /* What one thread has learned about whether polling pays. Start it zeroed. */
 typedef struct es_waiter {
     int64_t slow_yield_at, sleep_only_until;
+    bool across_network; /* Set by its owner: each ring comes a round trip after the last answer. */
+    bool polls_long;     /* That round trip was short last time. */
 } es_waiter;
 
 typedef bool es_condition(const void *subject);

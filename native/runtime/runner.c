@@ -156,6 +156,7 @@ const char *es_runner_serve(es_runner *runner, int64_t duration_ns, int32_t *why
     uint32_t *requested = &control->slots[runner->slot].requested;
     int64_t until = duration_ns ? es_now_ns() + duration_ns : INT64_MAX;
     *why = ES_IDLE;
+    runner->waiter.across_network = es_hint_read(&control->news->remote);
     while (es_bell_wait(requested, runner->done + 1, duration_ns, &runner->waiter)) {
         es_command command = es_command_read(control, runner->slot, runner->done + 1);
         if (!command.op || command.run >= (uint32_t)runner->run_count)

@@ -87,8 +87,8 @@ def test_a_change_to_any_byte_arrives_once_at_every_vector_width(layout, monkeyp
     stacks[...] = rng.integers(256, size=stacks.shape)
     for place in range(stacks[0].size):
         stacks[1, :-1] = stacks[1, 1:]
-        stacks[1, -1, place // 3] += 1
-        stacks[place % 2 * 2].reshape(-1)[place] += 1
+        stacks[1, -1, place // 3] ^= 1
+        stacks[place % 2 * 2].reshape(-1)[place] ^= 1
         packed = packer.pack([0])
         for _ in range(2):  # As after Ctrl-C.
             unpacker.unpack([0], *packed)
