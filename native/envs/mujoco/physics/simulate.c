@@ -223,8 +223,9 @@ static void simulate_lanes(workspace *w, simulation *envs, int count, int steps,
 }
 
 void SIMULATE(simulation *envs, int count, int steps, int readings) {
-    static _Thread_local workspace w; /* A large model's would not fit a small thread's stack. */
+    static _Thread_local workspace own; /* A large model's would not fit a small thread's stack. */
+    workspace *volatile w = &own;       /* Or each part of the physics would look it up anew. */
     for (int first = 0; first < count; first += LANES)
-        simulate_lanes(&w, envs + first, count - first < LANES ? count - first : LANES, steps,
+        simulate_lanes(w, envs + first, count - first < LANES ? count - first : LANES, steps,
                        readings);
 }
