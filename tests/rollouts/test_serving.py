@@ -7,7 +7,7 @@ import envserver
 from envserver import OutOfCapacity, StepTimeout
 from tests.policies import assert_twin_agrees, linear, policy
 from tests.remote_support import Relay, listening_server
-from tests.support import eventually
+from tests.support import eventually, plain
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,22 @@ def test_a_cut_link_loses_and_repeats_nothing_and_limits_change_nothing(server, 
         pool.close()
         eventually(lambda: client.status()["memory_used"] == 0)
     relay.close()
+
+
+def test_a_remote_step_after_a_rollout_has_its_whole_frame_stack(server, embedded):
+    """A step travels as its newest frame, and the trainer never saw the rollout's as steps."""
+    with (
+        envserver.connect(server.tcp, key=server.key) as client,
+        client.open("ALE/Pong-v5", 2, workers=1) as pool,
+        embedded.open("ALE/Pong-v5", 2, workers=0) as twin,
+    ):
+        pool.set_policy(linear(pool))
+        pool.reset(seed=0)
+        batch = twin.reset(seed=0)
+        for steps in (1, 3):
+            assert_twin_agrees(pool.rollout(steps), twin, batch)
+            for _ in range(2):
+                assert plain(pool.step([2, 3])) == plain(batch := twin.step([2, 3]))
 
 
 def test_a_model_that_never_returns_runs_into_step_timeout(server):
