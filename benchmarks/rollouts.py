@@ -149,7 +149,7 @@ def judge(report: Report, case: str, ours: dict, peers: dict, target: float, **h
 def cartpole(report: Report) -> None:
     for envs, target in ((64, 10), (1024, 4)):
         with envserver.connect() as client:
-            pool = client.open(CARTPOLE, envs, workers=CORES)
+            pool = client.open(CARTPOLE, envs, workers=CORES, buffers=1)
             net, peers = ActorCritic(pool), {}
             for workers, threads in itertools.product((0, 1), sorted({1, CORES})):
                 loop = stepping(client.open(CARTPOLE, envs, workers=workers, buffers=1))

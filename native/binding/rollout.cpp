@@ -7,6 +7,7 @@
 
 #include <nanobind/stl/pair.h>
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,6 +17,7 @@
 
 extern "C" {
 #include "actions.h"
+#include "placement.h"
 #include "runner.h"
 #include "sampling.h"
 }
@@ -193,7 +195,17 @@ private:
 
     // ---- The envs. ----
 
+    // Workers that were woken together may have been put on one core, where the second would wait
+    // for all of a short rollout. The yield lets it see that, and move.
+    void spread_out() {
+        es_keep_apart(&runner.rows.control, runner.slot, runner.slots);
+        sched_yield();
+        es_keep_apart(&runner.rows.control, runner.slot, runner.slots);
+    }
+
     void begin() {
+        if (runner.slots > 1)
+            spread_out();
         for (es_run *run = runner.runs; run < runner.runs + runner.run_count; run++) {
             if (restarted)
                 std::memset(restarted.at(run->row), !run->playing, size_t(run->count));

@@ -21,6 +21,7 @@ _MOST_ROWS = 256  # In one run of the model, so that its layers stay in the cach
 _MOST_INPUT_BYTES = 1 << 20
 _TRIAL_ROWS = 3
 _ACTION_DTYPES = ("float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
+_RUN_OPTIONS = onnxruntime.RunOptions()
 
 Array = NDArray[Any]
 
@@ -61,7 +62,9 @@ class Model:
 
     def run(self, rows: int) -> None:
         """On the arrays' first `rows`. Those that no env has hold earlier inputs."""
-        self._session.run_with_iobinding(self._bindings.get(rows) or self._bind(rows))
+        binding = self._bindings.get(rows) or self._bind(rows)
+        # The call beneath the session's own, which takes 6% longer over a small model.
+        self._session._sess.run_with_iobinding(binding._iobinding, _RUN_OPTIONS)
 
     def _bind(self, rows: int) -> Any:
         binding = self._session.io_binding()
