@@ -57,7 +57,8 @@ def test_a_remote_step_after_a_rollout_has_its_whole_frame_stack(server, embedde
         for steps in (1, 3):
             assert_twin_agrees(pool.rollout(steps), twin, batch)
             for _ in range(2):
-                assert plain(pool.step([2, 3])) == plain(batch := twin.step([2, 3]))
+                batch = twin.step([2, 3])
+                assert plain(pool.step([2, 3])) == plain(batch)
 
 
 def test_a_model_that_never_returns_runs_into_step_timeout(server):
