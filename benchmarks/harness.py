@@ -11,6 +11,7 @@ Only rows are published, so declare few, and among them each case that a peer wi
 same, unpublished: for a target alone, or for the `geometric_mean` or `lowest` of many cases, which
 `publish` then adds. `at_least` and `under` note any other target. `python -m benchmarks.publish`
 writes the rows that `finish` saved between the page's <!-- example --> and <!-- /example -->.
+Until then, all that has been measured is in build/benchmarks/unfinished/, in case the run fails.
 
 A contender is a `Measure`: given seconds, it works that long and returns its figure. It must then
 be at rest; one that spins while idle has to be stopped (SIGSTOP) or closed between its turns.
@@ -59,7 +60,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "build" / "benchmarks"
 
 _REST_WINDOW_S = 0.01
-_REST_TIMEOUT_S = 5.0
+_REST_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,7 @@ class Report:
         self._sections.setdefault(section, {})[name] = Figure(value, unit, list(samples))
         spread = f"({short(min(samples))} to {short(max(samples))})" if len(samples) > 1 else ""
         self._console.print(f"  {name:<52} {short(value):>8} {unit}  {spread}".rstrip())
+        self._save()
         return value
 
     def versus(
@@ -187,6 +189,7 @@ class Report:
     def publish(self, row: Row, **changes: str) -> Row:
         """Add a row to the table, perhaps under another `case`, or with a `headline`."""
         self._rows.append(replace(row, **changes))
+        self._save()
         return row
 
     def at_least(self, claim: str, value: float, target: float, unit: str = "x") -> None:
@@ -206,6 +209,11 @@ class Report:
             table.add_row(row.claim, measured, f"{row.bound} {target}", verdict, style=style)
         if self._targets:
             self._console.print("", table)
+        path = self._save().replace(RESULTS / f"{self._name}.json")
+        self._console.print(f"\nSaved {path.relative_to(ROOT)}")
+        return all(target.met for target in self._targets)
+
+    def _save(self) -> Path:
         results = {
             "command": self._command,
             "hardware": self._hardware,
@@ -216,11 +224,10 @@ class Report:
             },
             "targets": [asdict(target) for target in self._targets],
         }
-        path = RESULTS / f"{self._name}.json"
+        path = RESULTS / "unfinished" / f"{self._name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(results, indent=1) + "\n")
-        self._console.print(f"\nSaved {path.relative_to(ROOT)}")
-        return all(target.met for target in self._targets)
+        return path
 
 
 def chosen_cases(benchmark: str, cases: Collection[str]) -> list[str]:
