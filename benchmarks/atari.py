@@ -58,8 +58,9 @@ def open_ale(game: str, num_envs: int, batch_size: int) -> Any:
 
 def open_envpool(game: str, num_envs: int, batch_size: int) -> Any:
     name, threads = f"{game.replace('3D', '3d')}-v5", min(CORES, num_envs)
+    as_the_others = {"repeat_action_probability": 0.25, "reward_clip": True}
     return envpool.make_gymnasium(
-        name, num_envs=num_envs, batch_size=batch_size, num_threads=threads
+        name, num_envs=num_envs, batch_size=batch_size, num_threads=threads, **as_the_others
     )
 
 
@@ -78,10 +79,10 @@ def stepping(opener: Opener, game: str, num_envs: int, batch_size: int) -> Itera
             nonlocal ids
             ids = envs.step(next(actions), ids)[-1]["env_id"]
 
-        if opener is open_envpool and batch_size < num_envs:
-            yield timed(step_ready_envs, batch_size)
-        else:
-            yield timed(lambda: envs.step(next(actions)), batch_size)
+        by_id = opener is open_envpool and batch_size < num_envs
+        step = step_ready_envs if by_id else lambda: envs.step(next(actions))
+        step()  # An asynchronous reset returns after one batch. This waits for the other.
+        yield timed(step, batch_size)
 
 
 Mode = tuple[str, str]  # A peer, and "sync" or "async".
@@ -140,7 +141,7 @@ def play(report: Report, games: list[str], num_envs: int, seconds: float) -> lis
 
 def all_games(report: Report, games: list[str]) -> None:
     rows = play(report, games + [HARDEST] * (HARDEST not in games), 64, 0.3)
-    of = f"{'all ' * (games == ALL_GAMES)}{len(games)} games"
+    of = f"{'all' if games == ALL_GAMES else f'{len(games)} of the'} {len(ALL_GAMES)} games"
     mean, worst = geometric_mean(f"64 envs, mean of {of}", rows[: len(games)]), lowest(rows)
     report.publish(mean, headline=f"Atari, {of}")
     report.publish(worst, case=f"64 envs, the lowest: {worst.case}", headline=worst.case)

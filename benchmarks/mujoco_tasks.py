@@ -133,7 +133,7 @@ def main() -> None:
     chosen = chosen_cases("mujoco_tasks", [*TARGETS, *map(str, SMALL + LARGE)])
     report, every_row = Report("mujoco_tasks", *chosen), []
     tasks = [name for name in chosen if name in TARGETS] or list(TARGETS)
-    for envs in [int(name) for name in chosen if name.isdigit()] or (64, 1024, 8, 1):
+    for envs in [int(name) for name in chosen if name.isdigit()] or (HEADLINE_ENVS, *SMALL, 1024):
         played = [compare(report, task, envs) for task in tasks]
         every_row += [row for rows in played for row in rows.values()]
         shown = [rows[TRAINED if envs in LARGE else RANDOM] for rows in played]

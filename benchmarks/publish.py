@@ -2,7 +2,8 @@
 
 The rows in build/benchmarks/NAME.json go between <!-- NAME --> and <!-- /NAME --> in
 docs/performance.md. A table with no saved result stays as it is, so one from other hardware lasts.
-The README's headline is rewritten when there are results for both Atari and MuJoCo.
+The README's headline is rewritten when there are results for both Atari and MuJoCo, from one
+processor, and its sentence on PufferLib when there are results for that.
 """
 
 import json
@@ -47,15 +48,31 @@ def headline(families: list[list[Saved]], processor: str) -> str:
     for mean, *members in families:
         worst = min(members, key=lambda row: row["ratio"])
         lines.append(
-            f"- **{mean['headline']}: {times(mean['ratio'])}** {mean['peer']} in its best mode, at "
-            f"{cell(mean['ours'])} steps a second. The lowest is {worst['headline']}, at "
+            f"- **{mean['headline']}: {times(mean['ratio'])}** {mean['peer']}, at "
+            f"{cell(mean['ours'])} steps a second. The lowest measured is {worst['headline']}, at "
             f"{times(worst['ratio'])}."
         )
+    lines.append(
+        "\nA peer runs in the faster of its synchronous and asynchronous modes. Only the envs are "
+        "timed, so training gains less."
+    )
     return "\n".join([*lines, "\n![Speed against the best peer](docs/images/headline.png)"])
 
 
+def hosted_pufferlib(results: Saved) -> str:
+    """A sentence with the ratio for each count of cores."""
+    rows = [row for row in results["rows"] if row["headline"]]
+    ratios = " and ".join(f"{times(row['ratio'])} on {row['headline']}" for row in rows)
+    return (
+        "Hosted unedited with `copy=False`, PufferLib's breakout runs at "
+        f"{ratios}, against PufferLib on the same cores."
+    )
+
+
 def _processor(results: Saved) -> str:
-    return str(results["hardware"].partition(",")[0])
+    """With its vector instructions, on which the ratios depend."""
+    name, *rest = results["hardware"].split(", ")
+    return " with ".join([name, *(part for part in rest if part.startswith("AVX"))])
 
 
 def rewrite(page: Path, parts: dict[str, str]) -> list[str]:
@@ -85,7 +102,11 @@ def publish(folder: Path, root: Path) -> None:
     if "scaling" in saved:
         results = saved["scaling"]
         plotting.save(chart.scaling(results), "scaling", results["hardware"], root)
+    if "pufferlib_hosted" in saved:
+        rewrite(root / "README.md", {"pufferlib": hosted_pufferlib(saved["pufferlib_hosted"])})
     if saved.keys() >= set(_HEADLINE):
+        if len({_processor(saved[name]) for name in _HEADLINE}) > 1:
+            raise SystemExit("Atari and MuJoCo ran on different processors; run both on one")
         families = [[row for row in saved[name]["rows"] if row["headline"]] for name in _HEADLINE]
         results = saved[_HEADLINE[0]]
         rewrite(root / "README.md", {"headline": headline(families, _processor(results))})

@@ -26,7 +26,8 @@ def compare(report: Report, options: dict[str, Any], cores: int, target: float) 
             contenders[f"envserver, {copy=}"] = random_loop(pool).rate
         case = counted(cores, "core")
         report.compare(f"breakout, {counted(_NUM_ENVS)}, {case}", contenders)
-    report.row(f"{case}, `copy=False`", ours="envserver, copy=False", target=target)
+    views = report.versus(f"{case}, `copy=False`", ours="envserver, copy=False", target=target)
+    report.publish(views, headline=case)
     report.row(f"{case}, `copy=True`", ours="envserver, copy=True")
 
 

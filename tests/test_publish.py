@@ -9,7 +9,7 @@ from benchmarks.harness import Report, geometric_mean
 from benchmarks.publish import publish
 
 PAGE = "a\n<!-- example -->\nold\n<!-- /example -->\nb\n<!-- other -->\nkept\n<!-- /other -->\n"
-README = "<!-- headline -->\nkept\n<!-- /headline -->\n"
+README = "<!-- headline -->\nkept\n<!-- /headline -->\n<!-- pufferlib -->\n<!-- /pufferlib -->\n"
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_table_has_the_best_peer_and_shows_where_it_wins(published, capsys):
     part.row()
     part.finish()
 
-    table = """`python -m benchmarks.example`, on 2 cores of Z80:
+    table = """`python -m benchmarks.example`, on 2 cores of Z80 with AVX2:
 
 | Case | envserver | Against | Ratio |
 |---|---|---|---|
@@ -71,9 +71,32 @@ def test_the_headline_has_each_mean_and_its_lowest_member(published, tmp_path):
         for row in rows:
             report.publish(row, headline=row.case)
         report.finish()
-    line = "- **atari: 4x** Peer in its best mode, at 8 (3-15) steps a second."
-    assert f"{line} The lowest is Slow, at 2x.\n" in published()[1]
+    line = "- **atari: 4x** Peer, at 8 (3-15) steps a second."
+    assert f"{line} The lowest measured is Slow, at 2x.\n" in published()[1]
     assert (tmp_path / "docs" / "images" / "headline.png").stat().st_size
+
+
+def test_the_readme_has_the_hosted_pufferlib_ratio_for_each_count_of_cores(published):
+    report = Report("pufferlib_hosted")
+    for cores, ours in (("1 core", 9), ("2 cores", 30)):
+        report.record(cores, "envserver", ours, unit="steps/s")
+        report.record(cores, "PufferLib", 10, unit="steps/s")
+        report.publish(report.versus(), headline=cores)
+        report.row()
+    report.finish()
+    assert "runs at 0.90x on 1 core and 3x on 2 cores, against" in published()[1]
+
+
+def test_a_run_that_fails_keeps_its_figures_and_the_last_whole_run(published, tmp_path):
+    whole, failed = Report("example"), Report("example")
+    whole.record("Whole", "envserver", 1, unit="s")
+    whole.row()
+    whole.finish()
+    failed.record("Failed", "envserver", 2, unit="s")
+    failed.row()
+    assert "| Whole | 1 s |" in published()[0]
+    publish(tmp_path / "results" / "unfinished", tmp_path)
+    assert "| Failed | 2 s |" in (tmp_path / "docs" / "performance.md").read_text()
 
 
 def test_with_no_results_it_says_what_to_do(published):
