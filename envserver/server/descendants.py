@@ -13,7 +13,7 @@ import secrets
 import signal
 import subprocess
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 from envserver.protocol.processes import python_command
 
@@ -64,20 +64,21 @@ def kill(worker: int) -> None:
 
 def _kill_marked(marks: Container[int]) -> None:
     killed: set[int] = set()
-    while found := set(_marked(marks)) - killed:  # One may fork while they are being listed.
-        for pid in found:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        killed |= found
+    while found := {pid for pid in _pids() - killed if _kill_if_marked(pid, marks)}:
+        killed |= found  # One may have forked since they were listed, so look again.
 
 
-def _marked(marks: Container[int]) -> Iterator[int]:
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        try:
-            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] in marks:
-                yield pid
-        except OSError:  # It has ended, or is another user's.
-            continue
+def _pids() -> set[int]:
+    return set(map(int, filter(str.isdigit, os.listdir("/proc"))))
+
+
+def _kill_if_marked(pid: int, marks: Container[int]) -> bool:
+    """The signal follows the check at once, so that the pid has no time to pass to another."""
+    with contextlib.suppress(OSError):  # It has ended, or is another user's.
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[0] in marks:
+            os.kill(pid, signal.SIGKILL)
+            return True
+    return False
 
 
 if __name__ == "__main__":
