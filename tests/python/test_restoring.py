@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.python_envs import Scripted
@@ -38,6 +39,7 @@ class WithDirectory(Scripted):
     def __init__(self, path):
         super().__init__()
         self.path, self.random = path, random.Random(0)
+        self.prices = np.ma.zeros(3)  # As a data frame does, it pickles itself by Python code.
         path.mkdir()
 
     def close(self):

@@ -49,9 +49,9 @@ def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
 
 @functools.lru_cache(1024)
 def _pickles_itself(kind: type) -> bool:
-    """By Python code from outside the standard library."""
+    """By Python code from outside the standard library. Tensors and data frames are only data."""
     hooks = (getattr(kind, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
-    return any(
+    return not hasattr(kind, "__array__") and any(
         isinstance(hook, types.FunctionType)
         and str(hook.__module__).partition(".")[0] not in sys.stdlib_module_names
         for hook in hooks
