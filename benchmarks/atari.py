@@ -99,6 +99,10 @@ def _measure_here(seconds: float) -> float:
     return _measures[0](seconds)
 
 
+def _measure_in(home: ProcessPoolExecutor, seconds: float) -> float:
+    return home.submit(_measure_here, seconds).result()
+
+
 @contextlib.contextmanager
 def opened_together(num_envs: int, peers: Sequence[tuple[str, Mode]]) -> Iterator[list[Measure]]:
     """A process for each game and mode."""
@@ -111,7 +115,7 @@ def opened_together(num_envs: int, peers: Sequence[tuple[str, Mode]]) -> Iterato
             for home, (game, mode) in zip(homes, peers, strict=True)
         ]:
             opening.result()
-        yield [lambda s, home=home: home.submit(_measure_here, s).result() for home in homes]
+        yield [functools.partial(_measure_in, home) for home in homes]
 
 
 @functools.cache
