@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import packaging.version
 import pytest
 
 from tests.python_envs import Scripted
@@ -39,7 +40,7 @@ class WithDirectory(Scripted):
     def __init__(self, path):
         super().__init__()
         self.path, self.random = path, random.Random(0)
-        self.prices = np.ma.zeros(3)  # As a data frame does, it pickles itself by Python code.
+        self.data = np.ma.zeros(3), packaging.version.Version("1")  # These pickle themselves.
         path.mkdir()
 
     def close(self):

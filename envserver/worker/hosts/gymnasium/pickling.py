@@ -44,18 +44,21 @@ def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
     """
     unpickler = pickle.Unpickler(io.BytesIO(entry))
     loaded = unpickler.load()
-    return loaded, any(map(_pickles_itself, set(map(type, unpickler.memo.copy().values()))))
+    package = type(loaded[0].unwrapped).__module__.partition(".")[0]
+    kinds = set(map(type, unpickler.memo.copy().values()))
+    return loaded, any(_pickles_itself(kind, package) for kind in kinds)
 
 
 @functools.lru_cache(1024)
-def _pickles_itself(kind: type) -> bool:
-    """By Python code from outside the standard library. Tensors and data frames are only data."""
-    hooks = (getattr(kind, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
-    return not hasattr(kind, "__array__") and any(
-        isinstance(hook, types.FunctionType)
-        and str(hook.__module__).partition(".")[0] not in sys.stdlib_module_names
-        for hook in hooks
-    )
+def _pickles_itself(kind: type, package: str) -> bool:
+    """By code of the env's package or the user's. Other libraries' objects are taken for data."""
+    for name in ("__getstate__", "__reduce__", "__reduce_ex__"):
+        if isinstance(hook := getattr(kind, name), types.FunctionType):
+            home = str(hook.__module__).partition(".")[0]
+            is_installed = "-packages/" in hook.__code__.co_filename
+            if home == package or not (is_installed or home in sys.stdlib_module_names):
+                return True
+    return False
 
 
 def _is_drawing(value: object) -> bool:
