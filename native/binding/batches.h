@@ -196,12 +196,9 @@ private:
     }
 
     void copy_results(const Record::Arrays &arrays, int64_t to, int buffer) const {
-        const bool is_long = size_t(size(buffer)) * results.row_bytes > LONG_COPY_BYTES;
-        PyThreadState *paused = is_long ? PyEval_SaveThread() : nullptr;
+        WithoutGil unlocked(size_t(size(buffer)) * results.row_bytes > LONG_COPY_BYTES);
         for (size_t i = 0; i < arrays.count; i++)
             results.columns[i].copy(arrays.items[i], to, first_row(buffer), size(buffer));
-        if (paused)
-            take_gil_back(paused);
     }
 
     nb::object ended(const Buffers &buffers) const {

@@ -1,4 +1,4 @@
-// Lets go of the GIL for a scope, in a way that is safe on a daemon thread.
+// Lets go of the GIL, in ways that are safe on a daemon thread.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,20 +7,25 @@
 
 // Python ends a thread that asks for the GIL during the interpreter's exit by unwinding its stack,
 // which aborts the process when it meets C++. So such a thread sleeps here until the process ends.
-inline void take_gil_back(PyThreadState *paused) noexcept {
+// `call` uses Python's C API, and throws nothing of its own.
+template <typename Call> auto sleep_if_exiting(Call call) noexcept {
     try {
-        PyEval_RestoreThread(paused);
+        return call();
     } catch (...) {
         for (;;)
             pause();
     }
 }
 
+// For a scope. Short work should keep the GIL, since getting it back may take milliseconds.
 class WithoutGil {
 public:
-    WithoutGil() : paused(PyEval_SaveThread()) {}
+    explicit WithoutGil(bool is_long = true) : paused(is_long ? PyEval_SaveThread() : nullptr) {}
     WithoutGil(const WithoutGil &) = delete;
-    ~WithoutGil() { take_gil_back(paused); }
+    ~WithoutGil() {
+        if (paused)
+            sleep_if_exiting([this] { PyEval_RestoreThread(paused); });
+    }
 
 private:
     PyThreadState *paused;

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <optional>
 #include <utility>
 
 extern "C" {
@@ -81,14 +80,11 @@ protected:
     bool has_pictures = false;
 };
 
-// Lets other threads run, if the work is long.
-struct LongCopy {
-    explicit LongCopy(size_t bytes) {
-        if (bytes > LONG_COPY_BYTES)
-            unlocked.emplace();
-    }
-    std::optional<WithoutGil> unlocked;
-};
+// LZ4 lets go of the GIL while it works.
+nb::object call_lz4(nb::handle function, nb::tuple arguments) {
+    return owned(
+        sleep_if_exiting([&] { return PyObject_CallObject(function.ptr(), arguments.ptr()); }));
+}
 
 // Gathers each buffer from all of its workers. One thread at a time may use it.
 class Packer : Table {
@@ -120,6 +116,18 @@ public:
                     infos(run)[sizeof(InfoLength)] >> 4 == 0x8)
                     firsts.push_back(run.index);
         return firsts;
+    }
+
+    // The memory that it takes to remember the last pictures.
+    size_t kept_bytes() const {
+        size_t envs = 0, bytes = 0;
+        for (const std::vector<Run> &runs : segment.runs)
+            for (const Run &run : runs)
+                envs += size_t(run.count);
+        for (const Column &column : results)
+            if (column.frames && has_changes())
+                bytes += envs * column.row_bytes + es_marks_bytes(column.pictures(envs));
+        return bytes;
     }
 
     // The frames so far may not have been read.
@@ -160,7 +168,7 @@ private:
         const bool known = std::exchange(theirs.known, false);
         size_t size = 0;
         {
-            LongCopy guard(envs * result_bytes);
+            WithoutGil unlocked(envs * result_bytes > LONG_COPY_BYTES);
             pieces.clear();
             theirs.columns.resize(has_changes() ? results.size() : 0);
             for (size_t i = 0; i < results.size(); i++)
@@ -175,7 +183,7 @@ private:
         nb::object frame = owned(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(size)));
         uint8_t *out = reinterpret_cast<uint8_t *>(PyBytes_AS_STRING(frame.ptr()));
         {
-            LongCopy guard(size);
+            WithoutGil unlocked(size > LONG_COPY_BYTES);
             for (size_t i = 0; i < pieces.size(); out += pieces[i++].size)
                 if (Sent::Pictures *before = pieces[i].before)
                     es_write_changes(results[i].pictures(envs), pieces[i].start,
@@ -235,7 +243,7 @@ private:
             return frame;
         if (theirs.plain_frames)
             return theirs.plain_frames--, frame;
-        nb::object shorter = compress(frame);
+        nb::object shorter = call_lz4(compress, nb::make_tuple(frame));
         if (4 * nb::len(shorter) > 3 * size)
             return theirs.plain_frames = RETRY_FRAMES, frame;
         contents[3] = size;
@@ -272,8 +280,9 @@ public:
             Target &target = targets[buffers[i]];
             if (nb::object frame = frames[i]; !frame.is(target.changed_by)) {
                 const size_t size = std::min<size_t>(contents[i][3], MOST_COMPRESSED);
-                if (scatter(target, contents[i],
-                            Buffer(size ? decompress(frame, size) : frame, PyBUF_SIMPLE)))
+                const nb::object plain =
+                    size ? call_lz4(decompress, nb::make_tuple(frame, size)) : frame;
+                if (scatter(target, contents[i], Buffer(plain, PyBUF_SIMPLE)))
                     target.changed_by = frame;
             }
             ended.push_back(contents[i][0]);
@@ -312,8 +321,13 @@ private:
         }
         require(ended <= envs && info_bytes <= info_room(run) &&
                 size + ended * ending_bytes + info_bytes == frame.size());
+        for (size_t i = 0; i < ended; i++) { // The ended table's first column is each env's row.
+            int32_t row;
+            std::memcpy(&row, frame.data() + size + i * sizeof row, sizeof row);
+            require(uint64_t(row + target.shift - run.row) < envs);
+        }
 
-        LongCopy guard(envs * result_bytes);
+        WithoutGil unlocked(envs * result_bytes > LONG_COPY_BYTES);
         const uint8_t *data = frame.data();
         auto take = [&](uint8_t *to, size_t bytes) { std::memcpy(to, data, bytes), data += bytes; };
         bool has_changes = false;
@@ -359,6 +373,7 @@ NB_MODULE(results, module) {
         .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(), nb::arg().none())
         .def("pack", &Packer::pack)
         .def("spills", &Packer::spills)
+        .def("kept_bytes", &Packer::kept_bytes)
         .def("start_over", &Packer::start_over);
     nb::class_<Unpacker>(module, "Unpacker")
         .def(nb::init<nb::object, nb::object, int, const std::vector<int64_t> &, nb::object>())

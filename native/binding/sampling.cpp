@@ -5,7 +5,6 @@
 #include "arrays.h"
 #include "gil.h"
 
-#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -54,11 +53,11 @@ nb::object draw(nb::handle masks, nb::handle logits, const std::vector<int32_t> 
         throw std::invalid_argument("an array has the wrong type, size or order");
 
     int64_t row = 0;
-    std::optional<WithoutGil> unlocked;
-    if (rows * size > LONG_DRAW)
-        unlocked.emplace();
-    const es_draw_fault fault = es_sample_legal(width, &job, &row);
-    unlocked.reset();
+    es_draw_fault fault;
+    {
+        WithoutGil unlocked(rows * size > LONG_DRAW);
+        fault = es_sample_legal(width, &job, &row);
+    }
     static const char *const faults[] = {nullptr, "empty", "spare", "nan", "infinite", "unlikely"};
     return fault ? nb::object(nb::make_tuple(faults[fault], row)) : nb::none();
 }
