@@ -143,9 +143,10 @@ class Abort(Message):
 
 
 class Reserve(Message):
-    """Set aside this much for the pool's calls, in place of what they had. Answered by `Done`."""
+    """Set aside this much beside the pool's own, in place of the last. Answered by `Done`."""
 
     size: Annotated[int, Meta(ge=0)]
+    purpose: _Name  # For the refusal.
 
 
 class Revive(Message):

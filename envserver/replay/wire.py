@@ -9,7 +9,7 @@ import mmap
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from envserver._native.replay import poll_briefly
 from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES, PART_BYTES
@@ -19,6 +19,12 @@ _SHORT_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
 _ROOM_BYTES = PART_BYTES + (1 << 20)  # Only the pages that are used take memory.
 _MOST_PIECES = 512  # That one system call takes.
 _POLL_NS = 150_000  # Waking a process can take longer than all of the work that it is asked for.
+
+Allocate = Callable[[int], memoryview]
+
+
+def allocate_freely(size: int) -> memoryview:
+    return memoryview(bytearray(size))
 
 
 def offer_room(stream: socket.socket) -> memoryview:
@@ -65,7 +71,9 @@ def send(
         sent -= piece.nbytes
 
 
-def receive(stream: socket.socket, room: memoryview | None = None) -> tuple[bytes, memoryview]:
+def receive(
+    stream: socket.socket, room: memoryview | None = None, allocate: Allocate = allocate_freely
+) -> tuple[bytes, memoryview]:
     """Raises ConnectionError if the peer has gone, or breaks the rules.
 
     A payload in the room is left there. The peer can change it at any time.
@@ -79,19 +87,23 @@ def receive(stream: socket.socket, room: memoryview | None = None) -> tuple[byte
     if max(header_bytes, size) > MAX_PAYLOAD_BYTES or len(first) > start + size:
         raise ConnectionError("the message is too long")
     header = bytes(_complete(stream, first[_PREFIX.size : start], header_bytes))
-    if room and is_in_room:
-        return header, room[:size]
-    return header, _complete(stream, first[start:], size)
+    if not is_in_room:
+        return header, _complete(stream, first[start:], size, allocate)
+    if not room or size > len(room):
+        raise ConnectionError("the payload does not fit the room")
+    return header, room[:size]
 
 
 def payload_bytes(frames: Sequence[bytes | bytearray | memoryview]) -> int:
     return sum([memoryview(frame).nbytes for frame in frames])
 
 
-def _complete(stream: socket.socket, begun: memoryview, size: int) -> memoryview:
+def _complete(
+    stream: socket.socket, begun: memoryview, size: int, allocate: Allocate = allocate_freely
+) -> memoryview:
     if len(begun) == size:
         return begun
-    data = memoryview(bytearray(size))
+    data = allocate(size)
     data[: len(begun)] = begun
     left = data[len(begun) :]
     while left:

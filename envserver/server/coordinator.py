@@ -187,7 +187,7 @@ class Lease:
             case m.Abort():
                 return await self._pool.abort(request.slots)
             case m.Reserve() if not self._releasing:
-                self._coordinator.budget.reserve(self, request.size, "the policy and its rollout")
+                self._coordinator.budget.reserve(self, request.size, request.purpose)
             case m.Revive():
                 await self._pool.revive()
         return self._pool.failure or m.Done()

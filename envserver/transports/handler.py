@@ -37,6 +37,7 @@ class PoolHandler:
             self._queue.want_news()
         if network:
             self._queue.mark_remote()
+            transport.reserve(self._packer.kept_bytes(), "the gateway's copy of the pictures")
 
     def ring(self, request: Command, frames: Sequence[Any]) -> None:
         """Start a step or a reset, or raise and start nothing. It never waits."""

@@ -72,7 +72,7 @@ class LocalTransport:
     def __init__(self, connection: Connection, request: m.Open) -> None:
         self.closed = False
         self._connection = connection
-        self._reserved = 0  # For calls, from the server's memory budget.
+        self._reserved: dict[str, int] = {}  # From the server's memory budget, by purpose.
         self._step_timeout = request.step_timeout
         self._start_timeout = 2 * request.step_timeout + _START_SECONDS
         self._alerts_checked = 0
@@ -96,10 +96,16 @@ class LocalTransport:
         return result
 
     def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
-        if (size := call.memory_bytes(self.layout.plan)) > self._reserved:
-            m.expect(self._connection.ask(m.Reserve(min(size, 2**63))), m.Done)
-            self._reserved = size
+        self.reserve(call.memory_bytes(self.layout.plan), "the policy and its rollout")
         return self._caller.start(call, rows, shape, self._await_answers)
+
+    def reserve(self, size: int, purpose: str) -> None:
+        """Until the pool closes, the server counts the most that was asked for each purpose."""
+        if size > self._reserved.get(purpose, 0):
+            sizes = self._reserved | {purpose: size}
+            request = m.Reserve(min(sum(sizes.values()), 2**63), purpose)
+            m.expect(self._connection.ask(request), m.Done)
+            self._reserved = sizes
 
     def check(self, late: list[int]) -> None:
         """Raise if the pool has failed, or if one of these slots has done nothing for too long."""

@@ -13,9 +13,14 @@ from envserver.protocol import replay_messages as r
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 from envserver.replay import wire
+from envserver.replay.service.replies import ReplyMemory
 from envserver.transports.connection import Connection
 
 _MAX_STREAMS = 16
+
+
+class _NoMemory(Exception):
+    """Other samples hold all of it, for now."""
 
 
 class _Stream:
@@ -35,9 +40,10 @@ class _Stream:
 
 
 class LocalChannel:
-    """See Channel. A gateway passes it whatever a remote client sent."""
+    """See Channel. A gateway passes it whatever a remote client sent, and `memory` for replies."""
 
-    def __init__(self, path: str, timeout: float) -> None:
+    def __init__(self, path: str, timeout: float, memory: ReplyMemory | None = None) -> None:
+        self._memory = memory
         self._path = path
         self._timeout = timeout
         self._streams: dict[tuple[str, str], _Stream] = {}  # The idle ones, oldest first.
@@ -99,6 +105,12 @@ class LocalChannel:
         stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
         return _Stream(stream)
 
+    def _allocate(self, size: int) -> memoryview:
+        taken = self._memory.take(size) if self._memory else wire.allocate_freely(size)
+        if taken is None:
+            raise _NoMemory
+        return taken
+
     def _exchange(
         self, stream: _Stream, request: r.Direct, header: bytes, frames: Sequence[Frame]
     ) -> tuple[bytes, list[Frame]]:
@@ -106,8 +118,10 @@ class LocalChannel:
         answered = False
         try:
             stream.send(header, frames)
-            reply, payload = wire.receive(stream.socket)
+            reply, payload = wire.receive(stream.socket, allocate=self._allocate)
             answered = True
+        except _NoMemory:
+            return m.encode(m.Later()), []
         except TimeoutError:
             silence = ServerUnavailable(
                 f"replay {request.name!r} did not answer within {self._timeout:g} s; is its "

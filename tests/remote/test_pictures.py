@@ -1,17 +1,20 @@
 """Pictures cross the wire short, and arrive exactly."""
 
 import mmap
+import subprocess
+import sys
 
 import lz4.block
 import numpy as np
 import pytest
 
-from envserver import WorkerCrashed
+from envserver import OutOfCapacity, WorkerCrashed, connect
 from envserver.shm import results
-from tests.remote_support import RawClient
+from tests.remote_support import RawClient, listening_server
 from tests.support import fixture_env, plain
 
 
+@pytest.mark.native
 def test_stacks_arrive_exactly_whatever_the_env_does_to_them(client, embedded):
     rng = np.random.default_rng(0)
     with client.open("stacker", 5, workers=2) as far:
@@ -67,6 +70,42 @@ def test_pictures_travel_as_their_changes(server, embedded, env, frames, most_by
         raw.manage("Bye")
 
 
+def test_the_gateways_copy_of_the_pictures_counts_in_the_memory_budget():
+    with listening_server("--memory=80M") as server, connect(**server.where) as client:
+        with connect(server.address) as local, local.open("Catch-v0", 1000, workers=1) as pool:
+            near, pictures = client.status()["memory_used"], pool.reset().obs.nbytes
+            envs = 1000 * (50 << 20) // pool._dispatcher.layout.size
+        with client.open("Catch-v0", 1000, workers=1):
+            assert 0.8 < (client.status()["memory_used"] - near) / pictures < 1.2
+        with pytest.raises(OutOfCapacity, match="the gateway's copy of the pictures needs"):
+            client.open("Catch-v0", envs, workers=1)
+        assert client.status()["memory_used"] == 0
+
+
+def test_a_program_ends_cleanly_while_a_daemon_thread_is_in_lz4():
+    program = """
+import mmap, sys, threading, time
+import envserver
+from envserver._native.results import Unpacker
+
+class SlowToEnd:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.05)
+
+def decompress(frame, size):
+    while True:
+        time.sleep(0.001)
+
+with envserver.connect() as client, client.open("CartPole-v1", 1, workers=0, buffers=1) as pool:
+    layout = pool._dispatcher.layout
+unpacker = Unpacker(mmap.mmap(-1, layout.size), layout, 0, [0], decompress)
+threading.Thread(target=unpacker.unpack, args=([0], [(0, 0, 0, 1)], [b""]), daemon=True).start()
+sys.slow = SlowToEnd()
+time.sleep(0.01)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+
+
 @pytest.fixture
 def layout(embedded):
     with embedded.open(fixture_env("stacker"), 3, workers=0, buffers=1) as pool:
@@ -110,6 +149,9 @@ def test_a_damaged_frame_is_refused_or_stays_within_its_rows(layout):
     misfits += [([0], [good], [data + b"\0"]), ([1], [good], [data]), ([0], [good], [])]
     for contents in [(2**62, 0, short, 0), (0, 1, short, 0), (0, 0, 0, 0), (0, 0, short, 99)]:
         misfits += [([0], [contents], [data]), ([0], [contents], [data + b"\0"])]
+    rest = bytes(results.frame_bytes(layout, 0, 1) - 4)
+    for row in (-1, 3):  # An episode of an env that the buffer lacks.
+        misfits += [([0], [(1, 0, short, 0)], [data + np.int32(row).tobytes() + rest])]
     for misfit in misfits:
         with pytest.raises(ValueError):
             unpacker.unpack(*misfit)

@@ -10,6 +10,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import envserver
@@ -114,6 +115,22 @@ def test_cuts_at_any_byte_lose_no_step_and_repeat_none(server, relay, embedded):
         assert len(replay) == 12_000
         assert after_steps > 5 and len(cuts) > after_steps + 2
         relay.budget = float("inf")
+        replay.delete()
+
+
+def test_the_gateway_keeps_no_large_sample_and_a_lost_one_is_drawn_again(server, relay):
+    def mappings():
+        maps = psutil.Process(server.gateway_pid).memory_maps(grouped=False)
+        return sum(each.anonymous >= 40 << 20 for each in maps)
+
+    with envserver.connect(relay.address, server.key) as client:
+        replay = client.create_replay("large", 2)
+        replay.add(rows := np.ones((1, 1 << 16), np.float32), [0], [0.5], rows + 1, [0.9])
+        before, connections, relay.budget = mappings(), relay.connections, 100_000
+        sample = replay.sample(80)
+        assert (sample.obs == 1).all() and (sample.next_obs == 2).all()
+        assert relay.connections > connections
+        eventually(lambda: mappings() <= before)
         replay.delete()
 
 

@@ -18,7 +18,7 @@ from envserver import (
     ServerUnavailable,
     WorkerCrashed,
 )
-from envserver.protocol import replay_messages
+from envserver.protocol import messages, replay_messages
 from envserver.protocol.messages import encode
 from envserver.protocol.replay_messages import Bind, Create
 from envserver.protocol.replay_spec import Parameters, Schema
@@ -29,6 +29,7 @@ from envserver.server.budget import Budget
 from envserver.server.replays.registry import Replays
 from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.settings import Settings
+from envserver.transports.replay_channel import LocalChannel
 from tests.replay_oracle import (
     add_numbered,
     by_id,
@@ -120,10 +121,9 @@ def test_adds_of_any_size_and_memory_order_reach_a_shared_server(shared, count):
     replay.delete()
 
 
-def test_large_samples_wait_for_the_memory_of_those_in_flight(monkeypatch):
-    monkeypatch.setattr(replay_messages, "SLICE_SECONDS", 0.01)
+def test_large_samples_wait_for_the_memory_of_those_in_flight():
     size = replies.SMALL_BYTES + 1
-    memory = replies.ReplyMemory(2 * size)
+    memory = replies.ReplyMemory(0.01, 2 * size)
     held = [memory.take(size), memory.take(size)]
     assert memory.take(size) is None
     assert len(memory.take(size - 1)) == size - 1
@@ -132,11 +132,28 @@ def test_large_samples_wait_for_the_memory_of_those_in_flight(monkeypatch):
     assert len(memory.take(size)) == size
 
 
+def test_a_channel_with_no_memory_for_a_sample_says_later(shared):
+    replay = shared.create_replay("large", 2)
+    replay.add(rows := np.ones((1, 1 << 18), np.float32), [0], [0.5], rows, [0.9])
+    memory = replies.ReplyMemory(0.01, 2 * replies.SMALL_BYTES)
+    channel = LocalChannel(shared.address.removeprefix("ipc://"), 30, memory)
+    described = channel.call(messages.encode(replay_messages.Describe("large", None)), [])[0]
+    uid = replay_messages.decode_reply(described).uid
+    draw = messages.encode(replay_messages.Draw("large", uid, 5, 0))
+    done, held = channel.call(draw, [])
+    assert channel.call(draw, []) == (messages.encode(messages.Later()), [])
+    size = len(held.pop())
+    header, [sample] = channel.call(draw, [])
+    assert header == done and len(sample) == size > replies.SMALL_BYTES
+    channel.close()
+    replay.delete()
+
+
 def test_an_add_whose_answer_is_lost_is_stored_once(shared, monkeypatch):
     add_numbered(replay := shared.create_replay("unanswered", 1000), 0, 10)
     receive, pid = wire.receive, process_pid(shared, replay.name)
 
-    def lose_the_first(stream):
+    def lose_the_first(stream, allocate):
         monkeypatch.undo()
         receive(stream)
         kill(pid)

@@ -94,7 +94,7 @@ class ReplayProcess:
     def _answer(
         self, service: ReplayService, stream: socket.socket, header: bytes, payload: memoryview
     ) -> None:
-        """An idle stream keeps nothing of its last request or reply."""
+        """An idle stream keeps only its room, and nothing of its last reply."""
         try:
             request = r.decode_request(header)
         except InvalidRequest as error:

@@ -1,4 +1,4 @@
-"""Memory for the samples that a replay's process has drawn and not yet sent."""
+"""Memory for the samples that a replay's process, or a gateway, has yet to send."""
 
 import mmap
 import threading
@@ -12,12 +12,12 @@ SMALL_BYTES = r.PART_BYTES  # Any stream may take this much at any time.
 class ReplyMemory:
     """Larger samples take `limit` bytes together, however many clients ask at once."""
 
-    def __init__(self, limit: int = r.MAX_PAYLOAD_BYTES) -> None:
-        self._free = limit
+    def __init__(self, wait_seconds: float, limit: int = r.MAX_PAYLOAD_BYTES) -> None:
+        self._wait_seconds, self._free = wait_seconds, limit
         self._freed = threading.Condition()
 
     def take(self, size: int) -> memoryview | None:
-        """It is given back once nothing refers to it. None if a short wait does not free enough."""
+        """It is given back once nothing refers to it. None if the wait does not free enough."""
         if size <= SMALL_BYTES:
             return memoryview(bytearray(size))
         try:
@@ -25,7 +25,7 @@ class ReplyMemory:
         except OSError:
             raise MemoryError from None
         with self._freed:
-            if not self._freed.wait_for(lambda: self._free >= size, r.SLICE_SECONDS):
+            if not self._freed.wait_for(lambda: self._free >= size, self._wait_seconds):
                 return None
             self._free -= size
         weakref.finalize(memory, self._give_back, size)

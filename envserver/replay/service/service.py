@@ -36,7 +36,7 @@ class ReplayService:
 
     def __init__(self, hold: m.Hold, storage: Storage | None) -> None:
         self._name = hold.name
-        self._memory = ReplyMemory()
+        self._memory = ReplyMemory(r.SLICE_SECONDS)
         self.hold(hold.contents, storage)
         self._saver = (
             Saver(Path(hold.path), hold.save_interval, self._to_save) if hold.path else None

@@ -182,9 +182,7 @@ class Gateway:
             self._answer(session, number, outcome)
 
     def _answer(self, session: Session, number: int, outcome: Outcome) -> None:
-        message = (session.token, wire.encode((number, outcome[0])), *outcome[1])
-        session.replies[number], session.answered = message, number
-        self._send(message)
+        self._send(session.keep(number, outcome))
         if number == session.received:
             self._owed.discard(session)
 

@@ -22,9 +22,12 @@ from envserver.protocol.errors import (
     ServerUnavailable,
 )
 from envserver.protocol.spec import Plan
+from envserver.replay.layout import LOCK_SECONDS
+from envserver.replay.service.replies import SMALL_BYTES, ReplyMemory
 from envserver.server.settings import Settings
 from envserver.transports.handler import Outcome, PoolHandler
 from envserver.transports.local import LocalBackend
+from envserver.transports.replay_channel import LocalChannel
 
 _log = logging.getLogger("envserver")
 
@@ -34,6 +37,8 @@ _RETRY_EVERY = 16
 _INLINE_BYTES = 1 << 24  # The results of a larger pool take too long to copy.
 _ROLLOUT_BYTES = 1 << 30  # It travels as one frame.
 _COMMANDS = (wire.Step, wire.Reset)
+# For all sessions' samples. The wait for it ends before a replay's process would cut the stream.
+_SAMPLE_MEMORY = ReplyMemory(LOCK_SECONDS / 2)
 
 
 class _Job(Struct, eq=False):
@@ -76,6 +81,18 @@ class Session:
 
     def __str__(self) -> str:
         return f"the trainer at {text.plain(self._name)}"
+
+    def keep(self, number: int, outcome: Outcome) -> Sequence[Any]:
+        """The reply as a message. A large sample is not kept: if it is lost, another is drawn.
+
+        An idle client acknowledges nothing, and would hold memory that others are waiting for.
+        """
+        reply, frames = outcome
+        message = (self.token, wire.encode((number, reply)), *frames)
+        self.replies[number], self.answered = message, number
+        if isinstance(reply, wire.Tunnel) and len(frames[-1]) > SMALL_BYTES:
+            self.replies[number] = (*message[:2], m.encode(m.Later()))
+        return message
 
     def acknowledge(self, number: int) -> None:
         while self.acknowledged < min(number, self.answered):
@@ -210,16 +227,21 @@ class Session:
         if request.source:
             raise InvalidRequest("a remote trainer names an env in the catalog, never its source")
         name = f"{self._name} {request.trainer:.100}".rstrip()
-        self._handler = PoolHandler(
-            self._backend.open(replace(request, trainer=name)), network=True
-        )
+        transport = self._backend.open(replace(request, trainer=name))
+        try:
+            self._handler = PoolHandler(transport, network=True)
+        except BaseException:
+            transport.close()
+            raise
         self._name = name
-        return m.Opened(self._handler.transport.layout.plan)
+        return m.Opened(transport.layout.plan)
 
     def _tunnel(self, frames: Sequence[Any]) -> list[Any]:
         if not frames:
             raise InvalidRequest("a tunnelled request has its header in the first frame")
-        self._channel = self._channel or self._backend.replay_channel()
+        self._channel = self._channel or LocalChannel(
+            self._settings.socket, _COORDINATOR_SECONDS, _SAMPLE_MEMORY
+        )
         header, returned = self._channel.call(frames[0].bytes, [f.buffer for f in frames[1:]])
         return [header, *returned]
 
