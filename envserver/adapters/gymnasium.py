@@ -52,6 +52,11 @@ def make_vec(
         raise InvalidRequest("make_vec takes autoreset_mode=, as Gymnasium does, not autoreset=")
     if "batch_size" in settings:
         raise InvalidRequest("a vector env steps every env; for batch_size=, use connect().open()")
+    if "wrappers" in settings:
+        raise InvalidRequest(
+            "make_vec takes no wrappers=; give it a function that wraps one env, such as "
+            "`lambda: Wrapper(gym.make(ID))`, or put a gymnasium.wrappers.vector one on its result"
+        )
     if not isinstance(render_mode, str | None):
         raise InvalidRequest(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'

@@ -48,7 +48,7 @@ def envs(
         raise InvalidRequest("--option goes with one env's whole id")
     elif not (lines := list(_list(names, word))):
         registry.find(word)  # It may know what to install, or which id to use instead.
-        raise text.unknown("env", word, names, "For a Gymnasium env, write gym:ID.")
+        raise registry.unknown(word, names)
     else:
         lines += _wrapped("", _OTHERS)
     typer.echo("\n".join(map(text.plain, lines)))

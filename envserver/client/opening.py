@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import gymnasium
 from msgspec.structs import replace
 
 from envserver.client.sources import Factory
+from envserver.envs import registry
 from envserver.pool import arguments
 from envserver.pool.pool import Pool
 from envserver.pool.recording import Extras
@@ -35,7 +37,7 @@ def open_pool(
 
         cuda = Device(str(device))
     transport = (
-        backend.open(request) if functions is None else _in_process(backend, request, functions)
+        _lease(backend, request) if functions is None else _in_process(backend, request, functions)
     )
     try:
         if cuda:
@@ -53,8 +55,17 @@ def open_pool(
         raise
 
 
+def _lease(backend: Backend, request: m.Open) -> Transport:
+    """A coordinator imports no Gymnasium, so only this process can tell one of its ids."""
+    try:
+        return backend.open(request)
+    except InvalidRequest as error:
+        if f"unknown env {request.env!r}" in str(error) and request.env in gymnasium.registry:
+            raise registry.unknown(request.env, ()) from None
+        raise
+
+
 def _in_process(backend: Backend, request: m.Open, functions: list[Factory]) -> Transport:
-    from envserver.envs import registry
     from envserver.transports.connection import Connection
     from envserver.transports.in_process import InProcessTransport
 

@@ -1,5 +1,7 @@
 """An id -> the built-in env behind it."""
 
+from collections.abc import Sequence
+
 from envserver.envs import atari, basic, mujoco
 from envserver.envs.family import Family
 from envserver.protocol import text, values
@@ -27,4 +29,15 @@ def find(name: str, options: bytes = b"\x80") -> Source | None:
 def require(name: str, options: bytes) -> Source:
     if source := find(name, options):
         return source
-    raise text.unknown("env", name, names(), "For a Gymnasium env, write gym:ID.")
+    raise unknown(name, names())
+
+
+def unknown(name: str, known: Sequence[str]) -> InvalidRequest:
+    """The error for a name that is none of those `known`."""
+    import gymnasium
+
+    if name in gymnasium.registry:
+        return text.unknown(
+            "env", name, [f"gym:{name}"], "It is not built in, but Gymnasium has it."
+        )
+    return text.unknown("env", name, known, "For a Gymnasium env, write gym:ID.")

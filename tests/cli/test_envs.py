@@ -29,6 +29,8 @@ def test_a_word_finds_ids_and_families():
     assert found("atari") == sorted(name for name in registry.names() if name.startswith("ALE/"))
     with pytest.raises(InvalidRequest, match="did you mean 'CartPole-v1'"):
         envs("CardPole-v1")
+    with pytest.raises(InvalidRequest, match="did you mean 'gym:FrozenLake-v1'"):
+        envs("FrozenLake-v1")
 
 
 def test_an_id_shows_its_spaces_under_the_options_that_are_given():

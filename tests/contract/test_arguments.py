@@ -121,6 +121,7 @@ def test_options_of_each_kind_reach_shared_data(client):
 @pytest.mark.parametrize(
     "env, settings, error, message",
     [
+        ("FrozenLake-v1", {}, InvalidRequest, "did you mean 'gym:FrozenLake-v1'"),
         ("Cartpole-v0", {}, InvalidRequest, "did you mean 'CartPole-v1'"),
         pytest.param(
             "/bin/env.so",

@@ -65,6 +65,8 @@ def test_mistaken_keywords_are_named(make_vec):
         make_vec("countdown", 2, num_workers=2)
     with pytest.raises(InvalidRequest, match="autoreset_mode="):
         make_vec("countdown", 2, autoreset="same_step")
+    with pytest.raises(InvalidRequest, match="no wrappers=; give it a function"):
+        make_vec("countdown", 2, wrappers=[])
     with make_vec("countdown", 2) as envs, pytest.raises(InvalidRequest, match="option 'low'"):
         envs.reset(options={"low": 1})
 

@@ -112,7 +112,7 @@ def test_a_space_with_no_fixed_arrays_is_refused(space):
 @pytest.mark.parametrize(
     "env, complaint",
     [
-        ("gym:CartPol-v1", "not a registered Gymnasium env.*CartPole"),
+        ("gym:CartPol-v1", "not a registered Gymnasium env.*CartPole.*gym:MODULE:ID"),
         (lambda: None, "must be a gymnasium.Env"),
         (lambda: 1 / 0, r"(?s)test_faults.py.*ZeroDivisionError"),
         (lambda: Scripted(None, "text"), r"'text' in its observation space"),

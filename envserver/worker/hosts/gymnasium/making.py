@@ -61,6 +61,12 @@ class Maker:
     def _make(self, env_id: int, count: int) -> Env:
         try:
             env = self._factory(env_id)(**self.options)
+        except (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound) as error:
+            raise Fault(
+                f"is not a registered Gymnasium env: {error} If a package registers it, import "
+                "that first, or write gym:MODULE:ID, as in gym:minigrid:MiniGrid-Empty-5x5-v0. A "
+                "shared server needs `envserver serve --env NAME=MODULE:FACTORY`."
+            ) from None
         except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
             raise Fault(f"is not a registered Gymnasium env: {error}") from None
         if isinstance(env, Vectorized) or is_pettingzoo(env):
