@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from envserver.protocol import policies, text
 from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
 
+if TYPE_CHECKING:
+    from envserver.pool.torch_constants import Constants
+
 
 class Policy:
     """An ONNX model with its weights, which never changes. See docs/guides/rollouts.md.
@@ -19,8 +22,13 @@ class Policy:
     `names` has a torch module's weights, each with its name in the model, or None if it is unused.
     """
 
-    def __init__(self, model: bytes, names: Mapping[str, str | None] | None = None) -> None:
-        self.model, self._names = model, names
+    def __init__(
+        self,
+        model: bytes,
+        names: Mapping[str, str | None] | None = None,
+        constants: "Constants | None" = None,
+    ) -> None:
+        self.model, self._names, self._constants = model, names, constants
 
     @classmethod
     def from_torch(
@@ -38,8 +46,8 @@ class Policy:
         """
         from envserver.pool.torch_export import export
 
-        model, names = export(module, observation_space, state_shape, mask_size)
-        return cls(policies.read_model(model).SerializeToString(), names)
+        model, names, constants = export(module, observation_space, state_shape, mask_size)
+        return cls(policies.read_model(model).SerializeToString(), names, constants)
 
     @classmethod
     def from_onnx(cls, model: "bytes | str | os.PathLike[str]") -> Self:
@@ -59,6 +67,8 @@ class Policy:
             raise InvalidRequest(
                 f"weights must be a dict of arrays, such as module.state_dict(): {weights!r:.60}"
             )
+        if self._constants:
+            self._constants.require_unchanged()
         model = onnx.ModelProto.FromString(self.model)
         tensors = {tensor.name: tensor for tensor in model.graph.initializer}
         names = {name: name for name in tensors} if self._names is None else self._names
@@ -72,7 +82,7 @@ class Policy:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, target))
         if missing := [n for n, used in (self._names or {}).items() if used and n not in weights]:
             raise InvalidRequest(f"the weights lack {missing!r:.200}; give the whole state_dict()")
-        return type(self)(model.SerializeToString(), self._names)
+        return type(self)(model.SerializeToString(), self._names, self._constants)
 
     def __repr__(self) -> str:
         return f"<Policy of {text.size(len(self.model))}>"
@@ -81,6 +91,8 @@ class Policy:
 def _fit(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> Any:
     if hasattr(value, "detach"):  # A torch tensor, on any device.
         value = value.detach().cpu()
+        if value.is_floating_point() and value.itemsize < 4:  # NumPy has no bfloat16 or float8.
+            value = value.float()
     given = numeric_array(f"weight {name!r}", value)
     if given.shape != shape:
         raise InvalidRequest(f"weight {name!r} must have shape {shape}, not {given.shape}")

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 
 from envserver.pool.arguments import whole
+from envserver.pool.torch_constants import Constants
 from envserver.protocol import policies
 from envserver.protocol.errors import InvalidRequest
 
@@ -21,12 +22,12 @@ _PREFIX = "module."  # Of the weights in the model.
 
 def export(
     module: Any, space: Any, state_shape: Sequence[int] | None, mask_size: int | None
-) -> tuple[bytes, dict[str, str | None]]:
+) -> tuple[bytes, dict[str, str | None], Constants]:
     if not isinstance(module, torch.nn.Module):
         raise InvalidRequest(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
     policies.require_size(sum(each.nbytes for each in module.parameters()))
     inputs: dict[str, Any] = {}
-    _nest("obs", space, lambda name, leaf: inputs.setdefault(name, _example(leaf)))
+    _nest("obs", space, lambda name, leaf: inputs.setdefault(name, _example(name, leaf)))
     if state_shape is not None:
         sizes = [whole("a size in state_shape", size, 1) for size in np.atleast_1d(state_shape)]
         inputs["state"] = torch.zeros(_EXAMPLE_ENVS, *sizes)
@@ -37,6 +38,9 @@ def export(
     flat = _Flat(copy.deepcopy(module), space, list(inputs)).cpu().eval().requires_grad_(False)
     examples = list(inputs.values())
     outputs = list(flat.outputs(examples))  # The module's own errors are clearest here.
+    constants = Constants(
+        module, lambda twin: _Flat(twin, space, list(inputs)).outputs([x.clone() for x in examples])
+    )
     shapes = ([{0: torch.export.Dim.DYNAMIC}] * len(examples),)
     try:
         with _quietly():
@@ -53,7 +57,7 @@ def export(
     _rename(program.model.graph, list(inputs), outputs)
     kept = program.model.graph.initializers
     names = {key: _PREFIX + key if _PREFIX + key in kept else None for key in module.state_dict()}
-    return program.model_proto.SerializeToString(), names
+    return program.model_proto.SerializeToString(), names, constants
 
 
 class _Flat(torch.nn.Module):
@@ -97,9 +101,14 @@ def _nest(name: str, space: Any, leaf: Callable[[str, Any], Any]) -> Any:
     return leaf(name, space)
 
 
-def _example(leaf: Any) -> torch.Tensor:
-    if not isinstance(leaf, spaces.Space) or leaf.shape is None:
+def _example(name: str, leaf: Any) -> torch.Tensor:
+    if not isinstance(leaf, spaces.Space):
         raise InvalidRequest(f"observation_space must be a pool's, not {leaf!r:.80}")
+    if leaf.shape is None:
+        raise InvalidRequest(
+            f"rollouts need observations of arrays, and `{name}` is a {type(leaf).__name__}; "
+            f"{policies.ONLY_ARRAYS}"
+        )
     own = copy.deepcopy(leaf)  # Drawing from the pool's would move its generator on.
     return torch.as_tensor(np.stack([own.sample() for _ in range(_EXAMPLE_ENVS)]))
 

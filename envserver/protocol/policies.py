@@ -13,6 +13,10 @@ from envserver.protocol.errors import InvalidRequest
 
 MAX_MODEL_BYTES = 256 << 20  # For all of a pool's seats together.
 INSTALL = "rollouts need ONNX and ONNX Runtime; install envserver[rollouts]"
+ONLY_ARRAYS = (
+    "open a function that wraps the env to drop or encode the rest, as FilterObservation or "
+    "MiniGrid's ImgObsWrapper does, or use step()"
+)
 
 _DOMAINS = {"": "", "ai.onnx": "", "ai.onnx.ml": "ai.onnx.ml"}
 # ONNX Runtime would start their streams anew with each set of weights, and not from the envs' seed.

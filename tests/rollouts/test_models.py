@@ -10,7 +10,7 @@ import pytest
 
 from envserver import CallOrderError, InvalidRequest, Policy
 from envserver.protocol import policies
-from tests.policies import linear, model, policy
+from tests.policies import linear, model, policy, reading
 
 OBS, W = "float[envs, 4] obs", np.ones((4, 2), np.float32)
 LOGITS = "logits = MatMul(obs, w)"
@@ -163,3 +163,15 @@ def test_a_worker_imports_no_runtime_until_it_has_a_policy():
 def test_the_runtime_s_telemetry_is_off(pool):
     pool.set_policy(linear(pool))
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5", "gym:FrozenLake-v1"])
+def test_a_model_that_mixes_rows_is_refused(open_pool, env):
+    pool = open_pool(env, 1)
+    declared, body, inputs = reading(pool)
+    w = np.random.default_rng(0).normal(size=(inputs, pool.action_space.n)).astype(np.float32)
+    for mixing in ("ReduceMean(x, axes)", "ReduceMax(x, axes)", "CumSum(x, axis)"):
+        mixed = f"{body} m = {mixing} y = Sub(x, m) logits = MatMul(y, w)"
+        with pytest.raises(InvalidRequest, match="'logits' for one env depends on the other envs"):
+            pool.set_policy(policy(declared, "logits", mixed, w=w, axes=[0], axis=0))
+    pool.set_policy(linear(pool))  # Its sine of a large sum would magnify any rounding.

@@ -1,10 +1,14 @@
 """Exported modules against torch itself, with weights that are set after the export."""
 
 import logging
+import pickle
+import random
+import re
 
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Normal
 
@@ -147,3 +151,92 @@ def test_a_module_that_is_no_policy_is_refused(embedded, module, cause):
         space = pool.observation_space
     with pytest.raises(InvalidRequest, match=cause):
         Policy.from_torch(module, space)
+
+
+class Statistics:
+    def __init__(self):
+        self.mean, self.count = np.zeros(4, np.float32), 0
+
+
+class Keeping(nn.Module):
+    """It keeps numbers in every place but its state_dict()."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 2)
+        self.mu, self.noise, self.scale, self.updates, self.calls = torch.zeros(4), 1.0, 2, 0, 0
+        self.statistics, self.unlisted = {"obs": Statistics()}, [nn.Linear(4, 4)]
+        self.unlisted[0].requires_grad_(False)
+        self.shift = None
+        self.register_buffer("passing", torch.ones(4), persistent=False)
+
+    @property
+    def bias(self):
+        return self.head.bias * self.scale
+
+    def forward(self, obs):
+        self.calls += 1
+        obs = obs if self.shift is None else obs + self.shift
+        self.latest = (obs - self.mu - torch.as_tensor(self.statistics["obs"].mean)) * self.passing
+        return {"logits": self.head(self.unlisted[0](self.latest)) / self.noise + self.bias}
+
+
+def test_new_weights_are_refused_once_a_constant_has_changed(open_pool):
+    pool, module = open_pool("CartPole-v1", 4), Keeping()
+    rollout = roll(pool, module)
+    choice = Categorical(logits=module(rows(rollout.obs))["logits"])
+    assert_close(rollout.log_prob, choice.log_prob(rows(rollout.action)))
+    statistics = module.statistics["obs"]
+    module.updates = statistics.count = 9  # forward() reads neither.
+    for name, owner, attribute in [
+        ("mu", module, "mu"),
+        ("noise", module, "noise"),
+        ("shift", module, "shift"),
+        ("passing", module, "passing"),
+        ("statistics['obs'].mean", statistics, "mean"),
+        ("unlisted[0].bias", module.unlisted[0].bias, "data"),
+    ]:
+        before = getattr(owner, attribute)
+        setattr(owner, attribute, 3 if before is None else before + 3)
+        with pytest.raises(InvalidRequest, match=f"`{re.escape(name)}` has changed.*register_buf"):
+            pool.set_weights(module.state_dict())
+        setattr(owner, attribute, before)
+    pool.set_weights({name: each.bfloat16() for name, each in module.state_dict().items()})
+    module.head.bfloat16().float()
+    rollout = pool.rollout(2)
+    choice = Categorical(logits=module(rows(rollout.obs))["logits"])
+    assert_close(rollout.log_prob, choice.log_prob(rows(rollout.action)))
+    module.mu += 3
+    policy = pool._rollouts.acting.seats[0]
+    with pytest.raises(InvalidRequest, match="`mu` has changed"):
+        policy.with_weights(module.state_dict())
+    assert pickle.loads(pickle.dumps(policy)).model == policy.model
+
+
+class Exploring(nn.Module):
+    def __init__(self, generator):
+        super().__init__()
+        self.generator = generator
+
+    def forward(self, obs):
+        return {"logits": obs * ((self.generator or random).random() > 1e-9)}
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Exploring(None),
+        Exploring(np.random.default_rng(0)),
+        Returning(lambda obs: {"logits": obs + np.random.default_rng().normal()}),
+        Returning(lambda obs: {"logits": torch.randn_like(obs)}),
+    ],
+)
+def test_noise_that_an_export_would_freeze_is_refused(module):
+    with pytest.raises(InvalidRequest, match="draws random numbers"):
+        Policy.from_torch(module, spaces.Box(0, 1, (2,)))
+
+
+def test_a_part_of_an_observation_that_is_no_array_is_named():
+    space = spaces.Dict(image=spaces.Box(0, 1, (2,)), mission=spaces.Text(9))
+    with pytest.raises(InvalidRequest, match=r"arrays, and `obs\.mission` is a Text.*ImgObs"):
+        Policy.from_torch(nn.Identity(), space)

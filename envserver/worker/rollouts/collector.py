@@ -30,7 +30,10 @@ class Collector:
         self._states: tuple[object, NDArray[np.float32] | None] = None, None  # And whose they are.
 
     def check(self, call: calls.LoadPolicy) -> m.Answer:
-        return m.Answer(payloads=(m.encode(_signature(self._load(call))),))
+        for model in (models := self._load(call)):
+            model.require_independent_rows()
+            self._runner.tick()
+        return m.Answer(payloads=(m.encode(_signature(models)),))
 
     def start(self, call: calls.Rollout, rows: memoryview) -> Callable[[], m.Answer | None]:
         """A function that works for a slice of time, and gives the answer once there is one."""
@@ -67,7 +70,12 @@ class Collector:
             raise InvalidRequest(
                 'a rollout plays on past endings; open the pool with autoreset="same_step"'
             )
-        if plan.spec.observation.has_objects or plan.spec.action.is_packed:
+        if plan.spec.observation.has_objects:
+            raise InvalidRequest(
+                f"rollouts need observations of arrays, and {plan.env}'s hold more; "
+                f"{policies.ONLY_ARRAYS}"
+            )
+        if plan.spec.action.is_packed:
             raise InvalidRequest(
                 f"a model takes and gives arrays, and {plan.env} has other spaces; use step()"
             )

@@ -16,6 +16,7 @@ from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.policies import Output, read_model
 from envserver.protocol.spec import ITEM_BYTES, Space
 from envserver.shm.layout import Layout, round_up
+from envserver.worker.rollouts.independence import require_independent_rows
 
 _MOST_ROWS = 256  # In one run of the model, so that its layers stay in the cache.
 _MOST_INPUT_BYTES = 1 << 20
@@ -46,6 +47,7 @@ class Model:
             self._session = _start_session(proto)
             self._outputs = self._make_outputs(proto.graph)
         self._bindings: dict[int, Any] = {}
+        self._leaves = leaves
 
         self.obs = [inputs.get(name) for name in leaves]
         self.mask, self.state = inputs.get("mask"), inputs.get("state")
@@ -59,6 +61,18 @@ class Model:
     @property
     def outputs(self) -> list[Output]:
         return [Output(name, a.dtype.name, a.shape[1:]) for name, a in self.recorded.items()]
+
+    def require_independent_rows(self) -> None:
+        names, leaves = list(self._outputs), self._leaves
+        examples = {
+            name: _example(leaves[name]) if name in leaves else np.zeros_like(rows[0])
+            for name, rows in self._inputs.items()
+        }
+        require_independent_rows(
+            lambda inputs: dict(zip(names, self._session.run(names, inputs), strict=True)),
+            examples,
+            {"mask": (0, 1), "state": (-1, 1)} | {n: (s.low, s.high) for n, s in leaves.items()},
+        )
 
     def run(self, rows: int) -> None:
         """On the arrays' first `rows`. Those that no env has hold earlier inputs."""
