@@ -36,6 +36,7 @@ class Dispatcher:
         self.failure: EnvServerError | None = None
         self._has_set = False
         self.rollout: Any = None  # While one is in flight, what Rollouts needs to receive it.
+        self.unfinished = 0  # The number of a rollout that some worker may still be playing.
         self.watch: Callable[[Done], Done] = lambda done: done
 
     def flush(self, together: bool) -> None:
@@ -91,6 +92,9 @@ class Dispatcher:
     def start_over(self) -> None:
         """Drop what is in flight, and replace what has died."""
         self.rollout = None
+        if self.unfinished:
+            self.guarded(self.transport.drop_rollout, self.unfinished)
+            self.unfinished = 0
         if self.failure:
             self.guarded(self.transport.revive)
             self.failure = None

@@ -27,7 +27,7 @@ from envserver.shm.columns import Column
 from envserver.shm.layout import Layout
 
 _MAX_BYTES = 1 << 37  # Half of what the mailbox holds.
-_serials = itertools.count()
+_serials = itertools.count(1)
 
 ToDevice = Callable[[NDArray[Any]], Any]
 
@@ -130,9 +130,13 @@ class Rollouts:
         if env_bytes > self._room:  # Now, while a refusal by one server leaves every env as it is.
             self._load(acting.seats, env_bytes)
             self._room = env_bytes
-        call = calls.Rollout(*_models(acting.seats), env_bytes, steps, acting.serial, outline)
+        number = next(_serials)
+        call = calls.Rollout(
+            *_models(acting.seats), env_bytes, steps, acting.serial, outline, number
+        )
         last_check()
         dispatcher.queue.abandon()
+        dispatcher.unfinished = number
         dispatcher.rollout = dispatcher.start_call(call), blocks, acting.version
 
     def receive(self, to_device: ToDevice) -> Rollout:
@@ -148,7 +152,7 @@ class Rollouts:
             dispatcher.rollout = None
             raise type(error)(f"{error} The rollout is dropped; call reset().") from None
         rollout = _assemble(self._layout, blocks, reply, version, to_device)
-        dispatcher.rollout, queue.playing = None, True
+        dispatcher.rollout, dispatcher.unfinished, queue.playing = None, 0, True
         return rollout
 
     def _require_policy(self) -> Acting:

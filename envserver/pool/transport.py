@@ -55,6 +55,9 @@ class Transport(Protocol):
     def start_call(self, call: calls.Call, rows: Rows | None, shape: tuple[int, int]) -> Finish:
         """Queue a call after the commands already rung. It sends or gets rows of `shape`."""
 
+    def drop_rollout(self, number: int) -> None:
+        """Have the workers stop this rollout after the step that they are in. It does not wait."""
+
     def revive(self) -> None:
         """After a failure, replace what died. Every command rung so far will then complete."""
 

@@ -113,6 +113,7 @@ class Rollout(LoadPolicy):
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)]
     serial: _Natural  # Of the policy, whose recurrent state lasts while this stays the same.
     outline: tuple[tuple[_Natural, _Natural], ...]
+    number: Annotated[int, Meta(ge=1, le=2**62)]  # New for each, so that one can be dropped.
     writes_results = True
 
     def row_bytes(self, spec: EnvSpec) -> int:

@@ -85,6 +85,12 @@ class Look(m.Message):
     """Answered by `Results` for every buffer, as they stand: a call may have changed them."""
 
 
+class Drop(m.Message):
+    """Stops the rollout of this `number` as soon as it arrives. Answered in its turn, by `Done`."""
+
+    number: _Natural
+
+
 class Results(m.Message, omit_defaults=True):
     """One frame for each buffer. `spills` has the infos that had no room, by their first env."""
 
@@ -97,7 +103,7 @@ class Tunnel(m.Message):
     """A replay's request or reply, unread: the first frame is its header."""
 
 
-_AboutPools = Step | Collect | Reset | Look | m.Open | m.Revive
+_AboutPools = Step | Collect | Reset | Look | Drop | m.Open | m.Revive
 Request = Hello | Bye | _AboutPools | calls.Call | Tunnel | m.GetStatus | m.ListEnvs
 Reply = (
     Welcome | Pulse | Results | Tunnel | m.Done | m.Failure | m.Opened | m.Answer | Status | m.Envs

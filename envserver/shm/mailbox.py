@@ -25,7 +25,8 @@ _KEPT_BYTES = 1 << 26  # A longer call or answer gives its memory back.
 _LINE = 64
 _HEAD = struct.Struct("qq")  # A message's size, then its rows' size or its call's number.
 _JOURNAL_WORD = 2  # In the call's region: (the journal's size << 1 | which copy is current).
-_CALL_START = 24
+_DROPPED_WORD = 3  # There too: the number of a rollout that nobody waits for.
+_CALL_START = 32
 _BEGUN = -1  # In place of an answer's size.
 
 Entry = tuple[calls.Call, bytearray]  # A call and its rows.
@@ -81,6 +82,10 @@ class Mailbox:
         if (size := self._words[0] + self._words[1]) > _KEPT_BYTES:
             self._free(_CALL, size)
 
+    def drop_rollout(self, number: int) -> None:
+        """Any thread may call it, even before that rollout is posted."""
+        self._words[_DROPPED_WORD] = number
+
     def remember(self, entry: Entry) -> None:
         """Add to the journal: the lasting calls, which a dead worker's replacement repeats."""
         (size, copy), record = divmod(self._words[_JOURNAL_WORD], 2), _pack(entry)
@@ -96,6 +101,9 @@ class Mailbox:
     def has_answer(self, slot: int, number: int) -> bool:
         size, answered = self._head(slot)
         return answered == number and size > 0
+
+    def is_dropped(self, rollout: calls.Rollout) -> bool:
+        return self._words[_DROPPED_WORD] == rollout.number
 
     def begin(self, slot: int, number: int) -> tuple[calls.Call, memoryview] | None:
         """The call, with its rows; None if it was lost with a dead worker that had begun it."""

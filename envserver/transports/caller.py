@@ -42,7 +42,9 @@ class Caller:
             nonlocal taken
             if not taken:
                 wait()
-                taken = self._answers(numbers), table.copy() if rows is None else _NO_ROWS
+                given = self._answers(numbers)
+                whole = rows is None and all(isinstance(a, m.Answer) for a in given.values())
+                taken = given, table.copy() if whole else _NO_ROWS
             answers, returned = taken
             if call.lasting:
                 self._journal(call, table, answers)

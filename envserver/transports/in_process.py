@@ -131,6 +131,9 @@ class InProcessTransport:
             _require_memory(self.layout, size)
         return self._caller.start(call, rows, shape, self.flush)
 
+    def drop_rollout(self, number: int) -> None:
+        self._mailbox.drop_rollout(number)
+
     def revive(self) -> None:
         with self._busy:
             self._replace()

@@ -81,9 +81,8 @@ class LocalTransport:
         self.descriptor, mailbox = connection.descriptors(2)
         self.memory = segment.adopt(os.dup(self.descriptor))
         self.queue = CommandQueue(self.memory, self.layout)
-        self._caller = Caller(
-            self.layout, self.queue, Mailbox(os.dup(mailbox), self.layout.plan.slots)
-        )
+        self._mailbox = Mailbox(os.dup(mailbox), self.layout.plan.slots)
+        self._caller = Caller(self.layout, self.queue, self._mailbox)
 
     def flush(self, together: bool) -> None:
         pass
@@ -123,6 +122,9 @@ class LocalTransport:
                 del self._timeouts[slot]
         if stuck:  # It raises StepTimeout, unless they are replacements that are still starting.
             m.expect(self._connection.ask(m.Abort(tuple(stuck))), m.Done)
+
+    def drop_rollout(self, number: int) -> None:
+        self._mailbox.drop_rollout(number)
 
     def revive(self) -> None:
         self._caller.catch_up()

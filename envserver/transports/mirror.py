@@ -96,6 +96,10 @@ class MirrorTransport:
 
         return finish
 
+    def drop_rollout(self, number: int) -> None:
+        for shard in self._shards:
+            shard.session.drop_rollout(number)
+
     def revive(self) -> None:
         self.flush()
         for shard in self._shards:
@@ -173,7 +177,7 @@ class _Shard:
         if not (outcome := self.session.settle(wait_ms)):
             return False
         (reply, frames), pending = outcome, self.session.pending
-        if isinstance(asked := pending[0].message, calls.Call):
+        if isinstance(asked := pending[0].message, calls.Call | wire.Drop):
             pending.popleft()
             return True
         if not isinstance(reply, wire.Results):

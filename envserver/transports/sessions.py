@@ -41,6 +41,9 @@ class Session(Protocol):
     def settle(self, wait_ms: int | None = None) -> Outcome | None:
         """The oldest request's outcome, if it comes in time. Raises if the server is lost."""
 
+    def drop_rollout(self, number: int) -> None:
+        """See Transport. It takes effect ahead of the pending requests."""
+
     def close(self) -> None:
         """Any thread may call it, at any time."""
 
@@ -109,6 +112,9 @@ class LocalSession:
                 self._queue.put_back(mark)
             raise
         return request.outcome
+
+    def drop_rollout(self, number: int) -> None:
+        self._handler.transport.drop_rollout(number)
 
     def close(self) -> None:
         self._handler.transport.close()

@@ -31,7 +31,7 @@ class Executor:
         self._host, self._layout, self._slot = host, layout, slot
         self._memory, self._mailbox = memory, mailbox
         self._collector: Collector | None = None
-        self._advance: tuple[int, Callable[[], m.Answer | None]] | None = None  # With its call.
+        self._advance: tuple[int, calls.Rollout, Callable[[], m.Answer | None]] | None = None
         self._death: str | None = None
         self._failed = False
         self._recording: Recording | None = None
@@ -110,8 +110,11 @@ class Executor:
                     self._take_over(set(self._replacing) if call.writes_results else set())
                 if not isinstance(call, calls.Rollout):
                     return self._carry_out(call, rows)
-                self._advance = number, self._rollouts().start(call, rows)
-            return self._advance[1]()
+                self._advance = number, call, self._rollouts().start(call, rows)
+            _, rollout, advance = self._advance
+            if self._mailbox.is_dropped(rollout):  # Between steps, so a replay has whole ones.
+                raise InvalidRequest("the rollout was stopped.")
+            return advance()
         except EnvServerError as error:
             return m.Failure.of(error)
 

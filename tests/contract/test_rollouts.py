@@ -61,6 +61,22 @@ def test_rollouts_are_the_same_everywhere_and_mix_with_steps(client, embedded):
         assert_twin_agrees(pool.rollout(3), twin, twin.reset(seed=2))
 
 
+@pytest.mark.timeout(60)
+def test_a_reset_stops_the_rollout_that_it_drops(client, embedded):
+    """Played out, it would take hours."""
+    with (
+        client.open("faulty", 2, workers=2) as pool,
+        embedded.open(fixture_env("faulty"), 2, workers=0) as twin,
+    ):
+        pool.set_policy(always(SLOW).with_weights({"at": 5}))
+        pool.reset(seed=0)
+        for pause in (0, 0.1):
+            pool.async_rollout(100_000)
+            time.sleep(pause)
+            pool.reset(seed=1)
+            assert_twin_agrees(pool.rollout(4), twin, twin.reset(seed=1))
+
+
 @pytest.fixture
 def ctrl_c():
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -12,7 +12,7 @@ import envserver
 from envserver import CallOrderError, InvalidRequest, OutOfCapacity
 from tests.multi_agent import Patrol
 from tests.policies import assert_twin_agrees, counter, linear, policy, reading
-from tests.support import fixture_env, plain
+from tests.support import eventually, fixture_env, plain
 
 pytestmark = pytest.mark.native
 
@@ -284,6 +284,22 @@ def test_a_rollout_feeds_a_replay_as_steps_do(embedded, open_pool):
         rows.append(np.unique(np.c_[s.obs, s.action, s.reward, s.next_obs, s.discount], axis=0))
         replay.delete()
     assert plain(rows[0]) == plain(rows[1])
+
+
+def test_a_rollout_that_a_reset_stops_leaves_whole_steps_in_a_replay(embedded):
+    replay = embedded.create_replay("stopped", 10_000)
+    settings = {"workers": 1, "replay": replay.name, "options": {"period": 7}}
+    with embedded.open(fixture_env("countdown"), 1, **settings) as pool:
+        pool.set_policy(counter(pool))
+        pool.reset(seed=0)
+        pool.async_rollout(3_000_000)
+        eventually(lambda: len(replay))
+        pool.reset(seed=0)
+        rollout = pool.rollout(20)
+        assert (rollout.outputs["moves"] == rollout.obs[..., 2]).all()
+    sample = replay.sample(50_000)
+    assert (sample.next_obs == sample.obs + np.array([0, 0, 1])).all()
+    replay.delete()
 
 
 def test_evaluate_scores_agents_by_rollouts_as_by_steps(open_pool):

@@ -103,6 +103,8 @@ class Session:
         """Take the next request. True if `try_inline` must be called for it."""
         self.received += 1
         job = _Job(self.received, request, frames)
+        if isinstance(request, wire.Drop) and self._handler:  # Its turn comes after the rollout.
+            self._handler.transport.drop_rollout(request.number)
         if not isinstance(request, wire.Collect):
             self._held.append(job)
             self._ring_held()
@@ -215,6 +217,8 @@ class Session:
                 return wire.Tunnel(), self._tunnel(job.frames)
         if not self._handler:
             raise CallOrderError("this session has no pool; send Open first")
+        if isinstance(request, wire.Drop):
+            return m.Done(), ()
         if isinstance(request, calls.Call):
             _check_answer_size(
                 request, self._handler.transport.layout.plan, self._settings.max_frame

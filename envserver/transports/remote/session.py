@@ -75,6 +75,10 @@ class RemoteSession:
                 break
         return call.outcome
 
+    def drop_rollout(self, number: int) -> None:
+        self.pending.append(Request(wire.Drop(number)))
+        self.transmit()
+
     def close(self) -> None:
         self._end(f"the connection to {self.address} is closed")
         self._closing = True
