@@ -15,11 +15,14 @@ packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("pur
 reports=$(mktemp -d)
 trap 'rm -r "$reports"' EXIT
 status=0
+# EnvPool's own library fails AddressSanitizer, whose overhead would also use up a tight memory budget.
+# Several servers reach no C that shared memory and TCP do not.
+chosen=(-m 'native and not (slow or gpu or download)' -k 'not (envpool or budget_counts_it or sharded)')
 # Python frees little at exit, and tests crash their own envs on purpose.
 ASAN_OPTIONS=detect_leaks=0:handle_segv=0:log_path=$reports/asan \
     UBSAN_OPTIONS=print_stacktrace=1:log_path=$reports/ubsan \
     LD_PRELOAD="$(cc -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
-    .venv-sanitize/bin/python -m pytest -n 2 -m 'native and not (slow or gpu or download)' "$@" || status=$?
+    .venv-sanitize/bin/python -m pytest -n 2 "${chosen[@]}" "$@" || status=$?
 if [ -n "$(ls "$reports")" ]; then
     cat "$reports"/*
     exit 1
