@@ -22,7 +22,7 @@ LAKE, LAKE_ENVS = "FrozenLake-v1", 64
 PICTURE, PICTURE_ENVS = (2160, 3840, 3), 2
 
 _OPENING = """
-import resource, time, gymnasium, numpy as np, envserver
+import time, gymnasium, numpy as np, envserver
 from envserver import connect, make_vec
 
 class Screen(gymnasium.Env):
@@ -32,7 +32,9 @@ class Screen(gymnasium.Env):
 
 start = time.process_time()
 with {call}:
-    print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    seconds = time.process_time() - start
+    status = open("/proc/self/status").read().split()  # getrusage has the parent's peak too.
+    print(seconds, int(status[status.index("VmHWM:") + 1]) / 1024)
 """
 
 
