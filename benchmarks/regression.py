@@ -39,7 +39,7 @@ def main() -> None:
                         )
                     )
                     contenders[version] = lambda s, c=child: c.ask(seconds=s) or c.answer()
-                rates = report.compare(case, contenders, rounds=11, seconds=0.15, unit="a second")
+                rates = report.compare(case, contenders, rounds=31, seconds=0.05, unit="a second")
             report.at_least(case, 100 * rates["this"] / rates["other"], 95, "%")
     report.finish()
 

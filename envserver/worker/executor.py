@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import mmap
-import secrets
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -15,10 +15,10 @@ from envserver.protocol.replay_spec import Contents
 from envserver.shm.layout import COUNTS, Layout
 from envserver.shm.mailbox import Entry, Mailbox
 from envserver.worker.host import Host
-from envserver.worker.recording import Recording
 from envserver.worker.rollouts.loading import load_collector
 
 if TYPE_CHECKING:
+    from envserver.worker.recording import Recording
     from envserver.worker.rollouts.collector import Collector
 
 
@@ -38,7 +38,7 @@ class Executor:
         self._rows_to_put: list[Entry] | None = None
         with self._setting_up():
             driver = host.driver(memory, layout, slot)
-            self.runner = Runner(memory, layout, slot, driver, secrets.randbits(64))
+            self.runner = Runner(memory, layout, slot, driver, int.from_bytes(os.urandom(8)))
         self._replacing = set(self.runner.replacing())
 
     def start(self, death: str | None = None) -> None:
@@ -60,6 +60,8 @@ class Executor:
 
     def record_into(self, descriptor: int, contents: Contents) -> None:
         """Feed the replay that has this segment."""
+        from envserver.worker.recording import Recording  # Most workers can start without it.
+
         self._recording = Recording(self.runner, self._layout, self._slot, descriptor, contents)
         self._recording.switch(True)
 

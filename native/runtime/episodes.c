@@ -21,7 +21,7 @@ static const char *blame(es_runner *runner, const es_group *group, int lane, con
 
 /* ---- What a live env must offer: a player who exists and a legal action. ---- */
 
-static void write_mask(es_runner *runner, es_group *group, int lane) {
+ES_INLINE void write_mask(es_runner *runner, es_group *group, int lane) {
     const es_rows *rows = &runner->rows;
     uint64_t *bits = es_mask_row(rows, group->row + lane);
     if (runner->driver.mask) {
@@ -34,7 +34,7 @@ static void write_mask(es_runner *runner, es_group *group, int lane) {
     es_mask_publish(rows, group->row + lane);
 }
 
-static const char *check_playable(es_runner *runner, const es_group *group, int lane) {
+ES_INLINE const char *check_playable(es_runner *runner, const es_group *group, int lane) {
     const es_rows *rows = &runner->rows;
     if (rows->player && (uint32_t)rows->player[group->row + lane] >= (uint32_t)rows->seats)
         return blame(runner, group, lane, "set `player` to a seat that it does not have");
@@ -78,10 +78,10 @@ ES_INLINE const char *begin_episode(es_runner *runner, es_group *group, int lane
     if (rows->player)
         rows->player[group->row + lane] = 0;
     group->over &= ~(UINT64_C(1) << lane);
-    if (rows->stepped)
+    if (__builtin_expect(rows->stepped != NULL, 0))
         rows->stepped[group->row + lane] = 0;
     const char *error = runner->driver.reset(runner->driver.self, group, lane, seed);
-    if (group->going_on >> lane & 1) {
+    if (__builtin_expect(group->going_on >> lane & 1, 0)) {
         group->going_on &= ~(UINT64_C(1) << lane);
         group->deadline = 0;
     } else {
@@ -111,7 +111,7 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
     if (seats > 1) /* An env need not name a seat to move once its episode is over. */
         rows->ended_player[entry] =
             (uint32_t)rows->player[row] < (uint32_t)seats ? rows->player[row] : 0;
-    if (rows->ended_game_over)
+    if (__builtin_expect(rows->ended_game_over != NULL, 0))
         rows->ended_game_over[entry] = !(group->going_on >> lane & 1);
     for (const es_final *final = rows->final; final < rows->final + rows->finals; final++)
         copy_row(final->to, entry, final->from, row, final->bytes);
@@ -276,21 +276,27 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
 ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *group, int seats) {
     const es_rows *rows = &runner->rows;
     const int64_t row = group->row;
+    const uint64_t ended = group->shown_terminated | group->shown_truncated;
+    /* Where the game goes on, the next step is a real one. */
+    const uint64_t played_on = rows->autoreset == ES_DISABLED ? 0 : ended & group->going_on;
+    const bool resets_now = rows->autoreset == ES_SAME_STEP && !runner->driver.step_run;
+    const uint64_t due = resets_now && !runner->driver.resets_itself ? ended & ~played_on : 0;
     const char *error;
-    ES_EACH_LANE (lane, group->shown_terminated | group->shown_truncated) {
+    ES_EACH_LANE (lane, ended) {
         report_ending(runner, run, group, (int)lane, seats);
-        if (runner->driver.resets_itself) {
+        if (due >> lane & 1) {
+            if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
+                return error;
+        } else if (runner->driver.resets_itself) {
             clear_counts(group, (int)lane, seats);
-        } else if (group->going_on >> lane & 1 && rows->autoreset != ES_DISABLED) {
-            group->going_on &= ~(UINT64_C(1) << lane); /* Its next step is a real one. */
-        } else if (rows->autoreset != ES_SAME_STEP || runner->driver.step_run) {
+        } else if (played_on >> lane & 1) {
+            group->going_on &= ~(UINT64_C(1) << lane);
+        } else {
             group->over |= UINT64_C(1) << lane;
             make_playable(rows, row + (int)lane);
-        } else if ((error = begin_episode(runner, group, (int)lane, seats, NULL))) {
-            return error;
         }
     }
-    group->fresh |= (group->shown_terminated | group->shown_truncated) & ~group->over;
+    group->fresh |= ended & ~group->over;
     return NULL;
 }
 
@@ -344,23 +350,25 @@ const char *es_enter_lane(es_runner *runner, es_group *group, int lane, bool in_
 /* Only once the whole run has stepped: an ending that a crash keeps from the trainer is lost. */
 ES_INLINE void keep_latest(es_runner *runner, const es_run *run, size_t seats) {
     const es_rows *rows = &runner->rows;
-    es_counters counters = runner->counters;
+    const bool is_long = run->count >= UNCACHED_ENVS, keeps_score = rows->ended_game_over;
+    uint64_t episodes = 0;
+    double returns = 0;
     for (size_t entry = (size_t)run->row, end = entry + run->ended; entry < end; entry++) {
         const size_t row = (size_t)rows->ended_rows[entry];
-        if (run->count >= UNCACHED_ENVS && entry + 16 < end) {
+        if (is_long && entry + 16 < end) {
             prefetch_for_writing(rows->last_lengths + rows->ended_rows[entry + 16]);
             prefetch_for_writing(rows->last_returns + (size_t)rows->ended_rows[entry + 16] * seats);
         }
-        if (rows->ended_game_over &&
-            (!rows->ended_game_over[entry] || isnan(rows->ended_returns[entry])))
+        if (keeps_score && (!rows->ended_game_over[entry] || isnan(rows->ended_returns[entry])))
             continue; /* The game goes on, or was abandoned. */
-        counters.episodes++;
-        counters.returns += rows->ended_returns[entry * seats];
+        episodes++;
+        returns += rows->ended_returns[entry * seats];
         rows->last_lengths[row] = rows->ended_lengths[entry];
         for (size_t seat = 0; seat < seats; seat++)
             rows->last_returns[row * seats + seat] = rows->ended_returns[entry * seats + seat];
     }
-    runner->counters = counters;
+    runner->counters.episodes += episodes;
+    runner->counters.returns += returns;
 }
 
 const char *es_step_run(es_runner *runner, es_run *run) {

@@ -38,6 +38,16 @@ const char *es_library_setup(es_library *library) {
     return error;
 }
 
+/* What few envs have is kept out of line, since the fastest envs would pay for its registers. */
+#define SELDOM __attribute__((noinline)) static
+
+SELDOM void aim_at_further_fields(es_env *env, const es_rows *rows, size_t row) {
+    for (int leaf = 1; leaf < rows->leaves; leaf++)
+        env->obs[leaf] = rows->obs[leaf] + row * rows->obs_bytes[leaf];
+    for (int field = 0; field < rows->infos; field++)
+        env->info[field] = rows->info[field] + row * rows->info_bytes[field];
+}
+
 ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
     const es_rows *rows = library->rows;
     es_env *env = &library->env;
@@ -51,11 +61,9 @@ ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
     env->index = group->index + lane;
     env->rng = &group->rng[lane];
     env->obs[0] = rows->obs[0] + row * rows->obs_bytes[0];
-    for (int leaf = 1; leaf < rows->leaves; leaf++)
-        env->obs[leaf] = rows->obs[leaf] + row * rows->obs_bytes[leaf];
-    for (int field = 0; field < rows->infos; field++)
-        env->info[field] = rows->info[field] + row * rows->info_bytes[field];
     env->player = rows->player ? rows->player[row] : 0;
+    if (rows->leaves > 1 || rows->infos)
+        aim_at_further_fields(env, rows, row);
     return env;
 }
 
@@ -66,11 +74,8 @@ static size_t state_per_row(const es_spec *spec) {
                             : spec->state_size;
 }
 
-/* At the env that the lane belongs to. */
-static es_env *aim(es_library *library, es_group *group, int lane) {
+SELDOM es_env *aim_at_agent(es_library *library, es_group *group, int lane) {
     const int32_t agents = library->rows->agents;
-    if (agents == 1)
-        return aim_at_row(library, group, lane);
     library->env.agent = (int32_t)((group->index + lane) % agents);
     for (lane -= library->env.agent; lane < 0; lane += ES_BLOCK)
         group--;
@@ -81,6 +86,12 @@ static es_env *aim(es_library *library, es_group *group, int lane) {
     env->reward = (float *)library->actions + agents * library->rows->action_size;
     env->alive = (bool *)library->rows->alive + group->row + lane;
     return env;
+}
+
+/* At the env that the lane belongs to. */
+ES_INLINE es_env *aim(es_library *library, es_group *group, int lane) {
+    return __builtin_expect(library->rows->agents == 1, 1) ? aim_at_row(library, group, lane)
+                                                           : aim_at_agent(library, group, lane);
 }
 
 /* Takes back from the env what a hook may have changed. */
@@ -134,18 +145,26 @@ static const char *step_each(void *self, es_group *group, es_turn *turn) {
     es_library *library = self;
     const es_rows *rows = library->rows;
     const bool box = rows->action_dtype == ES_FLOAT32;
+    const bool is_exact = rows->exact_reward, keeps_score = rows->ended_game_over;
+    const size_t action_size = (size_t)rows->action_size, seats = (size_t)rows->seats;
     const char *error = NULL;
     ES_EACH_LANE (lane, es_all_lanes(group->count) & ~turn->idle) {
         es_env *env = aim_at_row(library, group, (int)lane);
-        const void *action = (const int32_t *)turn->action + lane * (size_t)rows->action_size;
-        env->action = box ? NULL : action;
-        env->box_action = box ? action : NULL;
-        env->reward = turn->reward + lane * (size_t)rows->seats;
-        env->exact_reward = rows->exact_reward ? library->exact_reward + lane : NULL;
-        env->terminated = env->truncated = env->game_goes_on = false;
-        env->score = 0;
+        const void *action = (const int32_t *)turn->action + lane * action_size;
+        if (box)
+            env->box_action = action;
+        else
+            env->action = action;
+        env->reward = turn->reward + lane * seats;
+        env->terminated = env->truncated = false;
+        if (is_exact)
+            env->exact_reward = library->exact_reward + lane;
+        if (keeps_score) {
+            env->game_goes_on = false;
+            env->score = 0;
+        }
         library->definition->step(env);
-        if (rows->ended_game_over) {
+        if (keeps_score) {
             turn->score[lane] = env->score;
             group->going_on |= (uint64_t)(env->game_goes_on && (env->terminated || env->truncated))
                                << lane;
@@ -233,17 +252,25 @@ static const char *step_block(void *self, es_group *group, es_turn *turn) {
     return block->error;
 }
 
+SELDOM void clear_step_infos(es_library *library) {
+    const es_rows *rows = library->rows;
+    for (int field = 0; field < rows->infos; field++)
+        if (library->spec.info[field].step_only)
+            memset(library->env.info[field], 0, rows->info_bytes[field] * (size_t)rows->agents);
+}
+
 static const char *reset(void *self, es_group *group, int lane, const uint64_t *seed) {
     es_library *library = self;
     const es_rows *rows = library->rows;
     es_env *env = aim(library, group, lane);
-    for (int field = 0; field < rows->infos; field++)
-        if (library->spec.info[field].step_only)
-            memset(env->info[field], 0, rows->info_bytes[field] * (size_t)rows->agents);
+    if (rows->infos)
+        clear_step_infos(library);
     env->seed = seed;
-    if (seed)
-        group->going_on &= ~(UINT64_C(1) << lane);
-    env->game_goes_on = group->going_on >> lane & 1;
+    if (rows->ended_game_over) {
+        if (seed)
+            group->going_on &= ~(UINT64_C(1) << lane);
+        env->game_goes_on = group->going_on >> lane & 1;
+    }
     library->definition->reset(env);
     return settle(library, group, lane);
 }
