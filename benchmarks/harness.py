@@ -331,4 +331,4 @@ def short(value: float) -> str:
 
 def times(ratio: float) -> str:
     """Two significant digits, but three near 1, where a few percent decide who wins."""
-    return f"{ratio:.2f}x" if ratio < 2 else f"{short(float(f'{ratio:.2g}'))}x"
+    return f"{ratio:.2f}x" if 0.1 <= ratio < 2 else f"{short(float(f'{ratio:.2g}'))}x"

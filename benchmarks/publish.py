@@ -20,7 +20,10 @@ _HEADLINE = ("atari", "mujoco_tasks")
 def cell(figure: Saved) -> str:
     """The median and its range. Steps a second, the usual unit, goes without saying."""
     samples, unit = figure["samples"], figure["unit"]
-    parts = [short(figure["value"]), "" if unit == "steps/s" else unit]
+    value = figure["value"]
+    if unit == "us" and value >= 1000:
+        value, samples, unit = value / 1000, [each / 1000 for each in samples], "ms"
+    parts = [short(value), "" if unit == "steps/s" else unit]
     if len(samples) > 1:
         parts.append(f"({short(min(samples))}-{short(max(samples))})")
     return " ".join(filter(None, parts))
