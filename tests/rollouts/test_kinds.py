@@ -40,6 +40,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rollout_equals_stepping_a_twin_and_a_step_follows_it(open_pool, kind, autoreset):
     env, count, steps, settings = KINDS[kind]
+    if kind.startswith("envpool"):
+        pytest.importorskip("envpool")
     if kind == "pufferlib" and autoreset == "next_step":
         settings = settings | {"buffers": 2}  # Such an env resets itself, so it has no other mode.
     else:
