@@ -56,11 +56,13 @@ def test_the_example_trains_saves_and_compares(example, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("task", "target", "least"),
-    [("HalfCheetah", 3300, 3000), ("Hopper", 2400, 2000), ("Ant", 2400, 2000)],
+    ("task", "target", "least", "episodes"),
+    [("HalfCheetah", 3300, 3000, 700), ("Hopper", 2800, 2000, 100), ("Ant", 2400, 2000, 100)],
 )
-def test_ppo_learns_a_policy_that_scores_the_same_on_mujoco(example, task, target, least):
-    args = example.Args(env=f"{task}-v5", target=target, compare=100)
+def test_ppo_learns_a_policy_that_scores_the_same_on_mujoco(example, task, target, least, episodes):
+    args = example.Args(env=f"{task}-v5", target=target, compare=episodes)
     ours, theirs = (score.returns for score in example.main(args).values())
     assert ours.mean() >= least
-    assert abs(ours.mean() - theirs.mean()) < 1.96 * np.hypot(ours.std(), theirs.std()) / 10
+    assert (
+        abs(ours.mean() - theirs.mean()) < 1.96 * np.hypot(ours.std(), theirs.std()) / episodes**0.5
+    )
