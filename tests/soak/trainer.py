@@ -162,6 +162,7 @@ class Trainer:
             self._turns = ((self._role.env, laws.PoolLaw(self._role)) for _ in itertools.count())
 
     def run(self):
+        os.nice(10)  # So that a killed process starts again quickly, and kills can come often.
         while True:
             try:
                 with envserver.connect(self._addresses, timeout=30) as client:
