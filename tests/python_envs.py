@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import string
 import time
 
 import gymnasium
@@ -139,11 +140,16 @@ class Colours(spaces.Space):
         return isinstance(other, Colours)
 
 
+def text(length):
+    """Gymnasium 1.3 orders its default characters by their hashes, which differ by process."""
+    return spaces.Text(length, charset=string.digits + string.ascii_letters)
+
+
 class Parrot(gymnasium.Env):
     """It observes a sample of its space at first, and then each action."""
 
     def __init__(self, space=None):
-        self.observation_space = copy.deepcopy(spaces.Text(8) if space is None else space)
+        self.observation_space = copy.deepcopy(text(8) if space is None else space)
         self.action_space = copy.deepcopy(self.observation_space)
         self.steps = 0
 
@@ -190,7 +196,7 @@ def _as_observed(space, value):
 
 def graphs():
     graph = spaces.Graph(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
-    return Parrot(spaces.Dict(n=spaces.Discrete(5), what=spaces.OneOf([graph, spaces.Text(3)])))
+    return Parrot(spaces.Dict(n=spaces.Discrete(5), what=spaces.OneOf([graph, text(3)])))
 
 
 flakies = envserver.Vectorized(lambda count: gymnasium.vector.SyncVectorEnv([Flaky] * count))

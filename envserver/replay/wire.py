@@ -13,7 +13,9 @@ from collections.abc import Callable, Sequence
 
 from envserver._native.replay import poll_briefly
 from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES, PART_BYTES
+from envserver.shm import segment
 
+_ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4  # conda-forge's fcntl lacks these names.
 _PREFIX = struct.Struct("=II?")  # The two lengths, and whether the payload is in the room.
 _SHORT_BYTES = 1 << 16  # Up to here, a copy costs less than a system call.
 _ROOM_BYTES = PART_BYTES + (1 << 20)  # Only the pages that are used take memory.
@@ -29,11 +31,9 @@ def allocate_freely(size: int) -> memoryview:
 
 def offer_room(stream: socket.socket) -> memoryview:
     """The replay's process begins each stream so. Its size is sealed, so no read can fault."""
-    with open(
-        os.memfd_create("envserver-replay", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC), "rb"
-    ) as file:
+    with segment.create_sparse("replay") as file:
         os.ftruncate(file.fileno(), _ROOM_BYTES)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(file, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
         socket.send_fds(stream, [b"r"], [file.fileno()], socket.MSG_NOSIGNAL)
         return memoryview(mmap.mmap(file.fileno(), _ROOM_BYTES))
 

@@ -5,7 +5,6 @@ with its rows, two copies of the journal, and an answer for each slot. The comma
 each may be read, so an interrupted or killed writer never leaves half a message for a reader.
 """
 
-import ctypes
 import mmap
 import os
 import resource
@@ -17,6 +16,7 @@ from typing import BinaryIO
 from envserver.protocol import calls, text
 from envserver.protocol import messages as m
 from envserver.protocol.errors import OutOfCapacity
+from envserver.shm import segment
 from envserver.shm.layout import round_up
 
 _LARGEST_REGION = 1 << 38
@@ -33,11 +33,7 @@ Entry = tuple[calls.Call, bytearray]  # A call and its rows.
 
 
 def create(slots: int) -> BinaryIO:
-    """It is outside /dev/shm, which is often small."""
-    libc = ctypes.CDLL(None, use_errno=True)  # Some builds of Python lack os.memfd_create.
-    if (descriptor := libc.memfd_create(b"envserver-calls", 1)) < 0:  # MFD_CLOEXEC
-        raise OutOfCapacity(f"cannot make the pool's mailbox: {os.strerror(ctypes.get_errno())}")
-    file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+    file = segment.create_sparse("calls")
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0] % 2**63  # No limit is -1.
     pages = min(_LARGEST_REGION, limit // (_ANSWERS + slots)) // mmap.PAGESIZE
     file.truncate((_ANSWERS + slots) * pages * mmap.PAGESIZE)

@@ -1,5 +1,6 @@
 """POSIX shared memory with no name, which vanishes with its last descriptor and mapping."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -11,6 +12,7 @@ from envserver.protocol import text
 from envserver.protocol.errors import OutOfCapacity
 
 DIRECTORY = "/dev/shm"
+_MEMFD_FLAGS = 1 | 2  # MFD_CLOEXEC | MFD_ALLOW_SEALING
 
 
 def create(size: int, purpose: str = "the pool") -> BinaryIO:
@@ -22,6 +24,14 @@ def create(size: int, purpose: str = "the pool") -> BinaryIO:
         file.close()
         raise
     return file
+
+
+def create_sparse(name: str) -> BinaryIO:
+    """An empty file in memory that can be sealed. It is outside /dev/shm, which is often small."""
+    libc = ctypes.CDLL(None, use_errno=True)  # conda-forge's Python lacks os.memfd_create.
+    if (descriptor := libc.memfd_create(f"envserver-{name}".encode(), _MEMFD_FLAGS)) < 0:
+        raise OutOfCapacity(f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
+    return open(descriptor, "r+b", buffering=0)
 
 
 def extend(file: BinaryIO, size: int, purpose: str) -> None:
