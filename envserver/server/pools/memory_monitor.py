@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 
 from envserver.protocol import text
 from envserver.protocol.errors import OutOfCapacity, WorkerCrashed
@@ -25,6 +26,8 @@ class MemoryMonitor:
         self._starting: set[ServedPool] = set()
         self._killed_in: set[ServedPool] = set()  # Those that lost a worker to the limit.
         self._measuring = asyncio.Lock()
+        # Each thread that reads the workers' maps keeps a megabyte or so of malloc's.
+        self._reader = ThreadPoolExecutor(1, "memory")
         self._cpu_seconds = 0.0  # Of the latest measurement.
 
     async def run(self) -> None:
@@ -40,7 +43,8 @@ class MemoryMonitor:
         async with self._measuring:
             memory.oom_kills.refresh()
             if workers := [worker for pool in self._pools for worker in pool.living]:
-                sizes = await asyncio.to_thread(self._read, [worker.pid for worker in workers])
+                loop, pids = asyncio.get_running_loop(), [worker.pid for worker in workers]
+                sizes = await loop.run_in_executor(self._reader, self._read, pids)
                 for worker, size in zip(workers, sizes, strict=True):
                     worker.memory_bytes = size
             for pool in self._pools:
