@@ -7,6 +7,7 @@ A byte on standard input makes it rest, and the next sets it going; the end of i
 """
 
 import faulthandler
+import importlib
 import itertools
 import json
 import os
@@ -152,6 +153,8 @@ class Trainer:
         self._rng = np.random.default_rng(int(seed))
         self._addresses = [{"shm": ipc, "tcp": tcp}[x] for x in self._role.transport.split("+")]
         self._replay_law = laws.ReplayLaw()
+        if self._role.rolls_out:  # Now, or the census could take the import for growth.
+            importlib.import_module("tests.policies")
         if self._role.env == "twinned":  # All at once, so that the trainer never grows later.
             self._own = envserver.connect()
             twins = [(env, TwinLaw(self._own, env, self._role)) for env in TWINNED]

@@ -2,6 +2,7 @@
 
 import pkgutil
 
+import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector.utils import batch_space
 from msgspec.structs import asdict
@@ -18,7 +19,9 @@ class TwinLaw:
         source = pkgutil.resolve_name(SERVED[env]) if env in SERVED else env
         self._twin = client.open(source, role.num_envs, workers=0, **role.settings)
         self._space = batch_space(self._twin.action_space, role.num_envs)
-        self._mask = None
+        self._mask = self._twin.reset(seed=0).mask
+        # It takes its memory now, or the census could count that as growth.
+        self._twin.step(self.actions(None, np.random.default_rng(0)))
 
     def actions(self, rows, rng):
         if self._mask is not None:
