@@ -45,7 +45,7 @@ def test_a_cut_link_loses_and_repeats_nothing_and_limits_change_nothing(server, 
 
 
 def test_a_remote_step_after_a_rollout_has_its_whole_frame_stack(server, embedded):
-    """A step travels as its newest frame, and the trainer never saw the rollout's as steps."""
+    """A step travels as its changes since the last, and the trainer saw no step of the rollout."""
     with (
         envserver.connect(server.tcp, key=server.key) as client,
         client.open("ALE/Pong-v5", 2, workers=1) as pool,
