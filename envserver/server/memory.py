@@ -1,10 +1,14 @@
-"""The memory that processes really use, and whether the kernel has killed any for lack of it."""
+"""The memory that processes really use, and whether the kernel has killed any for lack of it.
+
+Paths here are plain strings. pathlib interns each part of one, so every pid would add to the
+interpreter's table of strings, from which Python 3.12 removes nothing.
+"""
 
 import contextlib
 import math
+import os
 import re
 import time
-from pathlib import Path
 
 _RECENT_SECONDS = 5.0
 # A line of /proc/PID/maps. The server's files have no name, which shows as "#", or have its own.
@@ -18,8 +22,8 @@ def used_by(pid: int) -> int:
     family = [pid]
     for member in family:
         with contextlib.suppress(OSError):  # It has just ended.
-            for thread in Path(f"/proc/{member}/task").iterdir():
-                family += map(int, _read(f"{thread}/children").split())
+            for thread in os.listdir(f"/proc/{member}/task"):
+                family += map(int, _read(f"/proc/{member}/task/{thread}/children").split())
     if len(family) == 1:
         return _used(pid, "status", "RssAnon|VmSwap", "RssShmem")
     # Forks share pages, which only this slower file counts once.
@@ -35,8 +39,8 @@ def _used(pid: int, file: str, private: str, shared: str) -> int:
 
 def sacrifice_first(pid: int) -> None:
     """When memory runs out, the kernel will pick this process or a child of it before others."""
-    with contextlib.suppress(OSError):  # /proc may be read-only.
-        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
+        file.write("1000")  # It fails where /proc is read-only.
 
 
 class _OomKills:
@@ -66,7 +70,8 @@ def _add_up(path: str, fields: str) -> int:
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text(errors="replace")
+        with open(path, errors="replace") as file:
+            return file.read()
     except OSError:
         return ""
 
