@@ -8,7 +8,7 @@ from msgspec import Meta
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest, OutOfCapacity
 from envserver.protocol.messages import Done, Failure, Later, Message
-from envserver.protocol.replay_spec import Parameters, Schema
+from envserver.protocol.replay_spec import Natural, Parameters, Schema
 
 MAX_HEADER_BYTES = 1 << 16
 MAX_SAMPLE_ROWS = 1 << 24
@@ -18,7 +18,6 @@ PART_BYTES = 1 << 23  # Rows, updates and tables travel in parts of about this s
 SLICE_SECONDS = 0.25  # The longest that a request is held before `Later`.
 
 _Name = Annotated[str, Meta(max_length=200)]
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Token = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -82,16 +81,12 @@ class Draw(Direct):
     """Answered by `Done` with a frame, or by `Counted` if there are too few rows."""
 
     count: Annotated[int, Meta(ge=1, le=MAX_SAMPLE_ROWS)]
-    min_size: _Natural
+    min_size: Natural
     length: Annotated[int, Meta(ge=0, le=MAX_SAMPLE_ROWS)] = 0  # Above 0: sequences.
     future: bool = False
-    extras_bytes: _Natural = 0  # Of one row, as the client knows the schema.
+    extras_bytes: Natural = 0  # Of one row, as the client knows the schema.
     positions: bool = False  # The client maps the segment, and copies the frames itself.
     again: bool = False  # It takes the place of a sample whose frames were overwritten.
-
-
-class Map(Direct):
-    """Answered, on this machine only, by one byte with the segment's descriptor."""
 
 
 class Update(Direct):
@@ -102,7 +97,7 @@ class Add(Direct):
     """Its frames are an array for each field, then a float64 error for each row or for none."""
 
     count: Annotated[int, Meta(ge=1, le=MAX_PAYLOAD_BYTES)]
-    extras_bytes: _Natural = 0  # As in a `Draw`.
+    extras_bytes: Natural = 0  # As in a `Draw`.
     bounded: bool = True  # Its actions were checked against the replay's bounds.
     sender: _Token = 0  # Unless it is 0, a token that is not above the sender's last is a repeat.
     token: _Token = 0
@@ -122,18 +117,18 @@ class ReadTable(Direct):
     """Answered by `Counted`, its whole size in bytes, with a part of it as a frame."""
 
     table: _Name
-    offset: _Natural
+    offset: Natural
 
 
 class Counted(Message):
     count: int
 
 
-Request = Create | Describe | Bind | Delete | Count | Draw | Map | Update | Add | Save | ReadTable
+Request = Create | Describe | Bind | Delete | Count | Draw | Update | Add | Save | ReadTable
 Reply = Done | Failure | Later | Description | Counted | Outdated
 
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
-_decode_request = msgspec.msgpack.Decoder(Request).decode
+_requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 
 
 def decode_request(header: bytes | bytearray) -> Request:
@@ -141,10 +136,9 @@ def decode_request(header: bytes | bytearray) -> Request:
     if len(header) > MAX_HEADER_BYTES:
         raise InvalidRequest(f"a replay request's header may have {MAX_HEADER_BYTES:,} bytes")
     try:
-        request: Request = _decode_request(header)
+        return _requests.decode(header)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidRequest(f"the replay request is malformed: {error}") from None
-    return request
 
 
 def check_sample(count: int, length: int, future: bool, size: int) -> None:

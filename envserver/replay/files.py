@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, NamedTuple
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, structs
+from msgspec.msgpack import decode
 from xxhash import xxh3_64_intdigest
 
 from envserver._native.replay import STATE_BYTES
 from envserver.protocol.errors import EnvServerError
-from envserver.protocol.replay_spec import Contents, check_schema
+from envserver.protocol.replay_spec import Contents, Natural, check_schema
 from envserver.replay.stats import ReplayStats
 
 MAGIC = b"envserver replay\n"
@@ -33,23 +33,22 @@ checksum = xxh3_64_intdigest
 _PREFIX = struct.Struct(f"<{len(MAGIC)}sIQ")  # The magic, the version and the header's length.
 _ROOT = struct.Struct("<4Q")  # The generation, and the index's extent. A checksum follows.
 
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Extent(Struct, frozen=True, array_like=True):
-    offset: _Natural
-    size: _Natural
+    offset: Natural
+    size: Natural
     checksum: int
 
 
 class RowBlock(Struct, frozen=True, array_like=True):
     """Consecutive rows. Only the last of them count, as many as have a state."""
 
-    first: _Natural
-    stop: _Natural
-    low: _Natural  # The part of the frame log that they use.
-    high: _Natural
+    first: Natural
+    stop: Natural
+    low: Natural  # The part of the frame log that they use.
+    high: Natural
     rows: Extent
     states: Extent
 
@@ -59,7 +58,7 @@ class RowBlock(Struct, frozen=True, array_like=True):
 
 
 class FrameBlock(Struct, frozen=True, array_like=True):
-    position: _Natural
+    position: Natural
     frames: Extent
 
     @property
@@ -72,8 +71,8 @@ class Index(Struct, frozen=True):
     stats: ReplayStats
     rows: list[RowBlock] = []  # Oldest first, with no gaps.
     frames: list[FrameBlock] = []
-    floor: _Natural = 0  # No row that counts uses a frame below this position.
-    receipts: list[tuple[_Integer, _Integer, _Natural, _Natural]] = []
+    floor: Natural = 0  # No row that counts uses a frame below this position.
+    receipts: list[tuple[_Integer, _Integer, Natural, Natural]] = []
 
     def extents(self) -> Iterator[Extent]:
         yield self.contents
@@ -87,21 +86,58 @@ class Root(NamedTuple):
     extent: Extent
 
     def pack(self) -> bytes:
-        data = _ROOT.pack(self.generation, *msgspec.structs.astuple(self.extent))
+        data = _ROOT.pack(self.generation, *structs.astuple(self.extent))
         return data + checksum(data).to_bytes(8, "little")
 
 
 class Header(Struct, frozen=True):
-    """What a file of any version says of itself. Version 1 stores just this."""
+    """Version 1's. Its records come next."""
 
     contents: Contents
     counts: ReplayStats
 
 
-class Saved(NamedTuple):
-    header: Header
-    root: Root | None = None  # Version 1 has no root and no index; its records come next.
-    file_index: Index | None = None
+class Saved:
+    """What an open file of any version says of itself. Version 1 has no root and no index."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+        self.root: Root | None = None
+        self.index: Index | None = None
+        prefix = file.read(_PREFIX.size)
+        if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
+            raise ValueError("it does not begin as a saved replay does")
+        _, version, length = _PREFIX.unpack(prefix)
+        body = file.read(min(length, self.size))
+        if file.read(SHA_BYTES) != hashlib.sha256(prefix + body).digest():
+            raise ValueError("its header is cut short, or does not match its checksum")
+        if version == 1:
+            header = decode(body, type=Header)
+            self.contents, self.counts = header.contents, header.counts
+        elif version == VERSION:
+            self.root = _newest_root(file)
+            self.index = decode(self.read(self.root.extent, "index"), type=Index)
+            self.contents = decode(self.read(self.index.contents, "description"), type=Contents)
+            self.counts = self.index.stats
+        else:
+            raise EnvServerError(
+                f"it has format {version} and this envserver reads up to {VERSION}; upgrade "
+                "envserver"
+            )
+        if self.contents.schema:
+            check_schema(self.contents.schema)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.file.fileno()).st_size
+
+    def read(self, extent: Extent, what: str) -> memoryview:
+        if self.size < (end := extent.offset + extent.size):
+            raise ValueError(f"it has {self.size:,} bytes, and should have at least {end:,}")
+        data = os.pread(self.file.fileno(), extent.size, extent.offset)
+        if checksum(data) != extent.checksum:
+            raise ValueError(f"the checksum of its {what} is wrong")
+        return memoryview(data)
 
 
 def preamble() -> bytes:
@@ -110,58 +146,18 @@ def preamble() -> bytes:
     return prefix + hashlib.sha256(prefix).digest()
 
 
-def read_header(path: Path) -> Header:
-    """Raises an EnvServerError that says what is wrong with the file."""
-    with reading(path) as file:
-        return read_saved(file).header
-
-
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[Saved]:
+    """Raises an EnvServerError that says what is wrong with the file."""
     try:
         if not path.is_file():
             raise OSError("it is not a file")
         with path.open("rb") as file:
-            yield file
+            yield Saved(file)
     except OSError as error:
         raise EnvServerError(f"it cannot be read: {error}") from None
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, DecodeError, RecursionError) as error:
         raise EnvServerError(f"it is damaged: {error}") from None
-
-
-def read_saved(file: BinaryIO) -> Saved:
-    size, prefix = os.fstat(file.fileno()).st_size, file.read(_PREFIX.size)
-    if len(prefix) < _PREFIX.size or not prefix.startswith(MAGIC):
-        raise ValueError("it does not begin as a saved replay does")
-    _, version, length = _PREFIX.unpack(prefix)
-    body = file.read(min(length, size))
-    if file.read(SHA_BYTES) != hashlib.sha256(prefix + body).digest():
-        raise ValueError("its header is cut short, or does not match its checksum")
-    if version == 1:
-        saved = Saved(msgspec.msgpack.decode(body, type=Header))
-    elif version == VERSION:
-        root = _newest_root(file)
-        index = msgspec.msgpack.decode(read_extent(file, root.extent, "index"), type=Index)
-        contents = read_extent(file, index.contents, "description")
-        header = Header(msgspec.msgpack.decode(contents, type=Contents), index.stats)
-        saved = Saved(header, root, index)
-    else:
-        raise EnvServerError(
-            f"it has format {version} and this envserver reads up to {VERSION}; upgrade envserver"
-        )
-    if saved.header.contents.schema:
-        check_schema(saved.header.contents.schema)
-    return saved
-
-
-def read_extent(file: BinaryIO, extent: Extent, what: str) -> bytes:
-    size, end = os.fstat(file.fileno()).st_size, extent.offset + extent.size
-    if size < end:
-        raise ValueError(f"it has {size:,} bytes, and should have at least {end:,}")
-    data = os.pread(file.fileno(), extent.size, extent.offset)
-    if checksum(data) != extent.checksum:
-        raise ValueError(f"the checksum of its {what} is wrong")
-    return data
 
 
 def _newest_root(file: BinaryIO) -> Root:

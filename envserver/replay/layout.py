@@ -5,8 +5,10 @@ import math
 from typing import NamedTuple
 
 from envserver._native.replay import Store, overhead
+from envserver.protocol.replay_messages import Description
 from envserver.protocol.replay_spec import Contents, Parameters, Schema
 from envserver.protocol.spec import Space
+from envserver.replay.stats import ReplayStats
 from envserver.shm.layout import round_up
 
 LOCK_SECONDS = 5.0
@@ -61,19 +63,28 @@ class StoreLayout:
         self.row_bytes = 0
         self._place_columns(parameters.n_step)
         self._size_frame_log()
+
+        obs, action = self._view("obs", 0), Field("action", schema.action, self.action)
+        player = [Field("player", Space("box", "int32"), self.player)] * schema.has_player
+        # What an add or a sample has for each row; and a sequence, for each step and at its end.
         self.fields = [
-            *self._view("obs", 0),
-            Field("action", schema.action, self.action),
+            *obs,
+            action,
             *self._view("next_obs", self.next_at),
             Field("reward", NUMBER, self.reward),
             Field("discount", NUMBER, self.discount),
-            *self._player(),
+            *player,
             *self._mask("next_mask", self.next_at),
             *self._extras,
         ]
+        self.step_fields = [*obs, action, Field("reward", NUMBER, self.step_reward), self._flags]
+        self.step_fields += player + self._mask("mask", 0) + self._extras
+        self.end_fields = self._view("next_obs", 0) + self._mask("next_mask", 0)
+        self.future_fields = self._view("future_obs", 0)
+
         self.columns = [field.column for field in self.fields]
         self.added_bytes = sum(column.bytes for column in self.columns)
-        self.sample = functools.lru_cache(16)(self._sample)
+        self.sample = functools.lru_cache(16)(functools.partial(SampleLayout, self))
 
     @property
     def segment_bytes(self) -> int:
@@ -95,7 +106,7 @@ class StoreLayout:
             Field("extras", part, self._place(Column(0, part.nbytes)))
             for part in schema.extras.parts
         ]
-        self._flags = self._place(Column(0, 1))
+        self._flags = Field("flags", Space("box", "uint8"), self._place(Column(0, 1)))
         self.next_at = self._place(Column(0, view_bytes)).at
         self.reward = self._place(Column(0, 4))
         self.discount = self._place(Column(0, 4))
@@ -130,25 +141,6 @@ class StoreLayout:
         column = self.mask._replace(at=at + self.mask.at)
         return [Field(name, Space("box", "uint8", (column.bytes,)), column)] * bool(column.bytes)
 
-    def _player(self) -> list[Field]:
-        return [Field("player", Space("box", "int32"), self.player)] * self.schema.has_player
-
-    def _sample(self, count: int, length: int, future: bool, positions: bool) -> "SampleLayout":
-        if not length:
-            fields, later = self.fields, self._view("future_obs", 0) * future
-        else:
-            fields = [
-                *self._view("obs", 0),
-                Field("action", self.schema.action, self.action),
-                Field("reward", NUMBER, self.step_reward),
-                Field("flags", Space("box", "uint8"), self._flags),
-                *self._player(),
-                *self._mask("mask", 0),
-                *self._extras,
-            ]
-            later = self._view("next_obs", 0) + self._mask("next_mask", 0)
-        return SampleLayout(self.schema, count, length, future, positions, fields, later)
-
 
 class SampleLayout:
     """The ids, the weights, and then each output, all aligned.
@@ -158,20 +150,15 @@ class SampleLayout:
     """
 
     def __init__(
-        self,
-        schema: Schema,
-        count: int,
-        length: int,
-        future: bool,
-        positions: bool,
-        fields: list[Field],
-        later_fields: list[Field],
+        self, rows: StoreLayout, count: int, length: int, future: bool, positions: bool
     ) -> None:
-        self.schema = schema
+        self.schema = schema = rows.schema
         self.count, self.length, self.future, self.positions = count, length, future, positions
         self.weights_at = round_up(8 * count, _ALIGNMENT)
         self.size = self.weights_at + round_up(4 * count, _ALIGNMENT)
         self.outputs: list[Output] = []
+        fields = rows.step_fields if length else rows.fields
+        later_fields = rows.end_fields if length else rows.future_fields * future
         for later, some in ((False, fields), (True, later_fields)):
             axes = (count, length) if length and not later else (count,)
             for name, space, column in some:
@@ -184,6 +171,20 @@ class SampleLayout:
         self.structures = dict.fromkeys(views, schema.observation)  # Fields of several arrays.
         if schema.extras.parts:
             self.structures["extras"] = schema.extras
+
+
+class OpenStore(Store):
+    """A segment, mapped with a layout. The descriptor stays the caller's."""
+
+    def __init__(
+        self, descriptor: int, layout: StoreLayout, told: Contents | Description, seconds: float
+    ) -> None:
+        """It waits so many seconds for the lock, or with 0 for ever."""
+        super().__init__(descriptor, layout, told.parameters, told.entropy, int(seconds * 1e9))
+        self.layout = layout
+
+    def stats(self) -> ReplayStats:
+        return ReplayStats(*self.counts())
 
 
 def stack_axis(leaf: Space, frame_stack: int) -> int | None:
@@ -199,11 +200,3 @@ def _leaf_column(leaf: Space, frame_stack: int) -> Column:
     if axis is not None and leaf.nbytes // frame_stack > _SMALL_BYTES:
         return Column(0, leaf.nbytes, frame_stack, math.prod(leaf.shape[:axis]))
     return Column(0, leaf.nbytes, frames=int(leaf.nbytes > _SMALL_BYTES))
-
-
-def open_store(
-    descriptor: int, layout: StoreLayout, contents: Contents, lock_seconds: float = LOCK_SECONDS
-) -> Store:
-    """The descriptor stays the caller's. A `lock_seconds` of 0 waits for the lock for ever."""
-    timeout_ns = int(lock_seconds * 1e9)
-    return Store(descriptor, layout, contents.parameters, contents.entropy, timeout_ns)

@@ -1,5 +1,7 @@
 """A pool -> the schema of the rows that it records."""
 
+from typing import Any
+
 from envserver.protocol.replay_spec import MAX_FRAME_STACK, Origin, Schema
 from envserver.protocol.spec import Space
 from envserver.shm.layout import Layout
@@ -23,36 +25,35 @@ def pool_origin(layout: Layout, tables: tuple[bytes, ...]) -> Origin:
     return Origin(spec.name, spec.seats, *bounds, dict(zip(spec.tables, tables, strict=True)))
 
 
-def leaf_order(observation: Space, start: int = 0) -> list[int]:
+def leaf_order(observation: Space) -> list[int]:
     """Where each of a pool's leaves comes in a stored observation, whose dicts are sorted."""
-    if observation.is_leaf:
-        return [start]
-    starts = {}
-    for index in _stored_order(observation):
-        starts[index] = start
-        start += len(list(observation.parts[index].leaves()))
-    parts = enumerate(observation.parts)
-    return [place for index, part in parts for place in leaf_order(part, starts[index])]
+    paths = _paths(observation)
+    return list(map(sorted(paths).index, paths))
+
+
+def keyed_parts(space: Space) -> dict[Any, Space]:
+    """A dict's parts by name, or a tuple's by place."""
+    return dict(zip(space.names or range(len(space.parts)), space.parts, strict=True))
 
 
 def describe(space: Space) -> str:
     """Such as "{'graph': int32[], 'picked': uint8[100]}"."""
     if space.is_leaf:
         return f"{space.dtype}{list(space.shape)}"
-    parts = [describe(part) for part in space.parts]
     if space.kind == "tuple":
-        return f"({', '.join(parts)})"
-    pairs = (f"{name!r}: {part}" for name, part in zip(space.names, parts, strict=True))
+        return f"({', '.join(map(describe, space.parts))})"
+    pairs = (f"{name!r}: {describe(part)}" for name, part in keyed_parts(space).items())
     return f"{{{', '.join(pairs)}}}"
 
 
 def _bare(space: Space) -> Space:
     if space.is_leaf:
         return Space("box", space.dtype, space.shape)
-    parts = tuple(_bare(space.parts[index]) for index in _stored_order(space))
+    parts = tuple(_bare(part) for _, part in sorted(keyed_parts(space).items()))
     return Space(space.kind, parts=parts, names=tuple(sorted(space.names)))
 
 
-def _stored_order(space: Space) -> list[int]:
-    order = range(len(space.parts))
-    return sorted(order, key=space.names.__getitem__) if space.kind == "dict" else list(order)
+def _paths(space: Space) -> list[tuple[Any, ...]]:
+    """The keys that lead to each leaf."""
+    within = [(key, *path) for key, part in keyed_parts(space).items() for path in _paths(part)]
+    return [()] if space.is_leaf else within

@@ -2,25 +2,25 @@
 
 import os
 import struct
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+from envserver.protocol.replay_spec import Natural
 
 
 class ReplayStats(Struct, frozen=True):
-    written: _Natural = 0  # Rows ever added.
-    size: _Natural = 0
-    first_id: _Natural = 0  # That of the first row ever added.
-    batches: _Natural = 0
-    sampled: _Natural = 0
-    updated: _Natural = 0
-    dropped: _Natural = 0
-    repairs: _Natural = 0  # Times that a process died holding the lock.
-    oldest: _Natural = 0  # Rows that have come and gone.
-    evicted: _Natural = 0  # Those of them that went early, for lack of memory.
-    saved_ns: _Natural = 0  # When its last save began.
+    written: Natural = 0  # Rows ever added.
+    size: Natural = 0
+    first_id: Natural = 0  # That of the first row ever added.
+    batches: Natural = 0
+    sampled: Natural = 0
+    updated: Natural = 0
+    dropped: Natural = 0
+    repairs: Natural = 0  # Times that a process died holding the lock.
+    oldest: Natural = 0  # Rows that have come and gone.
+    evicted: Natural = 0  # Those of them that went early, for lack of memory.
+    saved_ns: Natural = 0  # When its last save began.
 
 
 _ALLOWANCE = struct.Struct("q")

@@ -9,11 +9,15 @@ import mmap
 import os
 import socket
 import struct
+import threading
+import weakref
 from collections.abc import Callable, Sequence
 
 from envserver._native.replay import poll_briefly
 from envserver.protocol.replay_messages import MAX_PAYLOAD_BYTES, PART_BYTES
 from envserver.shm import segment
+
+SMALL_BYTES = PART_BYTES  # Any stream may take this much memory for a reply at any time.
 
 _ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4  # conda-forge's fcntl lacks these names.
 _PREFIX = struct.Struct("=II?")  # The two lengths, and whether the payload is in the room.
@@ -29,12 +33,50 @@ def allocate_freely(size: int) -> memoryview:
     return memoryview(bytearray(size))
 
 
-def offer_room(stream: socket.socket) -> memoryview:
-    """The replay's process begins each stream so. Its size is sealed, so no read can fault."""
+class MemoryBusy(Exception):
+    """Other samples hold all of a ReplyMemory, for now."""
+
+
+class ReplyMemory:
+    """For the samples that a replay's process, or a gateway, has yet to send.
+
+    Those above SMALL_BYTES take `limit` bytes together, however many clients ask at once.
+    """
+
+    def __init__(self, wait_seconds: float, limit: int = MAX_PAYLOAD_BYTES) -> None:
+        self._wait_seconds, self._free = wait_seconds, limit
+        self._freed = threading.Condition()
+
+    def take(self, size: int) -> memoryview:
+        """It is given back once nothing refers to it. If a wait frees too little, MemoryBusy."""
+        if size <= SMALL_BYTES:
+            return allocate_freely(size)
+        try:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # It has no pages until it is written.
+        except OSError:
+            raise MemoryError from None
+        with self._freed:
+            if not self._freed.wait_for(lambda: self._free >= size, self._wait_seconds):
+                raise MemoryBusy
+            self._free -= size
+        weakref.finalize(memory, self._give_back, size)
+        return memoryview(memory)
+
+    def _give_back(self, size: int) -> None:
+        with self._freed:
+            self._free += size
+            self._freed.notify_all()
+
+
+def offer_room(stream: socket.socket, others: list[int]) -> memoryview:
+    """The replay's process begins each stream so. Its size is sealed, so no read can fault.
+
+    The other descriptors follow the room's. The kernel drops them unless the client asks for them.
+    """
     with segment.create_sparse("replay") as file:
         os.ftruncate(file.fileno(), _ROOM_BYTES)
         fcntl.fcntl(file, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
-        socket.send_fds(stream, [b"r"], [file.fileno()], socket.MSG_NOSIGNAL)
+        socket.send_fds(stream, [b"r"], [file.fileno(), *others], socket.MSG_NOSIGNAL)
         return memoryview(mmap.mmap(file.fileno(), _ROOM_BYTES))
 
 

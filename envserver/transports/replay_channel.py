@@ -13,41 +13,20 @@ from envserver.protocol import replay_messages as r
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 from envserver.replay import wire
-from envserver.replay.service.replies import ReplyMemory
 from envserver.transports.connection import Connection
 
 _MAX_STREAMS = 16
 
 
-class _NoMemory(Exception):
-    """Other samples hold all of it, for now."""
-
-
-class _Stream:
-    """To a replay's process. Its room comes with the first exchange."""
-
-    def __init__(self, connected: socket.socket) -> None:
-        self.socket = connected
-        self._room: memoryview | None = None
-
-    def send(self, header: bytes, frames: Sequence[Frame]) -> None:
-        self._room = self._room or wire.accept_room(self.socket)
-        wire.send(self.socket, header, frames, self._room)
-
-    def close(self) -> None:
-        self._room = None
-        self.socket.close()
-
-
 class LocalChannel:
     """See Channel. A gateway passes it whatever a remote client sent, and `memory` for replies."""
 
-    def __init__(self, path: str, timeout: float, memory: ReplyMemory | None = None) -> None:
-        self._memory = memory
+    def __init__(self, path: str, timeout: float, memory: wire.ReplyMemory | None = None) -> None:
+        self._allocate = memory.take if memory else wire.allocate_freely
         self._path = path
         self._timeout = timeout
-        self._streams: dict[tuple[str, str], _Stream] = {}  # The idle ones, oldest first.
-        self._lock = threading.Lock()
+        # The idle streams and their rooms, oldest first. Each belongs to the thread that pops it.
+        self._streams: dict[tuple[str, str], tuple[socket.socket, memoryview]] = {}
         self._closed = False
         disown_on_fork(self)
 
@@ -56,86 +35,72 @@ class LocalChannel:
             raise ServerUnavailable("the connection to the server's replays is closed")
         try:
             request = r.decode_request(header)
-            if isinstance(request, r.Map):
-                raise InvalidRequest("only a client on the server's machine can map a replay")
             if wire.payload_bytes(frames) > r.MAX_PAYLOAD_BYTES:
                 raise InvalidRequest(f"one call may carry {text.size(r.MAX_PAYLOAD_BYTES)}")
         except InvalidRequest as error:
             return m.encode(m.Failure.of(error)), []
-        if not isinstance(request, r.Direct):
-            with contextlib.closing(Connection(self._path, self._timeout)) as connection:
-                reply = connection.ask(m.ReplayCall(bytes(header)))
-            return reply.header if isinstance(reply, m.ReplayAnswer) else m.encode(reply), []
-        with self._lock:
-            idle = self._streams.pop((request.name, request.uid), None)
-        stream = idle or self._connect(request)
-        if not isinstance(stream, _Stream):
-            return m.encode(stream), []
-        return self._exchange(stream, request, header, frames)
+        if isinstance(request, r.Direct):
+            return self._exchange(request, header, frames)
+        with contextlib.closing(Connection(self._path, self._timeout)) as connection:
+            reply = connection.ask(m.ReplayCall(bytes(header)))
+        return reply.header if isinstance(reply, m.ReplayAnswer) else m.encode(reply), []
 
-    def map(self, request: r.Map) -> tuple[socket.socket, int] | None:
-        if not isinstance(stream := self._connect(request), _Stream):
+    def map(self, request: r.Direct) -> tuple[socket.socket, int] | None:
+        if not isinstance(stream := self._connect(request), socket.socket):
             return None
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
-            stack.callback(stream.close)
-            stream.send(m.encode(request), [])
-            for descriptor in socket.recv_fds(stream.socket, 1, 1)[1]:
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError):
+            room, *segment = socket.recv_fds(stack.enter_context(stream), 1, 2)[1]
+            os.close(room)
+            if segment:
                 stack.pop_all()
-                return stream.socket, descriptor
+                return stream, segment[0]
         return None  # The next call finds out what is wrong.
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            while self._streams:
-                self._streams.popitem()[1].close()
+        self._closed = True
+        self._close_spare()
 
-    __del__ = close
+    __del__ = disown = close
 
-    def disown(self) -> None:
-        self._lock = threading.Lock()
-        self.close()
+    def _close_spare(self) -> None:
+        keys = list(self._streams)
+        for key in keys if self._closed else keys[:-_MAX_STREAMS]:
+            if idle := self._streams.pop(key, None):
+                idle[0].close()
 
-    def _connect(self, request: r.Direct) -> _Stream | m.Reply:
+    def _connect(self, request: r.Direct) -> socket.socket | m.Reply:
         with contextlib.closing(Connection(self._path, self._timeout)) as connection:
             reply = connection.ask(m.ReplayConnect(request.name, request.uid))
             if not isinstance(reply, m.Done):
                 return reply
             stream = socket.socket(fileno=os.dup(connection.descriptors(1)[0]))
         stream.settimeout(min(self._timeout, threading.TIMEOUT_MAX / 2))
-        return _Stream(stream)
-
-    def _allocate(self, size: int) -> memoryview:
-        taken = self._memory.take(size) if self._memory else wire.allocate_freely(size)
-        if taken is None:
-            raise _NoMemory
-        return taken
+        return stream
 
     def _exchange(
-        self, stream: _Stream, request: r.Direct, header: bytes, frames: Sequence[Frame]
+        self, request: r.Direct, header: bytes, frames: Sequence[Frame]
     ) -> tuple[bytes, list[Frame]]:
         """A stream is kept only after a whole exchange, so no reply can go to the wrong request."""
-        answered = False
+        key, answered = (request.name, request.uid), False
+        stream, room = self._streams.pop(key, None) or (self._connect(request), None)
+        if not isinstance(stream, socket.socket):
+            return m.encode(stream), []
         try:
-            stream.send(header, frames)
-            reply, payload = wire.receive(stream.socket, allocate=self._allocate)
+            room = room or wire.accept_room(stream)
+            wire.send(stream, header, frames, room)
+            reply, payload = wire.receive(stream, allocate=self._allocate)
             answered = True
-        except _NoMemory:
-            return m.encode(m.Later()), []
         except TimeoutError:
             silence = ServerUnavailable(
                 f"replay {request.name!r} did not answer within {self._timeout:g} s; is its "
                 "process suspended?"
             )
             return m.encode(m.Failure.of(silence)), []
-        except ConnectionError:
-            return m.encode(m.Later(lost=True)), []
+        except (wire.MemoryBusy, ConnectionError) as error:
+            return m.encode(m.Later(lost=isinstance(error, ConnectionError))), []
         finally:
-            with self._lock:
-                if answered and not self._closed:
-                    self._streams[request.name, request.uid] = stream
-                else:
-                    stream.close()
-                if len(self._streams) > _MAX_STREAMS:
-                    self._streams.pop(next(iter(self._streams))).close()
+            if not answered:
+                stream.close()
+        self._streams[key] = stream, room
+        self._close_spare()
         return reply, [payload] if payload else []

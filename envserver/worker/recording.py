@@ -10,7 +10,7 @@ from envserver._native.runner import Runner
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.replay_spec import Contents, Schema
 from envserver.protocol.spec import Space
-from envserver.replay.layout import StoreLayout, open_store
+from envserver.replay.layout import OpenStore, StoreLayout
 from envserver.replay.schemas import leaf_order
 from envserver.shm.layout import Layout
 
@@ -52,7 +52,7 @@ class Recording:
             raise InvalidRequest(f"the replay's rows have extras; open with extras_bytes={width}")
         rows = StoreLayout(schema, parameters)
         try:
-            store = open_store(self._descriptor, rows, self._contents, lock_seconds=0)
+            store = OpenStore(self._descriptor, rows, self._contents, seconds=0)
         except ValueError as error:
             raise InvalidRequest(f"the replay has no such extras: {error}") from None
         # A frame is in use from the step that shows it until it leaves the oldest open decision.

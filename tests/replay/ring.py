@@ -12,7 +12,7 @@ from envserver.protocol.replay_spec import Contents, Parameters, Schema
 from envserver.protocol.spec import Space
 from envserver.replay import stats
 from envserver.replay.client.samples import unpack
-from envserver.replay.layout import StoreLayout, open_store
+from envserver.replay.layout import OpenStore, StoreLayout
 from envserver.shm import segment
 
 STACK = 4
@@ -37,14 +37,14 @@ class Ring:
         self._segment = segment.create(layout.segment_bytes)
         weakref.finalize(self, self._segment.close)
         stats.allow(self._segment, 2**40 * grows)
-        self.store = open_store(self._segment.fileno(), layout, self.contents, 20)
+        self.store = OpenStore(self._segment.fileno(), layout, self.contents, 20)
         if begin:
             self.store.begin(astuple(stats.ReplayStats()), [])
             self.store.finish()
 
     @property
     def stats(self):
-        return stats.ReplayStats(*self.store.counts())
+        return self.store.stats()
 
     def peek(self):
         """The stats, with no wait for the lock."""

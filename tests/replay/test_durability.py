@@ -351,7 +351,7 @@ def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
     with envserver.connect(state_dir=after) as client:
         client.replay("r").add(np.int32([1, 2]), 0, 0, np.int32([3, 4]), 1)
         # As when a server comes back at the same address:
-        old._caller = old._known.mapping._caller = client._caller
+        old._caller = old._mapping._caller = client._caller
         with pytest.raises(InvalidRequest, match="restart"):
             old.sample(1)
 
@@ -372,7 +372,8 @@ def test_a_save_that_fails_keeps_the_last_one(tmp_path):
             replay.save()
         assert path.read_bytes() == last
         kill(process_pid(client, "r"))  # The stop must start another, to save.
-    assert files.read_header(path).counts.size == 20
+    with files.reading(path) as saved:
+        assert saved.counts.size == 20
 
     with (
         running_server(f"--state-dir={tmp_path}") as server,
@@ -383,5 +384,6 @@ def test_a_save_that_fails_keeps_the_last_one(tmp_path):
         server.process.terminate()
         assert server.process.wait(30) == 1
         assert "too large" in server.log()
-    assert files.read_header(path).counts.size == 20
+    with files.reading(path) as saved:
+        assert saved.counts.size == 20
     assert directory.running_mark(path).exists()  # So that the lost rows' ids are not given again.

@@ -24,7 +24,6 @@ from envserver.protocol.replay_messages import Bind, Create
 from envserver.protocol.replay_spec import Parameters, Schema
 from envserver.protocol.spec import Space
 from envserver.replay import wire
-from envserver.replay.service import replies
 from envserver.server.budget import Budget
 from envserver.server.replays.registry import Replays
 from envserver.server.replays.served_replay import ServedReplay
@@ -122,20 +121,22 @@ def test_adds_of_any_size_and_memory_order_reach_a_shared_server(shared, count):
 
 
 def test_large_samples_wait_for_the_memory_of_those_in_flight():
-    size = replies.SMALL_BYTES + 1
-    memory = replies.ReplyMemory(0.01, 2 * size)
+    size = wire.SMALL_BYTES + 1
+    memory = wire.ReplyMemory(0.01, 2 * size)
     held = [memory.take(size), memory.take(size)]
-    assert memory.take(size) is None
+    with pytest.raises(wire.MemoryBusy):
+        memory.take(size)
     assert len(memory.take(size - 1)) == size - 1
     held.pop()
-    assert memory.take(size + 1) is None
+    with pytest.raises(wire.MemoryBusy):
+        memory.take(size + 1)
     assert len(memory.take(size)) == size
 
 
 def test_a_channel_with_no_memory_for_a_sample_says_later(shared):
     replay = shared.create_replay("large", 2)
     replay.add(rows := np.ones((1, 1 << 18), np.float32), [0], [0.5], rows, [0.9])
-    memory = replies.ReplyMemory(0.01, 2 * replies.SMALL_BYTES)
+    memory = wire.ReplyMemory(0.01, 2 * wire.SMALL_BYTES)
     channel = LocalChannel(shared.address.removeprefix("ipc://"), 30, memory)
     described = channel.call(messages.encode(replay_messages.Describe("large", None)), [])[0]
     uid = replay_messages.decode_reply(described).uid
@@ -144,7 +145,7 @@ def test_a_channel_with_no_memory_for_a_sample_says_later(shared):
     assert channel.call(draw, []) == (messages.encode(messages.Later()), [])
     size = len(held.pop())
     header, [sample] = channel.call(draw, [])
-    assert header == done and len(sample) == size > replies.SMALL_BYTES
+    assert header == done and len(sample) == size > wire.SMALL_BYTES
     channel.close()
     replay.delete()
 

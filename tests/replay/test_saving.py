@@ -31,7 +31,7 @@ def save(ring, path):
 
 def load(path, capacity, words, log):
     ring = Ring(capacity, words, log, begin=False)
-    loading.restore(path, ring.store, ring.layout, False)
+    loading.restore(path, ring.store, False)
     return ring
 
 

@@ -9,16 +9,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from envserver._native.replay import floats_within, integers_within
 from envserver.pool.arguments import numeric_array
 from envserver.protocol.arrays import convert
 from envserver.protocol.errors import InvalidRequest
+from envserver.protocol.replay_messages import Description
 from envserver.protocol.replay_spec import NO_EXTRAS, Schema, check_schema
 from envserver.protocol.spec import Space
 from envserver.replay.layout import NUMBER
-from envserver.replay.schemas import describe
+from envserver.replay.schemas import describe, keyed_parts
 
 _Array = NDArray[Any]
 _sender = threading.local()
@@ -37,6 +39,7 @@ class Transitions(NamedTuple):
     next_mask: Any
     player: Any
     extras: Any
+    axis: tuple[int, ...]  # See rows_axis.
 
 
 def next_receipt() -> tuple[int, int]:
@@ -55,8 +58,16 @@ def rows_axis(reward: object) -> tuple[int, ...]:
     return shape
 
 
-def infer_schema(given: Transitions) -> Schema:
-    axes = len(rows_axis(given.reward))
+def offer_schema(given: Transitions, told: Description) -> Schema:
+    """The replay's, or else that of these rows; with their extras. They must fit it."""
+    schema = told.schema or _infer_schema(given, len(given.axis))
+    schema = replace(schema, extras=infer_extras(given.extras, len(given.axis)))
+    check_schema(schema)
+    arrays_of(given, schema, told)
+    return schema
+
+
+def _infer_schema(given: Transitions, axes: int) -> Schema:
     action = numeric_array("action", given.action)
     floats = "float64" if action.itemsize >= 8 else "float32"
     mask = None if given.next_mask is None else numeric_array("next_mask", given.next_mask)
@@ -64,15 +75,12 @@ def infer_schema(given: Transitions) -> Schema:
         raise InvalidRequest(
             f"next_mask must have a bool for each row and action, not shape {mask.shape}"
         )
-    schema = Schema(
+    return Schema(
         _infer("obs", given.obs, axes),
         Space("box", floats if action.dtype.kind == "f" else "int64", action.shape[axes:]),
         0 if mask is None else mask.shape[-1],
         given.player is not None,
-        extras=infer_extras(given.extras, axes),
     )
-    check_schema(schema)
-    return schema
 
 
 def infer_extras(extras: object, axes: int) -> Space:
@@ -94,14 +102,9 @@ def extras_arrays(extras: object, space: Space, axis: tuple[int, ...]) -> list[_
     return _leaves("extras", extras, space, axis) if space.parts else []
 
 
-def arrays_of(
-    given: Transitions,
-    axis: tuple[int, ...],
-    schema: Schema,
-    low: tuple[int, ...],
-    high: tuple[int, ...],
-) -> list[_Array]:
-    """A contiguous array for each of a StoreLayout's fields. The actions' bounds may be empty."""
+def arrays_of(given: Transitions, schema: Schema, told: Description) -> list[_Array]:
+    """A contiguous array for each of a StoreLayout's fields."""
+    axis, low, high = given.axis, told.action_low, told.action_high
     action = _fit("action", given.action, schema.action, axis)
     reward = _fit("reward", given.reward, NUMBER, axis)
     discount = _discounts(given.discount, axis)
@@ -109,7 +112,13 @@ def arrays_of(
         if values.dtype.kind == "f" and not floats_within(values, -_LARGEST, _LARGEST):
             raise InvalidRequest(f"{name} must be finite, not {values[~np.isfinite(values)][0]}")
     if low and not integers_within(action, max(low), min(high)):
-        _require_within(action.reshape(-1, schema.action.size), low, high)
+        parts = action.reshape(-1, schema.action.size)
+        if (outside := (parts < low) | (parts > high)).any():
+            row, part = np.argwhere(outside)[0]
+            raise InvalidRequest(
+                f"action must be from {low[part]} to {high[part]} in this replay, not "
+                f"{parts[row, part]}"
+            )
     arrays = [
         *_leaves("obs", given.obs, schema.observation, axis),
         action,
@@ -145,15 +154,6 @@ def finite_errors(errors: object, shape: tuple[int, ...], each: str) -> NDArray[
     return values
 
 
-def _require_within(parts: _Array, low: tuple[int, ...], high: tuple[int, ...]) -> None:
-    if (outside := (parts < low) | (parts > high)).any():
-        part = np.argwhere(outside)[0][1]
-        raise InvalidRequest(
-            f"action must be from {low[part]} to {high[part]} in this replay, not "
-            f"{parts[outside][0]}"
-        )
-
-
 def _infer(name: str, value: object, axes: int) -> Space:
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
@@ -171,17 +171,15 @@ def _infer(name: str, value: object, axes: int) -> Space:
 def _leaves(name: str, value: Any, space: Space, axis: tuple[int, ...]) -> list[_Array]:
     if space.is_leaf and (type(value) is np.ndarray or not isinstance(value, Mapping)):
         return [_fit(name, value, space, axis)]
-    keys: Any = space.names if space.kind == "dict" else range(len(space.parts))
+    parts = keyed_parts(space)
     if space.kind == "dict":
-        fits = isinstance(value, Mapping) and set(value) == set(keys)
+        fits = isinstance(value, Mapping) and set(value) == set(parts)
     else:
-        fits = isinstance(value, tuple | list) and len(value) == len(keys)
+        fits = isinstance(value, tuple | list) and len(value) == len(parts)
     if not fits:
         raise InvalidRequest(f"{name} must be {describe(space):.400} in this replay, for each row")
-    pairs = zip(keys, space.parts, strict=True)
-    return [
-        leaf for key, part in pairs for leaf in _leaves(f"{name}[{key!r}]", value[key], part, axis)
-    ]
+    within = (_leaves(f"{name}[{key!r}]", value[key], part, axis) for key, part in parts.items())
+    return [leaf for leaves in within for leaf in leaves]
 
 
 def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array:
@@ -194,11 +192,8 @@ def _fit(name: str, value: object, leaf: Space, axis: tuple[int, ...]) -> _Array
         raise InvalidRequest(f"{name} must have shape {shape} in this replay, not {given.shape}")
     if given.dtype == dtype:
         return given
-    if (
-        given.dtype == float
-        and dtype == np.float32
-        and floats_within(given, -_LARGEST_32, _LARGEST_32)
-    ):
+    is_narrowed = given.dtype == float and dtype == np.float32
+    if is_narrowed and floats_within(given, -_LARGEST_32, _LARGEST_32):
         return given.astype(dtype)  # Python's numbers and NumPy's default, with no slower checks.
     array, kept = convert(given, leaf.dtype)
     if not kept.all():

@@ -59,12 +59,11 @@ class ExtrasWriter:
         """The replay's extras, which are these if it is still free to take them."""
         if not self._replay.fixed_extras:
             self._replay.refresh()
-        if fixed := self._replay.fixed_extras:
-            return _require_room(fixed, dispatcher)
-        offered = adding.infer_extras(extras, 1)
-        adding.extras_arrays(extras, offered, (count,))  # Refused extras must bind nothing.
-        _require_room(offered, dispatcher)
-        return _require_room(self._replay.fix_extras(offered), dispatcher)
+        if not (fixed := self._replay.fixed_extras):
+            offered = adding.infer_extras(extras, 1)
+            adding.extras_arrays(extras, offered, (count,))  # Refused extras must bind nothing.
+            fixed = self._replay.fix_extras(_require_room(offered, dispatcher))
+        return _require_room(fixed, dispatcher)
 
 
 def _require_room(space: Space, dispatcher: Dispatcher) -> Space:

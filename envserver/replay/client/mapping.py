@@ -13,12 +13,11 @@ import threading
 import time
 import weakref
 
-from envserver._native.replay import Store, is_quiet
+from envserver._native.replay import is_quiet
 from envserver.pool.forks import disown_on_fork
 from envserver.protocol import replay_messages as r
-from envserver.protocol.replay_spec import Contents
 from envserver.replay.client.calls import Caller
-from envserver.replay.layout import StoreLayout, open_store
+from envserver.replay.layout import LOCK_SECONDS, OpenStore, StoreLayout
 
 _RETRY_SECONDS = 1.0
 
@@ -26,17 +25,18 @@ _RETRY_SECONDS = 1.0
 class Mapping:
     """It lasts as long as the replay's process that gave it, and is then made again."""
 
-    def __init__(self, caller: Caller, name: str, contents: Contents, layout: StoreLayout) -> None:
+    def __init__(self, caller: Caller, name: str, description: r.Description) -> None:
+        assert description.schema
+        self.description = description  # The latest with this schema.
+        self.layout = StoreLayout(description.schema, description.parameters)
         self._caller = caller
-        self._request = r.Map(name, contents.uid)
-        self._contents = contents
-        self._layout = layout
-        self._held: tuple[Store, socket.socket] | None = None
+        self._request = r.Direct(name, description.uid)
+        self._held: tuple[OpenStore, socket.socket] | None = None
         self._lock = threading.Lock()
         self._next_try = 0.0
 
-    def store(self) -> Store | None:
-        """None if calls must go through the replay's process."""
+    def store(self) -> OpenStore | None:
+        """None if calls must go through the replay's process. Each process gives another."""
         held = self._held
         if held and is_quiet(held[1].fileno()):
             return held[0]
@@ -48,11 +48,6 @@ class Mapping:
                 self._map()
             held = self._held
         return held[0] if held else None
-
-    def is_current(self, store: Store) -> bool:
-        """Whether all answers since `store()` came from the process that gave this store."""
-        held = self._held
-        return held is not None and held[0] is store and is_quiet(held[1].fileno())
 
     def close(self) -> None:
         held, self._held = self._held, None
@@ -77,13 +72,13 @@ class Mapping:
             stack.enter_context(stream).settimeout(None)
             is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
             self._next_try = float("inf")
-            if is_read_only and not self._layout.frame_bytes:
+            if is_read_only and not self.layout.frame_bytes:
                 return
             try:
-                self._held = open_store(descriptor, self._layout, self._contents), stream
+                store = OpenStore(descriptor, self.layout, self.description, LOCK_SECONDS)
             except OSError:  # Such as a limit on address space.
                 return
-            self._next_try = 0.0
+            self._held, self._next_try = (store, stream), 0.0
             stack.pop_all()
         disown_on_fork(self)
         threading.Thread(target=self._watch, args=(weakref.ref(self), stream), daemon=True).start()

@@ -5,21 +5,23 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from envserver._native.replay import Outdated, Store
+from envserver._native.replay import Outdated
 from envserver.gpu.cuda import Device, is_on_device, to_host
 from envserver.gpu.transfer import Upload
 from envserver.pool import arguments
 from envserver.pool.transport import Backend, Frame
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
+from envserver.protocol import replay_spec as spec
 from envserver.protocol.arrays import read_table
 from envserver.protocol.errors import (
     CallOrderError,
@@ -28,24 +30,18 @@ from envserver.protocol.errors import (
     ServerUnavailable,
     WorkerCrashed,
 )
-from envserver.protocol.replay_spec import (
-    MAX_ALPHA,
-    MAX_CAPACITY,
-    MAX_FRAME_STACK,
-    MAX_N_STEP,
-    Contents,
-    Parameters,
-)
 from envserver.protocol.spec import Space
-from envserver.replay.client import adding, devices
+from envserver.replay.client import adding
 from envserver.replay.client.calls import Caller
 from envserver.replay.client.mapping import Mapping
-from envserver.replay.client.samples import Buffers, Bytes, Sample, Sequences, unpack
-from envserver.replay.layout import SampleLayout, StoreLayout
+from envserver.replay.client.samples import Buffers, Bytes, Sample, Sequences, to_device, unpack
+from envserver.replay.layout import SampleLayout
 
 _FIRST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.05
 _ID = np.dtype(np.int64)
 _NO_ERRORS = np.empty(0)
+_Place = tuple[Device | None, Any]  # Where a sample goes, and the stream that will read it there.
+_Wait = tuple[int | None, float | None]  # Its `min_size` and `timeout`.
 
 # What the store raises in this process. Nothing has changed, and the replay's process, asked the
 # same, says what is wrong.
@@ -56,21 +52,13 @@ class NotEnoughRows(CallOrderError, TimeoutError):
     """A sample found the replay empty, or its timeout ran out short of `min_size`."""
 
 
-class _Known(NamedTuple):
-    """What a client has learnt of a replay that has a schema."""
-
-    description: r.Description
-    layout: StoreLayout
-    mapping: Mapping
-
-
 class Replay:
     """`Client.create_replay` and `Client.replay` make one. Any thread may use it."""
 
     def __init__(self, caller: Caller, request: r.Create | r.Describe) -> None:
         self.name = request.name
         self._caller = caller
-        self._known: _Known | None = None
+        self._mapping: Mapping | None = None  # It has one once the replay has a schema.
         self._buffers = Buffers()
         description = self._describe(request)
         self.uid = description.uid
@@ -85,19 +73,19 @@ class Replay:
     @property
     def fixed_extras(self) -> Space | None:
         """For envserver's own use: its extras, if they were fixed when this last looked."""
-        known = self._known
+        known = self._mapping
         return known.layout.schema.extras if known and known.description.extras_fixed else None
 
     def fix_extras(self, extras: Space) -> Space:
         """For envserver's own use: its extras, which are these unless others came first."""
-        assert self._known
-        schema = replace(self._known.layout.schema, extras=extras)
+        assert self._mapping
+        schema = replace(self._mapping.layout.schema, extras=extras)
         self._describe(r.Bind(self.name, self.uid, schema))
-        return self._known.layout.schema.extras
+        return self._mapping.layout.schema.extras
 
-    def refresh(self) -> None:
+    def refresh(self) -> r.Description:
         """For envserver's own use: learn what its schema has become."""
-        self._describe(r.Describe(self.name, self.uid))
+        return self._describe(r.Describe(self.name, self.uid))
 
     def __repr__(self) -> str:
         return f"<Replay {self.name!r} of up to {self.capacity:,} rows>"
@@ -129,9 +117,8 @@ class Replay:
         With `future`, each row also has an observation from later in its episode. With `device`,
         the arrays are there; `stream` is the only one that will read them, and without it any may.
         """
-        place = devices.find_device(device), stream
-        sample: Sample = self._sample(k, 0, bool(future), *place, min_size, timeout)
-        return sample
+        place = _find_device(device), stream
+        return cast(Sample, self._sample(k, 0, bool(future), place, (min_size, timeout)))
 
     def sample_sequences(
         self,
@@ -147,9 +134,8 @@ class Replay:
 
         The other arguments are as in `sample`.
         """
-        place = devices.find_device(device), stream
-        runs: Sequences = self._sample(k, _length(length), False, *place, min_size, timeout)
-        return runs
+        place = _find_device(device), stream
+        return cast(Sequences, self._sample(k, _length(length), False, place, (min_size, timeout)))
 
     def prefetch(
         self,
@@ -166,13 +152,14 @@ class Replay:
         before it is in use. Only the first waits for `min_size`."""
         if future and length is not None:
             raise InvalidRequest("future=True is for rows; leave it out, or leave out length")
-        steps, cuda = 0 if length is None else _length(length), devices.find_device(device)
-        draw = partial(self._sample, k, steps, bool(future), cuda, stream)
-        return devices.prefetched(partial(draw, min_size, timeout), partial(draw, None, None), cuda)
+        steps, cuda = 0 if length is None else _length(length), _find_device(device)
+        draw = partial(self._sample, k, steps, bool(future), (cuda, stream))
+        return _prefetched(draw, (min_size, timeout), cuda)
 
     def update(self, ids: Any, errors: Any) -> int:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
-        if _are_plain(ids, errors) and (store := self._own_store()):
+        store = self._mapping.store() if self._mapping else None
+        if store and store.writable and _are_plain(ids, errors):
             try:
                 return store.update(ids, errors.astype(np.float64, "C", copy=False))
             except _REFUSALS:
@@ -186,7 +173,7 @@ class Replay:
             )
         values = adding.finite_errors(errors, which.shape, "id")
         which = np.ascontiguousarray(which, np.int64)
-        if store := self._own_store():
+        if store and store.writable:
             with contextlib.suppress(*_REFUSALS):
                 return store.update(which, values)
         request, dropped, part = r.Update(self.name, self.uid), 0, r.PART_BYTES // 16
@@ -212,16 +199,16 @@ class Replay:
 
         With `errors` they get those priorities; otherwise the highest now stored.
         """
-        given = adding.Transitions(
-            obs, action, reward, next_obs, discount, next_mask, player, extras
-        )
         axis = adding.rows_axis(reward)
         values = _NO_ERRORS if errors is None else adding.finite_errors(errors, axis, "row")
         if axis == (0,):
             return
-        if not self.fixed_extras:
-            self._bind(given, axis)
-        while not self._add(given, axis, values):
+        given = adding.Transitions(
+            obs, action, reward, next_obs, discount, next_mask, player, extras, axis
+        )
+        if not self.fixed_extras and not (told := self.refresh()).extras_fixed:
+            self._describe(r.Bind(self.name, self.uid, adding.offer_schema(given, told)))
+        while not self._add(given, values):
             self.refresh()
 
     def get(self, name: str) -> list[NDArray[Any]]:
@@ -247,48 +234,23 @@ class Replay:
 
     def _describe(self, request: r.Create | r.Describe | r.Bind) -> r.Description:
         told = m.expect(self._caller.call(request)[0], r.Description)
-        known = self._known
-        if known and known.description.schema == told.schema:
-            self._known = known._replace(description=told)
+        if (known := self._mapping) and known.layout.schema == told.schema:
+            known.description = told
         elif told.schema:
-            layout = StoreLayout(told.schema, told.parameters)
-            contents = Contents(told.uid, told.parameters, told.entropy)
-            self._known = _Known(told, layout, Mapping(self._caller, self.name, contents, layout))
+            self._mapping = Mapping(self._caller, self.name, told)
         return told
 
-    def _own_store(self) -> Store | None:
-        """The store, if this process may change it."""
-        store = self._known.mapping.store() if self._known else None
-        return store if store and store.writable else None
-
-    # ---- Adding. ----
-
-    def _bind(self, given: adding.Transitions, axis: tuple[int, ...]) -> None:
-        """Give it these rows' schema and extras, if it has none. Refused rows bind nothing."""
-        self.refresh()
-        if not self._known:
-            schema = adding.infer_schema(given)
-            adding.arrays_of(given, axis, schema, (), ())
-            self._describe(r.Bind(self.name, self.uid, schema))
-        elif not self.fixed_extras:
-            description, layout, _ = self._known
-            schema = replace(layout.schema, extras=adding.infer_extras(given.extras, len(axis)))
-            adding.arrays_of(given, axis, schema, description.action_low, description.action_high)
-            self.fix_extras(schema.extras)
-
-    def _add(
-        self, given: adding.Transitions, axis: tuple[int, ...], errors: NDArray[np.float64]
-    ) -> bool:
+    def _add(self, given: adding.Transitions, errors: NDArray[np.float64]) -> bool:
         """False, with nothing stored, if the description is out of date."""
-        assert self._known
-        description, layout, mapping = self._known
-        low, high = description.action_low, description.action_high
-        arrays = adding.arrays_of(given, axis, layout.schema, low, high)
-        total, part = axis[0] if axis else 1, r.PART_BYTES // (layout.added_bytes + 8) + 1
+        mapping = self._mapping
+        assert mapping
+        told, layout = mapping.description, mapping.layout
+        arrays = adding.arrays_of(given, layout.schema, told)
+        total, part = math.prod(given.axis), r.PART_BYTES // (layout.added_bytes + 8) + 1
         for first in range(0, total, part):
             these = arrays if total <= part else [each[first : first + part] for each in arrays]
             count, theirs = min(part, total - first), errors[first : first + part]
-            bounded = bool(low or first)
+            bounded = bool(told.action_low or first)
             try:
                 if (store := mapping.store()) and store.writable and (bounded or not store.bounded):
                     try:
@@ -308,18 +270,8 @@ class Replay:
                 return False
         return True
 
-    # ---- Sampling. ----
-
-    def _sample(
-        self,
-        k: int,
-        length: int,
-        future: bool,
-        device: Device | None,
-        stream: Any,
-        min_size: int | None,
-        timeout: float | None,
-    ) -> Any:
+    def _sample(self, k: int, length: int, future: bool, place: _Place, wait: _Wait) -> Any:
+        (device, stream), (min_size, timeout) = place, wait
         k = arguments.whole("k", k, 1, r.MAX_SAMPLE_ROWS)
         least = 1 if min_size is None else arguments.whole("min_size", min_size, 0)
         if least > self.capacity:
@@ -335,7 +287,7 @@ class Replay:
             upload = Upload(device, stream) if device else None
             drawn = self._draw(request, upload.take if upload else self._buffers.take)
             if not isinstance(drawn, r.Counted):
-                return devices.to_device(unpack(*drawn), upload) if upload else unpack(*drawn)
+                return to_device(unpack(*drawn), upload) if upload else unpack(*drawn)
             if (left := deadline - time.monotonic()) <= 0:
                 raise _too_few(request, drawn.count)
             time.sleep(min(nap, left))
@@ -345,39 +297,50 @@ class Replay:
         self, request: r.Draw, take: Callable[[int], Bytes]
     ) -> tuple[Bytes, SampleLayout] | r.Counted:
         """With as little copying as the server's place allows."""
-        wanted = request.count, request.length, request.future
-        known, store = self._known, None
-        if known:
-            sample = known.layout.sample(*wanted, False)
-            r.check_sample(*wanted, sample.size)
-            store = known.mapping.store()
-            if store and store.writable:
-                try:
-                    if store.draw(sample, request.min_size, False, out := take(sample.size)):
-                        return out, sample
-                except _REFUSALS:
-                    pass
-            positions = store is not None and not store.writable and not request.again
-            request = replace(request, extras_bytes=known.layout.extras.bytes, positions=positions)
+        if not self._mapping and len(self):
+            self.refresh()
+        if not (mapping := self._mapping):
+            return r.Counted(0)
+        layout, wanted = mapping.layout, (request.count, request.length, request.future)
+        sample = layout.sample(*wanted, False)
+        r.check_sample(*wanted, sample.size)
+        if (store := mapping.store()) and store.writable:
+            try:
+                if store.draw(sample, request.min_size, False, out := take(sample.size)):
+                    return out, sample
+            except _REFUSALS:
+                pass
+        positions = store is not None and not store.writable and not request.again
+        request = replace(request, extras_bytes=layout.extras.bytes, positions=positions)
         reply, frames = self._caller.call(request)
         if isinstance(reply, r.Counted):
             return reply
         if isinstance(reply, r.Outdated):
             self.refresh()
             return self._draw(request, take)
-        if not known:
-            self.refresh()
-            known = self._known
-        assert known
-        sample = known.layout.sample(*wanted, False)
-        if not (store and request.positions):
+        if not (store and positions):
             return _own_bytes(frames[0]), sample
         with contextlib.suppress(Outdated):
-            if known.mapping.is_current(store):
+            if mapping.store() is store:  # So the positions are from the process that gave it.
                 out = take(sample.size)
-                store.expand(known.layout.sample(*wanted, True), frames[0], sample, out)
+                store.expand(layout.sample(*wanted, True), frames[0], sample, out)
                 return out, sample
         return self._draw(replace(request, again=True), take)
+
+
+def _find_device(device: Any) -> Device | None:
+    """From a name or a torch.device."""
+    return None if device is None or str(device) == "cpu" else Device(str(device))
+
+
+def _prefetched(draw: Callable[[_Wait], Any], wait: _Wait, device: Device | None) -> Iterator[Any]:
+    """Only the first may wait for rows, and on the caller's thread, where Ctrl-C ends it."""
+    sample = draw(wait)
+    with ThreadPoolExecutor(1, "envserver-prefetch", device.use if device else None) as thread:
+        while True:
+            coming = thread.submit(draw, (None, None))
+            yield sample
+            sample = coming.result()
 
 
 def _are_plain(ids: Any, errors: Any) -> bool:
@@ -413,14 +376,14 @@ def _own_bytes(frame: Frame) -> Bytes:
 
 def check_parameters(
     capacity: Any, n_step: Any, seed: Any, max_error: Any, frame_stack: Any, **numbers: Any
-) -> Parameters:
+) -> spec.Parameters:
     """`numbers` are gamma, alpha, beta, beta_increment and epsilon."""
     if frame_stack is not None:
-        frame_stack = arguments.whole("frame_stack", frame_stack, 1, MAX_FRAME_STACK)
-    return Parameters(
+        frame_stack = arguments.whole("frame_stack", frame_stack, 1, spec.MAX_FRAME_STACK)
+    return spec.Parameters(
         frame_stack=frame_stack,
-        capacity=arguments.whole("capacity", capacity, 1, MAX_CAPACITY),
-        n_step=arguments.whole("n_step", n_step, 1, MAX_N_STEP),
+        capacity=arguments.whole("capacity", capacity, 1, spec.MAX_CAPACITY),
+        n_step=arguments.whole("n_step", n_step, 1, spec.MAX_N_STEP),
         seed=None if seed is None else arguments.whole("seed", seed, 0, 2**64 - 1),
         max_error=None if max_error in (None, math.inf) else _number("max_error", max_error),
         **{name: _number(name, value) for name, value in numbers.items()},
@@ -429,7 +392,7 @@ def check_parameters(
 
 def _number(name: str, value: Any) -> float:
     positive = name in ("epsilon", "max_error")
-    least, most = (5e-324, 1e308) if positive else (0, MAX_ALPHA if name == "alpha" else 1)
+    least, most = (5e-324, 1e308) if positive else (0, spec.MAX_ALPHA if name == "alpha" else 1)
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
         wanted = "a finite number above 0" if positive else f"a number from 0 to {most:g}"
         raise InvalidRequest(f"{name} must be {wanted}, not {value!r:.60}")

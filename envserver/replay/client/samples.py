@@ -1,7 +1,8 @@
-"""A sample's bytes -> Sample or Sequences, and the memory that large samples are drawn into."""
+"""A sample's bytes -> Sample or Sequences, here or on a device; and the memory to draw into."""
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver._native.replay import FIRST, PLAYED, TERMINATED, TRUNCATED
+from envserver.gpu.transfer import Upload
 from envserver.pool import spaces
 from envserver.replay.layout import SampleLayout
 
@@ -124,3 +126,21 @@ def _sequences(flags: Bytes, player: Any, mask: Any = None, **fields: Any) -> Se
         player=None if player is None else player[:, 0].copy(),
         **fields,
     )
+
+
+def to_device(sample: Any, upload: Upload) -> Any:
+    """All but the ids, which only `update` reads. Their copy lets the pinned memory go."""
+    fields = msgspec.structs.asdict(sample)
+    ids = fields.pop("ids").copy()
+    arrays: list[Any] = []
+    _map(fields, arrays.append)
+    moved = iter(upload.send(arrays))
+    return type(sample)(ids=ids, **_map(fields, lambda _: next(moved)))
+
+
+def _map(value: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _map(part, function) for name, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_map(part, function) for part in value)
+    return function(value) if isinstance(value, np.ndarray) else value

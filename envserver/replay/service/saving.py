@@ -19,12 +19,12 @@ from typing import BinaryIO
 import msgspec
 from msgspec.structs import replace
 
-from envserver._native.replay import STATE_BYTES, Outdated, Store
+from envserver._native.replay import STATE_BYTES, Outdated
 from envserver.protocol.errors import EnvServerError
 from envserver.protocol.replay_spec import Contents
 from envserver.replay import directory, files
 from envserver.replay.files import Extent, FrameBlock, Index, Root, RowBlock, Saved
-from envserver.replay.layout import StoreLayout
+from envserver.replay.layout import OpenStore
 from envserver.replay.stats import ReplayStats
 from envserver.shm.layout import round_up
 
@@ -32,20 +32,23 @@ _BLOCK_BYTES = 1 << 20  # Writers wait while one block of rows is copied, and ne
 _SMALL_SHARE = 16  # A block under this share of a full one is written again with what follows it.
 _NEWEST = 2**62
 _TRIES = 100
+_NO_SAVE = Index(Extent(0, 0, 0), ReplayStats())
 
 
-def save(path: Path, contents: Contents, store: Store | None) -> int:
+def save(path: Path, contents: Contents, store: OpenStore | None) -> int:
     """If it fails or is killed, the file holds the last save or this one.
 
     Returns how many rows it is short of, since writers overwrote them before their turn.
     """
-    stats = ReplayStats(*store.counts()) if store else ReplayStats()
+    stats = store.stats() if store else ReplayStats()
     stamped = replace(stats, saved_ns=max(time.time_ns(), stats.saved_ns + 1))
     last = _last_save(path, contents, stats)
     with path.open("r+b", buffering=0) if last else _draft(path) as file:
         extents = _Extents(file, last)
         try:
-            index = _write(extents, contents, store, stamped)
+            description = extents.write(msgspec.msgpack.encode(contents), extents.last.contents)
+            index = Index(description, stamped)
+            index = _Rows(extents, store).save(index) if store else index
         except OSError:
             extents.give_back()
             raise
@@ -60,15 +63,12 @@ def _last_save(path: Path, contents: Contents, stats: ReplayStats) -> Saved | No
 
     A link, or a file that is read-only, is someone's copy, and is replaced rather than changed.
     """
-    with contextlib.suppress(EnvServerError), files.reading(path) as file:
+    with contextlib.suppress(EnvServerError), files.reading(path) as saved:
         status = path.lstat()
-        if path.is_symlink() or status.st_nlink > 1 or not status.st_mode & stat.S_IWUSR:
-            return None
-        if not os.access(path, os.W_OK):
-            return None
-        saved = files.read_saved(file)
-        header = saved.header
-        if (header.contents.uid, header.counts.saved_ns) == (contents.uid, stats.saved_ns or None):
+        is_linked = path.is_symlink() or status.st_nlink > 1
+        is_writable = status.st_mode & stat.S_IWUSR and os.access(path, os.W_OK)
+        is_same = (saved.contents.uid, saved.counts.saved_ns) == (contents.uid, stats.saved_ns)
+        if is_same and stats.saved_ns and is_writable and not is_linked:
             return saved
     return None
 
@@ -87,16 +87,6 @@ def _draft(path: Path) -> Iterator[BinaryIO]:
     directory.sync_directory(path)
 
 
-def _write(
-    extents: "_Extents", contents: Contents, store: Store | None, stats: ReplayStats
-) -> Index:
-    last = extents.last.contents if extents.last else None
-    index = Index(extents.write(msgspec.msgpack.encode(contents), last), stats)
-    if store and contents.schema:
-        index = _Rows(extents, store, StoreLayout(contents.schema, contents.parameters)).save(index)
-    return index
-
-
 def _write_at(file: BinaryIO, data: bytes | memoryview, offset: int) -> None:
     left = memoryview(data)
     while left:
@@ -110,8 +100,8 @@ class _Extents:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size
         self._root = saved.root if saved else None
-        self.last = saved.file_index if saved else None
-        used = [self._root.extent, *self.last.extents()] if self._root and self.last else []
+        self.last = saved.index if saved and saved.index else _NO_SAVE
+        used = [self._root.extent, *self.last.extents()] if self._root else []
         self._free = _gaps(map(_pages, used), files.FIRST_EXTENT, _NEWEST)
 
     def write(self, data: bytes | memoryview, last: Extent | None = None) -> Extent:
@@ -125,10 +115,8 @@ class _Extents:
     def write_pages(self, room: memoryview, size: int) -> Extent:
         """The start of memory that begins a page. It passes the page cache by, which takes most of
         a save's CPU time, unless the file system refuses that."""
-        pages, flags = (
-            room[: round_up(size, files.PAGE_BYTES)],
-            fcntl.fcntl(self._file, fcntl.F_GETFL),
-        )
+        pages = room[: round_up(size, files.PAGE_BYTES)]
+        flags = fcntl.fcntl(self._file, fcntl.F_GETFL)
         extent = Extent(self._allocate(size), size, files.checksum(room[:size]))
         try:
             fcntl.fcntl(self._file, fcntl.F_SETFL, flags | os.O_DIRECT)
@@ -159,26 +147,24 @@ class _Extents:
         for offset in sorted(files.ROOTS, key=lambda offset: offset == current):
             _write_at(self._file, Root(generation + 1, offset, extent).pack(), offset)
             os.fdatasync(descriptor)
-        os.ftruncate(
-            descriptor, max(each.offset + each.size for each in (extent, *index.extents()))
-        )
+        end = max(each.offset + each.size for each in (extent, *index.extents()))
+        os.ftruncate(descriptor, end)
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _Rows:
     """Copies one save's rows and frames."""
 
-    def __init__(self, extents: _Extents, store: Store, layout: StoreLayout) -> None:
+    def __init__(self, extents: _Extents, store: OpenStore) -> None:
         self._extents = extents
         self._store = store
-        self._row_bytes = layout.row_bytes
+        layout = store.layout
         count = _BLOCK_BYTES // (layout.row_bytes + STATE_BYTES + layout.step_bytes // 4) + 1
         self._rows = memoryview(bytearray(count * layout.row_bytes))
         self._states = memoryview(bytearray(count * STATE_BYTES))
-        self._room = memoryview(
-            mmap.mmap(-1, round_up(_BLOCK_BYTES, files.PAGE_BYTES), mmap.MAP_PRIVATE)
-        )
-        self._frames = list(extents.last.frames) if extents.last else []
+        room_bytes = round_up(_BLOCK_BYTES, files.PAGE_BYTES)
+        self._room = memoryview(mmap.mmap(-1, room_bytes, mmap.MAP_PRIVATE))
+        self._frames = list(extents.last.frames)
         self._missing = _gaps(((each.position, each.stop) for each in self._frames), 0, _NEWEST)
         self._floor = 0
 
@@ -212,10 +198,10 @@ class _Rows:
 
     def _backwards(self) -> deque[RowBlock]:
         """From the newest row to the oldest that is still there when its turn comes."""
-        saved = list(self._extents.last.rows) if self._extents.last else []
+        saved = list(self._extents.last.rows)
         blocks: deque[RowBlock] = deque()
         cursor = _NEWEST
-        if saved and saved[-1].stop == ReplayStats(*self._store.counts()).written:
+        if saved and saved[-1].stop == self._store.stats().written:
             cursor = saved[-1].stop
         elif saved and saved[-1].states.size * _SMALL_SHARE < len(self._states):
             saved.pop()
@@ -247,21 +233,19 @@ class _Rows:
         if first == stop or not self._copy_frames(low, high):
             return None
         self._floor = floor
-        rows = self._extents.write(self._rows[: (stop - first) * self._row_bytes])
+        rows = self._extents.write(self._rows[: (stop - first) * self._store.layout.row_bytes])
         states = self._extents.write(self._states[: (stop - first) * STATE_BYTES])
         return RowBlock(first, stop, low, high, rows, states)
 
     def _copy_frames(self, low: int, high: int) -> bool:
-        copied = []
-        for start, stop in self._missing:
-            for position in range(max(start, low), min(stop, high), _BLOCK_BYTES):
-                try:
-                    copied.append(
-                        self._write_frames(position, min(stop, high, position + _BLOCK_BYTES))
-                    )
-                except Outdated:
-                    return False
-        self._frames += copied
+        try:
+            self._frames += [
+                self._write_frames(position, min(stop, high, position + _BLOCK_BYTES))
+                for start, stop in self._missing
+                for position in range(max(start, low), min(stop, high), _BLOCK_BYTES)
+            ]
+        except Outdated:
+            return False
         self._missing = [gap for span in self._missing for gap in _gaps([(low, high)], *span)]
         return True
 

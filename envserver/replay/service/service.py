@@ -1,10 +1,16 @@
 """Answers clients' requests on one replay. Nothing that a client sends is trusted."""
 
+import contextlib
+import hashlib
 import itertools
+import os
+import socket
+import time
 from pathlib import Path
-from typing import NamedTuple
 
-from envserver._native.replay import Outdated, Store
+from msgspec.structs import astuple
+
+from envserver._native.replay import Outdated
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import text
@@ -15,51 +21,66 @@ from envserver.protocol.errors import (
     ServerUnavailable,
     StepTimeout,
 )
-from envserver.protocol.replay_spec import Contents
-from envserver.replay.layout import LOCK_SECONDS, StoreLayout
-from envserver.replay.service.replies import ReplyMemory
+from envserver.replay import wire
+from envserver.replay.layout import LOCK_SECONDS, OpenStore, StoreLayout
+from envserver.replay.service.loading import restore
 from envserver.replay.service.saver import Saver
 from envserver.replay.stats import ReplayStats
 
 _Answer = tuple[r.Reply, list[memoryview]]
 
 
-class Storage(NamedTuple):
-    """What a replay has once it has a schema."""
-
-    store: Store
-    layout: StoreLayout
-
-
 class ReplayService:
-    """Any thread may call it."""
+    """The main thread calls `hold`, before anything else, and `finish`. Any thread may `serve`."""
 
-    def __init__(self, hold: m.Hold, storage: Storage | None) -> None:
-        self._name = hold.name
-        self._memory = ReplyMemory(r.SLICE_SECONDS)
-        self.hold(hold.contents, storage)
-        self._saver = (
-            Saver(Path(hold.path), hold.save_interval, self._to_save) if hold.path else None
-        )
+    def __init__(self) -> None:
+        self._store: OpenStore | None = None  # It has one once it has a schema.
+        self._segment: list[int] = []  # Then also a descriptor, which local clients may map.
+        self._saver: Saver | None = None
+        self._memory = wire.ReplyMemory(r.SLICE_SECONDS)
 
-    def hold(self, contents: Contents, storage: Storage | None) -> None:
-        self._held = contents, storage
+    def hold(self, hold: m.Hold, lifeline: socket.socket) -> None:
+        self._name, contents, store = hold.name, hold.contents, self._store
+        if contents.schema:
+            with open(socket.recv_fds(lifeline, 1, 1)[1][0], "rb") as segment:
+                if not store or store.layout.schema != contents.schema:
+                    layout = StoreLayout(contents.schema, contents.parameters)
+                    store = OpenStore(segment.fileno(), layout, contents, LOCK_SECONDS)
+                    _make_ready(store, hold)
+                if not self._segment:
+                    access = os.O_RDWR if hold.shares_lock else os.O_RDONLY
+                    self._segment = [os.open(f"/proc/self/fd/{segment.fileno()}", access)]
+            store.bounded = bool(contents.origin and contents.origin.action_low)
+        if self._saver:
+            self._saver.held = contents, store
+        elif hold.path:
+            self._saver = Saver(Path(hold.path), hold.save_interval, (contents, store))
+        self._store, self._origin = store, contents.origin
 
     def finish(self) -> None:
         """Take no more changes, and save."""
         assert self._saver
-        if storage := self._held[1]:
-            try:
-                storage.store.seal()
-            except TimeoutError:
-                raise self._locked() from None
-        self._saver.save()
-
-    def answer(self, request: r.Request, payload: memoryview) -> _Answer:
         try:
-            return self._answer(request, payload)
+            if self._store:
+                self._store.seal()
+        except TimeoutError:
+            raise self._locked() from None
+        self._saver.start().result()
+
+    def serve(self, descriptor: int) -> None:
+        """One client's stream, to its end. While idle, it keeps nothing of its last reply."""
+        with socket.socket(fileno=descriptor) as stream, contextlib.suppress(OSError):
+            room = wire.offer_room(stream, self._segment)
+            while True:
+                _send(stream, *self._answer(*wire.receive(stream, room)))
+
+    def _answer(self, header: bytes, payload: memoryview) -> _Answer:
+        try:
+            return self._carry_out(r.decode_request(header), payload)
         except Outdated:
             return r.Outdated(), []
+        except wire.MemoryBusy:
+            return m.Later(), []
         except EnvServerError as error:
             failure = error
         except ValueError as error:
@@ -78,21 +99,20 @@ class ReplayService:
             "suspended?"
         )
 
-    def _to_save(self) -> tuple[Contents, Store | None]:
-        contents, storage = self._held
-        return contents, storage.store if storage else None
-
-    def _answer(self, request: r.Request, payload: memoryview) -> _Answer:
+    def _carry_out(self, request: r.Request, payload: memoryview) -> _Answer:
+        store = self._store
         match request:
-            case r.Draw():
-                return self._draw(request)
-            case r.Update():
+            case r.Draw() if store:
+                return self._draw(store, request)
+            case r.Update() if store:
                 half = len(payload) // 2
-                return r.Counted(self._storage().store.update(payload[:half], payload[half:])), []
-            case r.Add():
-                return self._add(request, payload), []
-            case r.Count():
-                return self._count(), []
+                return r.Counted(store.update(payload[:half], payload[half:])), []
+            case r.Add() if store:
+                return _add(store, request, payload), []
+            case r.Update() | r.Add():
+                raise InvalidRequest(f"replay {self._name!r} has had no rows yet")
+            case r.Count() | r.Draw():
+                return r.Counted(store.stats().size if store else 0), []
             case r.Save():
                 if not self._saver:
                     raise InvalidRequest(
@@ -103,46 +123,56 @@ class ReplayService:
                 return self._read_table(request)
         raise InvalidRequest("that request is for the coordinator")
 
-    def _storage(self) -> Storage:
-        if not (storage := self._held[1]):
-            raise InvalidRequest(f"replay {self._name!r} has had no rows yet")
-        return storage
-
-    def _count(self) -> r.Counted:
-        storage = self._held[1]
-        return r.Counted(ReplayStats(*storage.store.counts()).size if storage else 0)
-
-    def _add(self, request: r.Add, payload: memoryview) -> r.Reply:
-        store, layout = self._storage()
-        if (store.bounded and not request.bounded) or request.extras_bytes != layout.extras.bytes:
-            return r.Outdated()
-        sizes = (request.count * column.bytes for column in layout.columns)
-        starts = list(itertools.accumulate(sizes, initial=0))
-        arrays = [payload[start:stop] for start, stop in itertools.pairwise(starts)]
-        errors = payload[starts[-1] :]
-        store.add(request.count, layout.columns, arrays, 0, errors, request.sender, request.token)
-        return m.Done()
-
-    def _draw(self, request: r.Draw) -> _Answer:
-        if not (storage := self._held[1]):
-            return r.Counted(0), []
-        store, layout = storage
+    def _draw(self, store: OpenStore, request: r.Draw) -> _Answer:
+        layout = store.layout
         if request.extras_bytes != layout.extras.bytes:
             return r.Outdated(), []
         wanted = request.count, request.length, request.future
         r.check_sample(*wanted, layout.sample(*wanted, False).size)
         sample = layout.sample(*wanted, request.positions)
-        if (out := self._memory.take(sample.size)) is None:
-            return m.Later(), []
+        out = self._memory.take(sample.size)
         if store.draw(sample, request.min_size, request.again, out):
             return m.Done(), [out]
-        return self._count(), []
+        return r.Counted(store.stats().size), []
 
     def _read_table(self, request: r.ReadTable) -> _Answer:
-        origin = self._held[0].origin
+        origin = self._origin
         tables = origin.tables if origin else {}
         if request.table not in tables:
             remedy = "" if origin else "A replay takes its tables from the first pool to feed it."
             raise text.unknown("table", request.table, tables, remedy)
         table = memoryview(tables[request.table])
         return r.Counted(len(table)), [table[request.offset :][: r.PART_BYTES]]
+
+
+def _add(store: OpenStore, request: r.Add, payload: memoryview) -> r.Reply:
+    layout = store.layout
+    if (store.bounded and not request.bounded) or request.extras_bytes != layout.extras.bytes:
+        return r.Outdated()
+    sizes = (request.count * column.bytes for column in layout.columns)
+    starts = list(itertools.accumulate(sizes, initial=0))
+    arrays = [payload[start:stop] for start, stop in itertools.pairwise(starts)]
+    errors = payload[starts[-1] :]
+    store.add(request.count, layout.columns, arrays, 0, errors, request.sender, request.token)
+    return m.Done()
+
+
+def _send(stream: socket.socket, reply: r.Reply, arrays: list[memoryview]) -> None:
+    if not (arrays and arrays[0].nbytes > wire.SMALL_BYTES):
+        return wire.send(stream, m.encode(reply), arrays)
+    # Others may be waiting for this memory. A client that is cut off asks again.
+    stream.settimeout(LOCK_SECONDS)
+    wire.send(stream, m.encode(reply), arrays)
+    stream.settimeout(None)
+
+
+def _make_ready(store: OpenStore, hold: m.Hold) -> None:
+    if store.ready:
+        store.reformat()
+    elif hold.path and hold.restore:
+        restore(Path(hold.path), store, hold.renumber)
+    else:
+        # Far from any other replay's, so that their ids are refused here; and exact as a float64.
+        hashed = int.from_bytes(hashlib.sha256(b"%d" % hold.contents.entropy).digest()) % 2**50
+        store.begin(astuple(ReplayStats(first_id=time.time_ns() if hold.renumber else hashed)), [])
+        store.finish()

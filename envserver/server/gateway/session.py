@@ -23,7 +23,7 @@ from envserver.protocol.errors import (
 )
 from envserver.protocol.spec import Plan
 from envserver.replay.layout import LOCK_SECONDS
-from envserver.replay.service.replies import SMALL_BYTES, ReplyMemory
+from envserver.replay.wire import SMALL_BYTES, ReplyMemory
 from envserver.server.settings import Settings
 from envserver.transports.handler import Outcome, PoolHandler
 from envserver.transports.local import LocalBackend

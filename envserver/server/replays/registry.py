@@ -14,12 +14,7 @@ from msgspec.structs import asdict, replace
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import text
-from envserver.protocol.errors import (
-    CallOrderError,
-    EnvServerError,
-    InvalidRequest,
-    OutOfCapacity,
-)
+from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidRequest, OutOfCapacity
 from envserver.protocol.replay_spec import Contents, Schema, check_name
 from envserver.protocol.status import ReplayStatus
 from envserver.replay import directory, files
@@ -43,15 +38,15 @@ class Replays:
         self._directory = Path(state_dir, "replays") if state_dir else None
         self._replays: dict[str, ServedReplay] = {}
         self._unusable: dict[str, str] = {}  # Why each file was not restored.
-        self._bindings: dict[tuple[ServedReplay, Schema], asyncio.Task[None]] = {}
+        self._bindings: dict[tuple[ServedReplay, Schema], asyncio.Future[Any]] = {}
         if self._directory:
             directory.remove_leftovers(self._directory)
-        for path in sorted(self._directory.glob(f"*{directory.SUFFIX}")) if self._directory else ():
-            self._restore(path)
+            for path in sorted(self._directory.glob(f"*{directory.SUFFIX}")):
+                self._restore(path)
 
     async def close(self) -> None:
         """Call it once every pool has closed."""
-        await asyncio.gather(*self._bindings.values(), return_exceptions=True)
+        await asyncio.gather(*self._bindings.values())
         await asyncio.gather(*(replay.close() for replay in self._replays.values()))
         if self._lock:
             self._lock.close()
@@ -62,7 +57,9 @@ class Replays:
             raise EnvServerError(f"the server stopped without saving {', '.join(lost)}")
 
     def find(self, name: str, uid: str | None = None) -> ServedReplay:
-        self._require_usable(name)
+        self._sort_out_failures()
+        if name in self._unusable:
+            raise InvalidRequest(self._unusable[name])
         replay = self._replays.get(name)
         if replay and not replay.deletion and uid in (None, replay.contents.uid):
             return replay
@@ -90,18 +87,21 @@ class Replays:
     def _restore(self, path: Path) -> None:
         name = path.name.removesuffix(directory.SUFFIX)
         try:
-            header = files.read_header(path)
-            contents = header.contents
-            is_settled = contents.extras_fixed or header.counts.written
+            with files.reading(path) as saved:
+                contents = saved.contents
+            is_settled = contents.extras_fixed or saved.counts.written
             if not is_settled and directory.running_mark(path).exists():
                 # Clients may know it by a schema that it has lost, and would misread its next.
                 contents = replace(contents, uid=secrets.token_hex(8))
-            replay = ServedReplay(check_name(name), contents, path, *self._server, saved=True)
+            self._serve(check_name(name), contents, saved=True)
         except (EnvServerError, OSError) as error:
             self._unusable[name] = report_unusable(name, path, error)
-        else:
-            self._replays[name] = replay
-            replay.start()
+
+    def _serve(self, name: str, contents: Contents, saved: bool) -> ServedReplay:
+        replay = ServedReplay(name, contents, self._path(name), saved, self._server)
+        self._replays[name] = replay
+        replay.start()
+        return replay
 
     def _path(self, name: str) -> Path | None:
         return self._directory and self._directory / f"{name}{directory.SUFFIX}"
@@ -117,11 +117,6 @@ class Replays:
                 del self._replays[name]
         self._unusable = {name: why for name, why in self._unusable.items() if self._has_file(name)}
 
-    def _require_usable(self, name: str) -> None:
-        self._sort_out_failures()
-        if name in self._unusable:
-            raise InvalidRequest(self._unusable[name])
-
     async def _answer(self, request: r.Request) -> r.Reply:
         match request:
             case r.Create():
@@ -130,36 +125,26 @@ class Replays:
                 replay = await self._attach(request.name, request.uid)
             case r.Bind():
                 replay = self.find(request.name, request.uid)
-                await asyncio.shield(self._binding(replay, request.schema))
+                await self._bind(replay, request.schema)
             case r.Delete():
                 await self._delete(request)
                 return m.Done()
             case _:
                 raise InvalidRequest("that request is for the replay's own process")
-        contents = replay.contents
-        origin = contents.origin
+        held, origin = replay.contents, replay.contents.origin
         low, high = (origin.action_low, origin.action_high) if origin else ((), ())
         return r.Description(
-            contents.uid,
-            contents.parameters,
-            contents.schema,
-            low,
-            high,
-            contents.entropy,
-            contents.extras_fixed,
+            held.uid, held.parameters, held.schema, low, high, held.entropy, held.extras_fixed
         )
 
-    def _binding(self, replay: ServedReplay, schema: Schema) -> asyncio.Task[None]:
+    async def _bind(self, replay: ServedReplay, schema: Schema) -> None:
         """It may take many slices. A repeated request joins it, or would never hear its error."""
         if (key := (replay, schema)) not in self._bindings:
-            self._bindings[key] = asyncio.create_task(replay.bind(schema))
-            self._bindings[key].add_done_callback(lambda _: self._end_binding(key))
-        return self._bindings[key]
-
-    def _end_binding(self, key: tuple[ServedReplay, Schema]) -> None:
-        binding = self._bindings.pop(key)
-        if not binding.cancelled():
-            binding.exception()  # If no one awaits it now, the repeated request will meet it.
+            self._bindings[key] = asyncio.gather(replay.bind(schema), return_exceptions=True)
+            self._bindings[key].add_done_callback(lambda _: self._bindings.pop(key))
+        [error] = await asyncio.shield(self._bindings[key])
+        if error:
+            raise error
 
     async def _attach(self, name: str, uid: str | None) -> ServedReplay:
         """A file that was copied in since the start is restored now."""
@@ -176,7 +161,7 @@ class Replays:
         name, parameters = check_name(request.name), request.parameters
         while name in self._replays and (deletion := self._replays[name].deletion):
             await asyncio.wait([deletion])
-        self._require_usable(name)
+        self._sort_out_failures()
         if name in self._replays or self._has_file(name):
             replay = await self._attach(name, None)
             if not request.exist_ok:
@@ -194,11 +179,7 @@ class Replays:
         if len(self._replays) >= MAX_REPLAYS:
             raise OutOfCapacity(f"a server holds at most {MAX_REPLAYS} replays; delete one")
         entropy = secrets.randbits(63) if parameters.seed is None else parameters.seed
-        contents = Contents(secrets.token_hex(8), parameters, entropy)
-        replay = ServedReplay(name, contents, self._path(name), *self._server)
-        self._replays[name] = replay
-        replay.start()
-        return replay
+        return self._serve(name, Contents(secrets.token_hex(8), parameters, entropy), saved=False)
 
     async def _delete(self, request: r.Delete) -> None:
         """One that has gone already is no error."""

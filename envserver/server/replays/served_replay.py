@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from msgspec.structs import replace
+from msgspec import convert
+from msgspec.structs import asdict, replace
 
 from envserver.protocol import messages as m
 from envserver.protocol import text
@@ -33,19 +34,14 @@ _LEAST_TIMEOUT_SECONDS = 60.0
 _SLOWEST_DISK = 2e6  # Bytes a second.
 _ACCOUNT_SECONDS = 1.0
 
+_Server = tuple[Settings, Budget, Router]
+
 
 class ServedReplay:
     """`failure` is set if its file could not be restored; it then holds nothing."""
 
     def __init__(
-        self,
-        name: str,
-        contents: Contents,
-        path: Path | None,
-        settings: Settings,
-        budget: Budget,
-        router: Router,
-        saved: bool = False,
+        self, name: str, contents: Contents, path: Path | None, saved: bool, server: _Server
     ) -> None:
         self.name = name
         self.contents = contents
@@ -55,9 +51,7 @@ class ServedReplay:
         self.unsaved = False
         self.pools: set[int] = set()  # Those that feed it.
         self.deletion: asyncio.Task[None] | None = None
-        self._settings = settings
-        self._budget = budget
-        self._router = router
+        self._settings, self._budget, self._router = server
         self._restoring = saved and contents.schema is not None
         self._renumber = saved and path is not None and directory.running_mark(path).exists()
         self._process: Worker | None = None
@@ -65,7 +59,7 @@ class ServedReplay:
         self._briefing: asyncio.Task[None] | None = None
         self._binding = asyncio.Lock()
         self._next_account: asyncio.TimerHandle | None = None
-        self._is_short = False
+        self._has_warned = False
         self._restarts = 0
         self._closing = False
         self._reserve(contents)
@@ -74,7 +68,7 @@ class ServedReplay:
                 directory.running_mark(path).touch()
                 directory.sync_directory(path)
         except OSError:
-            budget.release(self)
+            self._budget.release(self)
             raise
 
     def __str__(self) -> str:
@@ -149,26 +143,19 @@ class ServedReplay:
 
     def status(self) -> ReplayStatus:
         counts, parameters = self._counts(), self.contents.parameters
-        return ReplayStatus(
-            name=self.name,
-            capacity=parameters.capacity,
-            size=counts.size,
-            n_step=parameters.n_step,
-            gamma=parameters.gamma,
-            alpha=parameters.alpha,
-            beta=parameters.beta_after(counts.batches),
-            added=counts.written,
-            sampled=counts.sampled,
-            updated=counts.updated,
-            dropped_updates=counts.dropped,
-            evicted=counts.evicted,
-            saved_at=counts.saved_ns / 1e9 or None,
-            shared_bytes=self._shared_bytes(),
-            pools=sorted(self.pools),
-            pid=self._process.pid if self._process and self._process.alive else None,
-            restarts=self._restarts,
-            repairs=counts.repairs,
-        )
+        own = {
+            "name": self.name,
+            "beta": parameters.beta_after(counts.batches),
+            "added": counts.written,
+            "dropped_updates": counts.dropped,
+            "saved_at": counts.saved_ns / 1e9 or None,
+            "shared_bytes": self._shared_bytes(),
+            "pools": sorted(self.pools),
+            "pid": self._process.pid if self._process and self._process.alive else None,
+            "restarts": self._restarts,
+        }
+        # Its other fields are the parameters and counts of the same names.
+        return convert(asdict(parameters) | asdict(counts) | own, ReplayStatus)
 
     def _counts(self) -> stats.ReplayStats:
         if not self.segment or self._restoring:
@@ -211,12 +198,9 @@ class ServedReplay:
         room = self._budget.memory_free if self._restoring else self._budget.room_to_grow(self)
         stats.allow(self.segment, self._shared_bytes() + room)
         counts = self._counts()
-        if (
-            counts.evicted
-            and not self._is_short
-            and counts.size < self.contents.parameters.capacity
-        ):
-            self._is_short = True
+        is_short = counts.evicted and counts.size < self.contents.parameters.capacity
+        if is_short and not self._has_warned:
+            self._has_warned = True
             _log.warning(
                 "%s holds only %s rows: its observations share few frames, and there is no memory "
                 "for more. Raise `envserver serve --memory`, or enlarge /dev/shm.",
@@ -249,7 +233,8 @@ class ServedReplay:
         return replace(schema, frame_stack=declared or schema.frame_stack)
 
     def _require_fit(self, schema: Schema, origin: Origin) -> None:
-        ours = _traits(self.contents.schema or schema, self.contents.origin or origin)
+        first = self.contents.origin or origin
+        ours = _traits(self.contents.schema or schema, first)
         for trait, theirs in _traits(schema, origin).items():
             if theirs != ours[trait]:
                 raise InvalidRequest(
@@ -257,9 +242,8 @@ class ServedReplay:
                     f"{origin.env} has {theirs:.400}; open it as the first was, or give it "
                     "another replay"
                 )
-        if (self.contents.origin or origin).tables != origin.tables:
-            assert self.contents.origin
-            names = " and ".join(self.contents.origin.tables or origin.tables)
+        if first.tables != origin.tables:
+            names = " and ".join(first.tables or origin.tables)
             raise InvalidRequest(
                 f"this pool's {names} differ from those that the rows of {self} refer to; open it "
                 "with the options that the first pool had, or give it another replay"
