@@ -6,7 +6,6 @@ import msgspec
 import typer
 
 import envserver
-from envserver.demo.display import print_lines
 from envserver.demo.trainer import train
 
 
@@ -23,7 +22,7 @@ def main(
                 if json:
                     typer.echo(msgspec.json.encode(progress))
                 else:
-                    print_lines(label, progress)
+                    progress.print_lines(label)
     except envserver.EnvServerError as error:
         raise SystemExit(f"error: {error}") from None
     raise typer.Exit(0 if progress.state == "learned" else 1)

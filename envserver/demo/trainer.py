@@ -1,6 +1,5 @@
 """Pool -> rollouts -> updates, until the policy balances; then a test on fresh episodes."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -9,7 +8,7 @@ import msgspec
 import numpy as np
 
 import envserver
-from envserver.demo.learner import Floats, Learner, Rollout
+from envserver.demo.learner import Learner, Rollout
 
 ENV = "CartPole-v1"
 BEST_RETURN = 500
@@ -19,6 +18,7 @@ TEST_EPISODES = 256
 _NUM_ENVS = 1024
 _ROLLOUT_STEPS = 32
 _GOOD_ENOUGH = 490
+_UPDATES_PER_LINE = 5
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -40,19 +40,27 @@ class Progress(msgspec.Struct, frozen=True):
         score = f"mean return {self.mean_return:.1f} on {TEST_EPISODES} fresh episodes"
         return f"{verdict} {ENV}: {score} (pass mark {PASS_MARK}), after {effort}"
 
+    def print_lines(self, label: str) -> None:
+        """Print the transport at the start, then every few updates, and the verdict."""
+        name = label if label.isprintable() else ascii(label)
+        if self.state == "training" and self.updates == 1:
+            print(f"{name}: transport {self.transport}", flush=True)
+        if self.state != "training" or self.updates % _UPDATES_PER_LINE == 1:
+            print(f"{name}: {self.describe()}", flush=True)
+
 
 def train(client: envserver.Client, label: str, seed: int, max_updates: int) -> Iterator[Progress]:
     """Yield the progress after each update, and last the verdict."""
     rng = np.random.default_rng(seed)
     training_seed, test_seed = rng.choice(2**31, size=2, replace=False).tolist()
     learner = Learner(obs_size=4, rng=rng)
-    with contextlib.closing(client.open(ENV, num_envs=_NUM_ENVS, label=label)) as pool:
-        collector = Collector(pool, training_seed)
+    with client.open(ENV, num_envs=_NUM_ENVS, label=label) as pool:
+        rollouts = collect(pool, learner, training_seed)
         start = time.monotonic()
         for updates in range(1, max_updates + 1):
-            learner.update(collector.collect(learner))
+            learner.update(next(rollouts))
             steps, seconds = updates * _ROLLOUT_STEPS * _NUM_ENVS, time.monotonic() - start
-            mean_return = collector.mean_return()
+            mean_return = float(np.nanmean(pool.last_episodes().returns))
             progress = Progress("training", pool.transport, updates, steps, seconds, mean_return)
             yield progress
             # Finished episodes are those of earlier policies, so try this one before stopping.
@@ -67,54 +75,23 @@ def train(client: envserver.Client, label: str, seed: int, max_updates: int) -> 
 
 
 def _score(client: envserver.Client, label: str, learner: Learner, seed: int) -> float:
-    with contextlib.closing(client.open(ENV, num_envs=TEST_EPISODES, label=label)) as pool:
+    with client.open(ENV, num_envs=TEST_EPISODES, label=label) as pool:
         scores = envserver.evaluate(
             pool, lambda batch: learner.best(batch.obs), 1, seed=seed, progress=False
         )
     return float(scores.returns.mean())
 
 
-class Collector:
-    """Acts for one buffer while the workers step the other."""
-
-    def __init__(self, pool: envserver.Pool, seed: int) -> None:
-        self._pool = pool
-        self._obs: Floats = pool.reset(seed=seed).obs
-        self._latest_returns = np.full(pool.num_envs, np.nan)
-
-    def mean_return(self) -> float:
-        """Over each env's latest finished episode."""
-        return float(np.nanmean(self._latest_returns))
-
-    def collect(self, learner: Learner) -> Rollout:
-        """Take the next steps of every env."""
-        shape = (_ROLLOUT_STEPS, self._pool.num_envs)
-        obs = np.empty((shape[0] + 1, *self._obs.shape))
-        rollout = Rollout(
-            obs=obs[:-1],
-            action=np.empty(shape, bool),
-            reward=np.empty(shape),
-            next_obs=np.empty_like(obs[1:]),
-            terminated=np.empty(shape, bool),
-            ended=np.empty(shape, bool),
-        )
-        obs[0] = self._obs
-        for step in range(_ROLLOUT_STEPS + 1):
-            for buffer, rows in enumerate(self._pool.buffer_slices):
-                if step > 0:
-                    batch = self._pool.recv(buffer)
-                    obs[step, rows] = batch.obs
-                    self._record(batch, rollout, step - 1, rows)
-                if step < _ROLLOUT_STEPS:
-                    rollout.action[step, rows] = learner.sample(obs[step, rows])
-                    self._pool.send(buffer, rollout.action[step, rows].astype(np.int64))
-        self._obs = obs[-1]
-        return rollout
-
-    def _record(self, batch: envserver.Batch, rollout: Rollout, step: int, rows: slice) -> None:
-        rollout.reward[step, rows] = batch.reward
-        rollout.terminated[step, rows] = batch.terminated
-        rollout.ended[step, rows] = batch.terminated | batch.truncated
-        rollout.next_obs[step, rows] = batch.obs
-        rollout.next_obs[step, batch.ended.env_ids] = batch.ended.obs
-        self._latest_returns[batch.ended.env_ids] = batch.ended.returns
+def collect(pool: envserver.Pool, learner: Learner, seed: int) -> Iterator[Rollout]:
+    """Reset the pool, and go on yielding the next steps of every env under the latest policy."""
+    obs = pool.reset(seed=seed).obs.astype(float)
+    while True:
+        steps = []
+        for _ in range(_ROLLOUT_STEPS):
+            action = learner.sample(obs)
+            batch = pool.step(action.astype(np.int64))
+            next_obs, ended = batch.obs.astype(float), batch.terminated | batch.truncated
+            next_obs[batch.ended.rows] = batch.ended.obs
+            steps.append((obs, action, batch.reward, next_obs, batch.terminated, ended))
+            obs = batch.obs.astype(float)
+        yield Rollout(*map(np.stack, zip(*steps, strict=True)))

@@ -14,7 +14,7 @@ import pytest
 
 import envserver
 from envserver.demo.learner import Learner
-from envserver.demo.trainer import Collector
+from envserver.demo.trainer import collect
 
 DEMO = [sys.executable, "-m", "envserver", "demo"]
 TRAINER = [sys.executable, "-m", "envserver.demo"]
@@ -100,9 +100,9 @@ def test_standalone_trainer_reports_a_bad_address_without_a_traceback():
 def test_policy_learned_here_balances_gymnasiums_own_cartpole(seed):
     learner = Learner(obs_size=4, rng=np.random.default_rng(seed))
     with envserver.connect() as client:
-        collector = Collector(client.open("CartPole-v1", num_envs=1024), seed)
+        rollouts = collect(client.open("CartPole-v1", num_envs=1024), learner, seed)
         for _ in range(30):
-            learner.update(collector.collect(learner))
+            learner.update(next(rollouts))
     envs = gymnasium.make_vec("CartPole-v1", 100)
     obs, _ = envs.reset(seed=seed)
     standing, returns = np.ones(100, bool), np.zeros(100)
