@@ -58,7 +58,7 @@ def _list(names: Sequence[str], word: str) -> Iterator[str]:
     """By family, those that have the word in their id, their family's title or their summary."""
     from envserver.envs import registry
 
-    groups = {family.TITLE: set(family.names()) for family in registry.FAMILIES}
+    groups = {title: set(members) for title, members in registry.families().items()}
     groups["Added by the operator"] = set(names).difference(*groups.values())
     for title, members in groups.items():
         summaries = {name: _summary(name) for name in names if name in members}

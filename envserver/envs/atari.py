@@ -5,13 +5,12 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from envserver.envs.family import LIBRARIES
 from envserver.protocol import values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Source
+from envserver.toolchain.compiler import NATIVE_DIRECTORY
 
-TITLE = "Atari"
-LIBRARY = LIBRARIES / "atari" / "atari.so"
+LIBRARY = NATIVE_DIRECTORY / "envs" / "atari" / "atari.so"
 
 _ROMS = """
     adventure air_raid alien amidar assault asterix asteroids atlantis atlantis2 backgammon

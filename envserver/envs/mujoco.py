@@ -2,14 +2,12 @@
 
 import re
 
-from envserver.envs.family import LIBRARIES
 from envserver.protocol import values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Source
+from envserver.toolchain.compiler import NATIVE_DIRECTORY
 
-TITLE = "MuJoCo tasks"
-
-_FOLDER = LIBRARIES / "mujoco"
+_FOLDER = NATIVE_DIRECTORY / "envs" / "mujoco"
 _ID = re.compile(r"(\w+)-v[45]")
 _CAMERA_OPTIONS = ("width", "height", "camera_id", "camera_name", "default_camera_config")
 

@@ -16,9 +16,10 @@ def envs(*arguments):
 def test_every_built_in_is_listed_once_under_its_family_on_one_screen():
     listing = envs()
     assert len(listing.splitlines()) < 70 and max(map(len, listing.splitlines())) <= 100
-    for family, part in zip(registry.FAMILIES, listing.split("\n\n"), strict=False):
-        assert part.startswith(f"{family.TITLE} ({len(family.names())})\n")
-        assert all(part.split().count(name) == 1 for name in family.names())
+    families = registry.families().items()
+    for (title, names), part in zip(families, listing.split("\n\n"), strict=False):
+        assert part.startswith(f"{title} ({len(names)})\n")
+        assert all(part.split().count(name) == 1 for name in names)
 
 
 def test_a_word_finds_ids_and_families():

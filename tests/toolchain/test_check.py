@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from envserver.cli.main import app
-from envserver.envs import basic
+from envserver.envs import registry
 from envserver.toolchain import compiler
 
 pytestmark = pytest.mark.native
@@ -29,7 +29,7 @@ def planted():
     return compiler.cached_library(PLANTED)
 
 
-@pytest.mark.parametrize("env", [*basic.names(), PLANTED], ids=lambda env: Path(env).stem)
+@pytest.mark.parametrize("env", [*registry.basic_names(), PLANTED], ids=lambda env: Path(env).stem)
 def test_a_sound_env_passes_and_is_timed(env):
     report = check(env)
     assert report.endswith("No faults found.\n")
