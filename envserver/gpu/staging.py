@@ -80,15 +80,11 @@ class Uploader:
 
     def start(self, buffer: int) -> None:
         """Queue the copies of a buffer that the workers have finished."""
-        if (
-            buffer not in self._busy
-        ):  # Otherwise these must land after the copies that they outdate.
+        # If it is busy, these must land after the copies that they outdate.
+        if buffer not in self._busy:
             self._busy[buffer] = self._idle.pop() if self._idle else self._device.new_stream()
-        stream, upload, firsts = (
-            self._busy[buffer].ptr,
-            self._device.upload,
-            self._first_rows[buffer],
-        )
+        stream, upload = self._busy[buffer].ptr, self._device.upload
+        firsts = self._first_rows[buffer]
         every_row = [(firsts[0], self._rows[buffer])]
         ended = [
             run for run in zip(firsts, self._queue.ended_counts(buffer), strict=True) if run[1]
