@@ -2,10 +2,8 @@
 
 import importlib
 import math
-import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +11,9 @@ import typer
 from gymnasium import spaces
 
 import envserver
-from envserver.cli._bench_loop import Policy, PoolLoop, random_policy
+from envserver.cli import _bench_loop as loops
 from envserver.gpu.cuda import Device
 
-_ROUNDS = 5
 _WARM_UP_SECONDS = 0.1
 _HIDDEN = 256
 _COPIES_PER_WAIT = 8
@@ -47,32 +44,29 @@ def compare(env: str, num_envs: int, device: str, seconds: float) -> None:
             pool = client.open(env, num_envs, buffers=min(2, num_envs), **settings)
             workers = pool.plan.slots  # Left to the server, later pools would get fewer.
             contenders[name] = _Contender(pool, torch)
-        link = torch.link_timer(contenders[_COPIER].batch_bytes)
-        timers = {("link", ""): link}
+        runs = {("link", ""): torch.pinned_copies(contenders[_COPIER].batch_bytes)}
         for name, contender in contenders.items():
-            timers |= {(name, "alone"): contender.bandwidth, (name, "policy"): contender.rate}
-        for timer in timers.values():
-            timer(_WARM_UP_SECONDS)
-        rounds = [[timer(seconds / _ROUNDS) for timer in timers.values()] for _ in range(_ROUNDS)]
-    medians = dict(zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+            runs |= {(name, "alone"): contender.move_until, (name, "policy"): contender.act_until}
+        for run in runs.values():
+            loops.rate(run, _WARM_UP_SECONDS)
+        medians = loops.median_rates(runs, seconds)
     typer.echo(f"{env!r} to {device} ({torch.card}), num_envs={num_envs}, workers={workers}")
-    typer.echo(_describe(medians))
+    _report(medians)
 
 
-def _describe(medians: dict[tuple[str, str], float]) -> str:
+def _report(medians: dict[tuple[str, str], float]) -> None:
     link, pageable = medians["link", ""], medians[_PAGEABLE, "policy"]
-    lines = [
-        f"{f'  median of {_ROUNDS} runs':<26}{'random actions':>22}{'with a policy':>34}",
-        f"  {'raw pinned copies':<24}{link / 1e9:>9.2f} GB/s",
-    ]
+    corner = f"median of {loops.ROUNDS} runs"
+    typer.echo(f"  {corner:<24}{'random actions':>22}{'with a policy':>34}")
+    typer.echo(f"  {'raw pinned copies':<24}{link / 1e9:>9.2f} GB/s")
     for name in _CONTENDERS:
         alone, rate = medians[name, "alone"], medians[name, "policy"]
-        lines.append(
+        typer.echo(
             f"  {name:<24}{alone / 1e9:>9.2f} GB/s {alone / link:>7.0%}"
             f"{rate:>17,.0f} steps/s {rate / pageable:>7.2f}x"
         )
     best = max(_CONTENDERS, key=lambda name: medians[name, "policy"])
-    return "\n".join([*lines, f"  fastest with a policy: {best}"])
+    typer.echo(f"  fastest with a policy: {best}")
 
 
 class _Torch:
@@ -95,25 +89,19 @@ class _Torch:
             return self.torch.from_numpy(array).to(self.device)
         return self.torch.from_dlpack(array)
 
-    def link_timer(self, size: int) -> Callable[[float], float]:
-        """Bytes a second, of pinned copies as large as a batch with nothing between them."""
-        torch = self.torch
-        source = torch.zeros(size, dtype=torch.uint8).pin_memory()
-        target = torch.empty_like(source, device=self.device)
+    def pinned_copies(self, size: int) -> loops.Run:
+        """Count the bytes of pinned copies as large as a batch, with nothing between them."""
+        source = self.torch.zeros(size, dtype=self.torch.uint8).pin_memory()
+        target = self.torch.empty_like(source, device=self.device)
 
-        def timer(seconds: float) -> float:
-            torch.cuda.synchronize()
-            start, copies = time.monotonic(), 0
-            while not copies or time.monotonic() < start + seconds:
-                for _ in range(_COPIES_PER_WAIT):
-                    target.copy_(source, non_blocking=True)
-                torch.cuda.synchronize()
-                copies += _COPIES_PER_WAIT
-            return copies * size / (time.monotonic() - start)
+        def copy() -> None:
+            for _ in range(_COPIES_PER_WAIT):
+                target.copy_(source, non_blocking=True)
+            self.torch.cuda.synchronize()
 
-        return timer
+        return loops.repeating(copy, _COPIES_PER_WAIT * size)
 
-    def network_policy(self, pool: envserver.Pool) -> Policy:
+    def network_policy(self, pool: envserver.Pool) -> loops.Policy:
         """An untrained network with one hidden layer, the same for every contender."""
         torch, nn, space = self.torch, self.torch.nn, pool.action_space
         if not isinstance(space, spaces.Discrete | spaces.Box):
@@ -146,23 +134,21 @@ class _Contender:
 
     def __init__(self, pool: envserver.Pool, torch: _Torch) -> None:
         self._pool, self._torch = pool, torch
-        self._random, self._network = random_policy(pool), torch.network_policy(pool)
-        self._policy, self._bytes = self._network, 0
+        self._random, self._network = loops.random_policy(pool), torch.network_policy(pool)
         self.batch_bytes = sum(array.nbytes for array in self._moved(pool.reset()))
         self.batch_bytes //= len(pool.buffer_slices)
-        self._loop = PoolLoop(pool, lambda batch: self._policy(batch))
+        self._loop, self._bytes = loops.PoolLoop(pool, self._network), 0
 
-    def bandwidth(self, seconds: float) -> float:
-        """Bytes that reach the device in a second."""
-        self._policy, self._bytes = self._move, 0
-        start = time.monotonic()
-        self._loop.run_until(start + seconds)
-        return self._bytes / (time.monotonic() - start)
+    def move_until(self, deadline: float) -> int:
+        """Count the bytes that reach the device."""
+        self._loop.policy, self._bytes = self._move, 0
+        self._loop.run_until(deadline)
+        return self._bytes
 
-    def rate(self, seconds: float) -> float:
-        """Env steps in a second."""
-        self._policy = self._network
-        return self._loop.rate(seconds)
+    def act_until(self, deadline: float) -> int:
+        """Count env steps."""
+        self._loop.policy = self._network
+        return self._loop.run_until(deadline)
 
     def _move(self, batch: envserver.Batch) -> Any:
         for array in self._moved(batch):

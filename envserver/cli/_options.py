@@ -1,41 +1,38 @@
 """Options that several commands share."""
 
-import os
-import re
-from pathlib import Path
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
-import envserver
-from envserver.server.settings import DEFAULT_STATE_DIR, SOCKET_NAME
+from envserver.protocol.errors import InvalidRequest
 
-Address = Annotated[
+AnyAddress = Annotated[
     str | None,
     typer.Option(
-        envvar="ENVSERVER_ADDRESS",
-        help="ipc://PATH or tcp://HOST:PORT; or several, with commas.",
-        show_default="where `envserver serve` listens",
+        help="ipc://PATH or tcp://HOST:PORT.",
+        show_default="$ENVSERVER_ADDRESS, else an embedded server",
     ),
 ]
 Key = Annotated[str | None, typer.Option(envvar="ENVSERVER_KEY", help="For a tcp:// address.")]
-StateDir = Annotated[
-    Path, typer.Option(envvar="ENVSERVER_STATE_DIR", help="Holds the access key and saved replays.")
+EnvOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        metavar="NAME=VALUE",
+        help="One of the env's options: JSON, or text. May be repeated.",
+    ),
 ]
 
-_TIMEOUT_SECONDS = 3
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", re.IGNORECASE)
 
-
-def connect_to_server(address: str | None, key: str | None) -> "envserver.Client":
-    """With no address, the server that `envserver serve` would start in this environment."""
-    state_dir = Path(os.environ.get("ENVSERVER_STATE_DIR") or DEFAULT_STATE_DIR)
-    socket = os.environ.get("ENVSERVER_SOCKET") or state_dir / SOCKET_NAME
-    return envserver.connect(address or f"ipc://{socket}", key, _TIMEOUT_SECONDS)
-
-
-def read_size(value: str) -> int:
-    """Bytes, from such as "512M" or "1.5 GiB". As in Docker, units are powers of 1024."""
-    if not (found := _SIZE.fullmatch(value.strip())) or float(found[1]) == 0:
-        raise typer.BadParameter(f"{value!r} is not a size, such as 512M or 8G")
-    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
+def read_options(entries: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for entry in entries or ():
+        name, equals, value = (part.strip() for part in entry.partition("="))
+        if not equals:
+            raise InvalidRequest(f"--option takes NAME=VALUE, not {entry!r}")
+        try:
+            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            options[name] = value
+    return options

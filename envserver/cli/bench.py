@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
-from envserver.cli._env_options import AnyAddress, EnvOptions, read_options
+import envserver
+from envserver.cli._options import AnyAddress, EnvOptions, read_options
 
 _NUM_ENVS = 8192
 _NUM_GYM_ENVS = 64
 _MAX_SECONDS = 3600
+_RATE = "{steps_per_second:>15,.0f} steps/s  "
+_OURS = "  envserver " + _RATE + "(num_envs={num_envs}, buffers={buffers}, transport {transport})"
+_PEER = "  Gymnasium " + _RATE + "(num_envs={num_envs}, {vector_env})"
 
 
 def bench(
@@ -50,11 +54,7 @@ def bench(
 
         compare(env, num_envs, device, seconds)
         return
-
-    import dataclasses
-
-    import envserver
-    from envserver.cli._bench_report import measure
+    from envserver.cli._bench_loop import ROUNDS, measure
 
     with envserver.connect(address, key) as client:
         pool = client.open(
@@ -66,4 +66,11 @@ def bench(
             label="bench",
         )
         result = measure(env, pool, seconds, compare=not options)
-    typer.echo(json.dumps(dataclasses.asdict(result)) if as_json else result.describe())
+    if as_json:
+        typer.echo(json.dumps(result))
+        return
+    typer.echo(f"{env!r} under random actions, median of {ROUNDS} runs")
+    typer.echo(_OURS.format_map(result))
+    if peer := result["gymnasium"]:
+        typer.echo(_PEER.format_map(peer))
+        typer.echo(f"  ratio     {result['steps_per_second'] / peer['steps_per_second']:>15,.2f}")

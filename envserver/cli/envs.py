@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import envserver
-from envserver.cli._env_options import EnvOptions, read_options
-from envserver.cli._options import Key
+from envserver.cli._options import EnvOptions, Key, read_options
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 

@@ -1,27 +1,13 @@
 """The `envserver` command."""
 
-import importlib
 import sys
 
 import typer
 
 from envserver import __version__
+from envserver.cli import bench, c_envs, demo, envs, record, serve, status
 from envserver.protocol import text
 from envserver.protocol.errors import EnvServerError
-
-_COMMANDS = (
-    "demo",
-    "bench",
-    "envs",
-    "record",
-    "serve",
-    "status",
-    "top",
-    "key",
-    "new",
-    "build",
-    "check",
-)
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -30,8 +16,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for name in _COMMANDS:
-    app.command()(getattr(importlib.import_module(f"envserver.cli.{name}"), name))
+for command in (
+    *(demo.demo, bench.bench, envs.envs, record.record),
+    *(serve.serve, status.status, status.top, serve.key),
+    *(c_envs.new, c_envs.build, c_envs.check),
+):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

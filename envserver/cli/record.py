@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import envserver
-from envserver.cli._env_options import AnyAddress, EnvOptions, read_options
-from envserver.cli._options import Key
+from envserver.cli._options import AnyAddress, EnvOptions, Key, read_options
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest
 
@@ -87,8 +86,7 @@ def play(pool: "envserver.Pool", steps: int, seed: int) -> "list[Image]":
         if len(frames) > steps:
             return frames
         if batch.mask is None:
-            batch = pool.step(actions.sample())
+            chosen = actions.sample()
         else:
-            batch = pool.step(
-                envserver.sample_legal(batch.mask, rng=rng, space=pool.action_space)[0]
-            )
+            chosen, _ = envserver.sample_legal(batch.mask, rng=rng, space=pool.action_space)
+        batch = pool.step(chosen)

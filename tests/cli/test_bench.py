@@ -10,7 +10,7 @@ from gymnasium import spaces
 from typer.testing import CliRunner
 
 import envserver
-from envserver.cli._bench_loop import PoolLoop, VectorEnvLoop, action_windows
+from envserver.cli._bench_loop import PoolLoop, action_windows, rate, vector_env_loop
 from envserver.cli.main import app
 
 
@@ -114,10 +114,10 @@ def test_vector_env_rate_is_steps_over_time(monkeypatch):
             now[0] += 1
             return self.env.step(actions)
 
-    loop = VectorEnvLoop(TakesASecond(gymnasium.make_vec("CartPole-v1", 6)))
+    loop = vector_env_loop(TakesASecond(gymnasium.make_vec("CartPole-v1", 6)))
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: now[0])
-        assert loop.rate(2.5) == 6
+        assert rate(loop, 2.5) == 6
     assert now == [3]
 
 
