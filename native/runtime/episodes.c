@@ -99,7 +99,9 @@ ES_INLINE void copy_row(void *to, size_t to_row, const void *from, size_t from_r
         memcpy((char *)to + to_row * bytes, (const char *)from + from_row * bytes, bytes);
 }
 
-ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, int lane, int seats) {
+/* `basic`: it is known that the pool has one final column, and keeps no score. */
+ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, int lane, int seats,
+                             bool basic) {
     const es_rows *rows = &runner->rows;
     size_t row = (size_t)(group->row + lane), entry = (size_t)run->row + run->ended++;
     rows->ended_rows[entry] = (int32_t)row;
@@ -111,9 +113,10 @@ ES_INLINE void report_ending(es_runner *runner, es_run *run, es_group *group, in
     if (seats > 1) /* An env need not name a seat to move once its episode is over. */
         rows->ended_player[entry] =
             (uint32_t)rows->player[row] < (uint32_t)seats ? rows->player[row] : 0;
-    if (__builtin_expect(rows->ended_game_over != NULL, 0))
+    if (!basic && rows->ended_game_over)
         rows->ended_game_over[entry] = !(group->going_on >> lane & 1);
-    for (const es_final *final = rows->final; final < rows->final + rows->finals; final++)
+    for (const es_final *final = rows->final; final < rows->final + (basic ? 1 : rows->finals);
+         final++)
         copy_row(final->to, entry, final->from, row, final->bytes);
 }
 
@@ -272,6 +275,20 @@ ES_INLINE const char *step_group(es_runner *runner, es_run *run, es_group *group
     return NULL;
 }
 
+/* finish_group for the cheapest envs, whose endings are a large part of their time. */
+ES_INLINE const char *finish_basic_group(es_runner *runner, es_run *run, es_group *group,
+                                         uint64_t ended) {
+    group->fresh |= ended;
+    ES_EACH_LANE (lane, ended) {
+        report_ending(runner, run, group, (int)lane, 1, true);
+        clear_counts(group, (int)lane, 1);
+        const char *error = runner->driver.reset(runner->driver.self, group, (int)lane, NULL);
+        if (error)
+            return error;
+    }
+    return NULL;
+}
+
 /* Reports the episodes that the group's step ended, and begins the next ones. */
 ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *group, int seats) {
     const es_rows *rows = &runner->rows;
@@ -281,9 +298,12 @@ ES_INLINE const char *finish_group(es_runner *runner, es_run *run, es_group *gro
     const uint64_t played_on = rows->autoreset == ES_DISABLED ? 0 : ended & group->going_on;
     const bool resets_now = rows->autoreset == ES_SAME_STEP && !runner->driver.step_run;
     const uint64_t due = resets_now && !runner->driver.resets_itself ? ended & ~played_on : 0;
+    if (due && seats == 1 && rows->finals == 1 && !rows->mask_bits && !rows->stepped &&
+        !rows->ended_game_over)
+        return finish_basic_group(runner, run, group, ended);
     const char *error;
     ES_EACH_LANE (lane, ended) {
-        report_ending(runner, run, group, (int)lane, seats);
+        report_ending(runner, run, group, (int)lane, seats, false);
         if (due >> lane & 1) {
             if ((error = begin_episode(runner, group, (int)lane, seats, NULL)))
                 return error;

@@ -48,7 +48,8 @@ SELDOM void aim_at_further_fields(es_env *env, const es_rows *rows, size_t row) 
         env->info[field] = rows->info[field] + row * rows->info_bytes[field];
 }
 
-ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
+/* At what every env has: its state, its random stream and its first observation. */
+ES_INLINE es_env *aim_at_basics(es_library *library, es_group *group, int lane) {
     const es_rows *rows = library->rows;
     es_env *env = &library->env;
     size_t row = (size_t)(group->row + lane);
@@ -61,6 +62,13 @@ ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
     env->index = group->index + lane;
     env->rng = &group->rng[lane];
     env->obs[0] = rows->obs[0] + row * rows->obs_bytes[0];
+    return env;
+}
+
+ES_INLINE es_env *aim_at_row(es_library *library, es_group *group, int lane) {
+    const es_rows *rows = library->rows;
+    es_env *env = aim_at_basics(library, group, lane);
+    size_t row = (size_t)(group->row + lane);
     env->player = rows->player ? rows->player[row] : 0;
     if (rows->leaves > 1 || rows->infos)
         aim_at_further_fields(env, rows, row);
@@ -275,6 +283,16 @@ static const char *reset(void *self, es_group *group, int lane, const uint64_t *
     return settle(library, group, lane);
 }
 
+/* Quicker, for an env with one observation and no seats, agents, info or score. */
+static const char *reset_basic(void *self, es_group *group, int lane, const uint64_t *seed) {
+    es_library *library = self;
+    es_env *env = aim_at_basics(library, group, lane);
+    env->player = 0;
+    env->seed = seed;
+    library->definition->reset(env);
+    return env->error ? settle(library, group, lane) : NULL;
+}
+
 static void mask(void *self, es_group *group, int lane, uint64_t *bits) {
     es_library *library = self;
     library->definition->mask(aim(library, group, lane), bits);
@@ -353,6 +371,9 @@ es_driver es_library_driver(es_library *library) {
     const es_definition *definition = library->definition;
     const bool has_agents = library->spec.agents > 1;
     const bool saves = (definition->plain_state || definition->save) && !has_agents;
+    const es_spec *spec = &library->spec;
+    const bool is_basic = !(has_agents || spec->seats > 1 || spec->keeps_score ||
+                            spec->obs[1].name || spec->info[0].name);
     return (es_driver){.self = library,
                        .state_size = state_per_row(&library->spec),
                        .whole_blocks = definition->step_block,
@@ -360,7 +381,7 @@ es_driver es_library_driver(es_library *library) {
                        .close = definition->close ? close_run : NULL,
                        .step = definition->step_block ? step_block : step_each,
                        .step_run = has_agents ? step_agents : NULL,
-                       .reset = reset,
+                       .reset = is_basic ? reset_basic : reset,
                        .mask = definition->mask ? mask : NULL,
                        .get = definition->get ? get : NULL,
                        .put = definition->put ? put : NULL,
