@@ -48,8 +48,7 @@ class Gateway:
         self._router = self._listener.router
         self._router.set(zmq.RCVTIMEO, _LOOK_MS)
         self._owed: set[Session] = set()  # Those with a reply still to come.
-        self._sessions: dict[bytes, Session] = {}
-        self._ending: dict[bytes, Session] = {}  # Those whose envs are still closing.
+        self._sessions: dict[bytes, Session] = {}  # With those whose envs are still closing.
         self._inline: dict[Session, None] = {}  # Those with steps that this thread awaits.
         self._finished: deque[tuple[Session, int, Outcome]] = deque()
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -72,15 +71,16 @@ class Gateway:
             if self._wakeups in ready:
                 os.eventfd_read(self._wakeups)
                 while self._finished:
-                    self._pass_on(*self._finished.popleft())
+                    self._answer(*self._finished.popleft())
             if self._router in ready:
                 self._read(frames.DONTWAIT)
             look_at = (now := time.monotonic()) + _LOOK_MS / 1000
             if now >= pulse_at:
                 pulse_at = now + pulse_seconds
                 self._tend_leases(now)
-        for token in self._sessions | self._ending:
-            self._refuse(token, ServerUnavailable("the server has stopped, and its pools with it"))
+        stopped = ServerUnavailable("the server has stopped, and its pools with it")
+        for token in self._sessions:
+            self._tell(token, m.Failure.of(stopped))
         self._listener.close(_LINGER_MS)
 
     # ---- Requests. ----
@@ -92,7 +92,10 @@ class Gateway:
             except zmq.Again:
                 break
             flags = frames.DONTWAIT
-            self._hear(token.bytes, message)
+            try:
+                self._hear(token.bytes, message)
+            except EnvServerError as error:
+                self._tell(token.bytes, m.Failure.of(error))
             if not frames.is_readable(self._router):
                 break
         deadline = time.monotonic_ns() + _INLINE_NS
@@ -105,7 +108,7 @@ class Gateway:
         try:
             envelope = wire.decode_envelope(message[0])
         except wire.MALFORMED as error:
-            return self._refuse(token, InvalidRequest(f"the header is malformed: {error!s:.200}"))
+            raise InvalidRequest(f"the header is malformed: {error!s:.200}") from None
         request: wire.Request | EnvServerError
         try:
             request = wire.decode_request(envelope.body)
@@ -114,36 +117,31 @@ class Gateway:
         if len(message) > 1 + wire.MAX_FRAMES:
             request = InvalidRequest(f"a request has at most {wire.MAX_FRAMES} frames")
         session, number = self._sessions.get(token), envelope.number
+        if session and session.ended:
+            return  # A refusal would be taken for the answer to its Bye.
         if not number:
             return self._manage(token, request, message[0])
         if not session:
-            if token in self._ending:
-                return None  # A refusal would be taken for the answer to its Bye.
-            return self._refuse(token, ServerUnavailable(_NO_SESSION.format(self._settings.grace)))
+            raise ServerUnavailable(_NO_SESSION.format(self._settings.grace))
         session.acknowledge(envelope.acknowledged)
-        if number <= session.received:  # It was sent again. If it is unfinished, a reply will come.
-            if number in session.replies:
-                self._send(session.replies[number])
+        if number in session.replies:  # It was sent again.
+            self._send(session.replies[number])
         elif number == session.received + 1:  # After a gap, the trainer will send both again.
             if number > session.acknowledged + wire.WINDOW:
-                limit = f"at most {wire.WINDOW} requests may be unacknowledged"
-                return self._refuse(token, InvalidRequest(limit))
+                raise InvalidRequest(f"at most {wire.WINDOW} requests may be unacknowledged")
             self._owed.add(session)
             if session.accept(request, message[1:]):
                 self._inline[session] = None
 
     def _manage(self, token: bytes, request: object, header: zmq.Frame) -> None:
-        try:
-            if isinstance(request, wire.Hello):
-                self._welcome(token, request, header)
-            elif not isinstance(request, wire.Bye):
-                raise InvalidRequest("number 0 is for Hello and Bye; requests count from 1")
-            elif token in self._sessions:
-                self._end(self._sessions[token])
-            elif token not in self._ending:
-                self._send((token, wire.encode((0, m.Done()))))
-        except EnvServerError as error:
-            self._refuse(token, error)
+        if isinstance(request, wire.Hello):
+            self._welcome(token, request, header)
+        elif not isinstance(request, wire.Bye):
+            raise InvalidRequest("number 0 is for Hello and Bye; requests count from 1")
+        elif token in self._sessions:
+            self._end(self._sessions[token])
+        else:
+            self._tell(token, m.Done())
 
     def _welcome(self, token: bytes, hello: wire.Hello, header: zmq.Frame) -> None:
         settings = self._settings
@@ -163,8 +161,7 @@ class Gateway:
                 )
             peer = str(header.get("Peer-Address")).removeprefix("::ffff:")
             self._sessions[token] = Session(token, peer, settings, self._report)
-        welcome = wire.Welcome(wire.VERSION, settings.grace, settings.max_frame)
-        self._send((token, wire.encode((0, welcome))))
+        self._tell(token, wire.Welcome(wire.VERSION, settings.grace, settings.max_frame))
 
     # ---- Replies. ----
 
@@ -173,21 +170,18 @@ class Gateway:
         self._finished.append((session, number, outcome))
         os.eventfd_write(self._wakeups, 1)
 
-    def _pass_on(self, session: Session, number: int, outcome: Outcome) -> None:
-        if not number:
-            self._owed.discard(session)
-            self._ending.pop(session.token, None)
-            self._send((session.token, wire.encode((0, outcome[0]))))
-        elif not session.ended:
-            self._answer(session, number, outcome)
-
     def _answer(self, session: Session, number: int, outcome: Outcome) -> None:
-        self._send(session.keep(number, outcome))
-        if number == session.received:
-            self._owed.discard(session)
+        if not number:  # All that it held is free.
+            self._owed.discard(self._sessions.pop(session.token))
+            self._tell(session.token, outcome[0])
+        elif not session.ended:
+            self._send(session.keep(number, outcome))
+            if number == session.received:
+                self._owed.discard(session)
 
-    def _refuse(self, token: bytes, error: EnvServerError) -> None:
-        self._send((token, wire.encode((0, m.Failure.of(error)))))
+    def _tell(self, token: bytes, reply: wire.Reply) -> bool:
+        """Send as number 0, which is about the session itself."""
+        return self._send((token, wire.encode((0, reply))))
 
     def _send(self, message: Sequence[Any]) -> bool:
         """Whether the peer is connected. What it has no room for is dropped, and delays nobody."""
@@ -202,10 +196,10 @@ class Gateway:
     def _tend_leases(self, now: float) -> None:
         """A session ends a grace time after its connection. Sending a pulse tests for that."""
         self._listener.drop_silent_connections()
-        for session in self._ending.values():
-            self._send((session.token, wire.encode((0, wire.Pulse(session.answered)))))
-        for session in list(self._sessions.values()):
-            connected = self._send((session.token, wire.encode((0, wire.Pulse(session.answered)))))
+        for session in self._sessions.values():
+            connected = self._tell(session.token, wire.Pulse(session.answered))
+            if session.ended:
+                continue
             if connected and session.lost_at is not None:
                 session.lost_at = None
                 _log.info("%s is back", session)
@@ -217,7 +211,6 @@ class Gateway:
                 self._end(session)
 
     def _end(self, session: Session) -> None:
-        self._ending[session.token] = self._sessions.pop(session.token)
         self._inline.pop(session, None)
         self._owed.add(session)
         session.end()

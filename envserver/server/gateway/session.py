@@ -11,7 +11,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from envserver.pool.transport import Channel
 from envserver.protocol import calls, text, wire
 from envserver.protocol import messages as m
 from envserver.protocol.errors import (
@@ -45,7 +44,6 @@ class _Job(Struct, eq=False):
     number: int
     request: wire.Request | EnvServerError
     frames: Sequence[Any]
-    rung: bool = False
 
 
 class Session:
@@ -68,16 +66,15 @@ class Session:
         self._report = report
         self._backend = LocalBackend(settings.socket, _COORDINATOR_SECONDS)
         self._handler: PoolHandler | None = None
-        self._channel: Channel | None = None
+        self._channel = LocalChannel(settings.socket, _COORDINATOR_SECONDS, _SAMPLE_MEMORY)
         self._inline: deque[_Job] = deque()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._handed_over = 0  # The latest request that went to the thread.
         # A request such as a call, which no command may overtake, and all that came after it.
         self._held: deque[_Job] = deque()
         self._ringing = threading.Lock()
         self._slow_steps = 0
         self._releasing = threading.Lock()
+        threading.Thread(target=self._work, daemon=True).start()
 
     def __str__(self) -> str:
         return f"the trainer at {text.plain(self._name)}"
@@ -109,8 +106,8 @@ class Session:
             self._held.append(job)
             self._ring_held()
         self._inline.append(job)
-        is_step = job.rung and isinstance(request, wire.Step)
-        if is_step and self.answered >= self._handed_over and self._is_worth_inlining():
+        thread_is_idle = self.answered + len(self._inline) == self.received
+        if thread_is_idle and isinstance(job.request, wire.Step) and self._is_worth_inlining():
             return True
         self._hand_over()
         return False
@@ -132,10 +129,7 @@ class Session:
         self.ended = True
         self.replies.clear()
         self._jobs.put(None)
-        if self._thread:
-            threading.Thread(target=self._finish, daemon=True).start()
-        else:
-            self._report(self, 0, (m.Done(), ()))
+        threading.Thread(target=self._finish, daemon=True).start()
 
     def _ring_held(self, finished: _Job | None = None) -> None:
         """Start each command that nothing holds back any longer. Either thread may call it."""
@@ -149,24 +143,18 @@ class Session:
                 self._held.popleft()
                 try:
                     self._handler.ring(job.request, job.frames)
-                    job.rung, job.frames = True, ()
+                    job.frames = ()
                 except EnvServerError as error:
                     job.request = error
 
     def _is_worth_inlining(self) -> bool:
-        assert self._handler
-        if self._handler.transport.layout.size > _INLINE_BYTES:
+        if not self._handler or self._handler.transport.layout.size > _INLINE_BYTES:
             return False
         return self._slow_steps < _SLOW_STREAK or not self.received % _RETRY_EVERY
 
     def _hand_over(self) -> None:
-        if not self._thread:
-            self._thread = threading.Thread(target=self._work, daemon=True)
-            self._thread.start()
         while self._inline:
-            job = self._inline.popleft()
-            self._handed_over = job.number
-            self._jobs.put(job)
+            self._jobs.put(self._inline.popleft())
 
     # ---- On other threads. ----
 
@@ -175,8 +163,7 @@ class Session:
 
     def _release(self) -> m.Done | m.Failure:
         with self._releasing:  # A second close would return before the pool is free.
-            if self._channel:
-                self._channel.close()
+            self._channel.close()
             try:
                 if self._handler:
                     self._handler.transport.close()
@@ -199,8 +186,8 @@ class Session:
                 outcome = m.Failure.of(EnvServerError(f"the gateway failed: {error!r}")), ()
             self._ring_held(job)
             self._report(self, job.number, outcome)
-            if self.ended and isinstance(job.request, m.Open | wire.Tunnel):
-                self._release()  # What it made came too late for `end`.
+            if self.ended and isinstance(job.request, m.Open):
+                self._release()  # The pool came too late for `end`.
             del job, outcome
 
     def _carry_out(self, job: _Job) -> Outcome:
@@ -243,9 +230,6 @@ class Session:
     def _tunnel(self, frames: Sequence[Any]) -> list[Any]:
         if not frames:
             raise InvalidRequest("a tunnelled request has its header in the first frame")
-        self._channel = self._channel or LocalChannel(
-            self._settings.socket, _COORDINATOR_SECONDS, _SAMPLE_MEMORY
-        )
         header, returned = self._channel.call(frames[0].bytes, [f.buffer for f in frames[1:]])
         return [header, *returned]
 
