@@ -6,12 +6,14 @@ import logging
 import os
 import socket
 import time
+from pathlib import Path
 
 import msgspec
 
 from envserver.protocol.access import Endpoint
 from envserver.protocol.errors import InvalidRequest, ServerUnavailable
 from envserver.protocol.processes import describe_exit, python_command
+from envserver.server import keys
 from envserver.server.settings import Settings
 
 _log = logging.getLogger("envserver")
@@ -48,17 +50,24 @@ def listen(address: str) -> socket.socket:
 class Supervisor:
     """The gateway stops when its standard input closes, so it cannot outlive the server."""
 
-    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._listener = listener
         self._process: asyncio.subprocess.Process | None = None
-        self._started_at = 0.0
         self.restarts = 0
 
-    async def start(self) -> None:
-        """Returns once it serves."""
+    async def start(self, listener: socket.socket) -> Endpoint:
+        """Returns once it serves. Until this is called, the other methods do nothing."""
+        self._listener, endpoint = listener, Endpoint(*listener.getsockname()[:2])
+        if self._settings.plaintext:
+            _log.warning(
+                "--plaintext: whoever can reach %s may use this server, unencrypted", endpoint
+            )
+        elif self._settings.state_dir:
+            keys.load(Path(self._settings.state_dir))
+            _log.info("remote trainers need the access key, which `envserver key` prints")
         if not await self._spawn():
             raise ServerUnavailable("the gateway could not start; the cause is on standard error")
+        return endpoint
 
     async def run(self) -> None:
         """Replace each gateway that dies, until cancelled."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +12,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from envserver.protocol import text
+from envserver.protocol.access import Endpoint
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.status import Status
+from envserver.server.gateway.supervisor import Supervisor
+from envserver.server.settings import Settings
+
+_log = logging.getLogger("envserver")
 
 _Row = dict[str, Any]
 _Figure = tuple[str, str, Callable[[_Row], float | None]]  # Names that end in _total are counters.
@@ -57,11 +63,17 @@ _REPLAY: list[_Figure] = [
 
 
 class _StatusCollector(Collector):
-    def __init__(self, report: Callable[[], _Row]) -> None:
-        self._report = report
+    """The HTTP server's threads call it, and it has the status read on the coordinator's loop."""
+
+    def __init__(self, status: Callable[[], Status], gateway: Supervisor) -> None:
+        self._status, self._gateway = status, gateway
+        self._loop = asyncio.get_running_loop()
+
+    async def _report(self) -> _Row:
+        return {**msgspec.to_builtins(self._status()), "gateway_restarts": self._gateway.restarts}
 
     def collect(self) -> Iterator[Metric]:
-        status = self._report()
+        status = asyncio.run_coroutine_threadsafe(self._report(), self._loop).result(10)
         yield from _families(_SERVER, [], [status])
         yield from _families(_POOL, ["id", "env", "label"], status["pools"])
         yield from _families(_REPLAY, ["name"], status["replays"])
@@ -79,26 +91,21 @@ def _families(figures: list[_Figure], labels: list[str], rows: list[_Row]) -> It
 
 @contextlib.contextmanager
 def serving(
-    host: str, port: int, status: Callable[[], Status], gateway_restarts: Callable[[], int]
-) -> Iterator[int]:
-    """Yields the port. Both functions are called on the running loop."""
-    loop = asyncio.get_running_loop()
-
-    async def report() -> _Row:
-        return {**msgspec.to_builtins(status()), "gateway_restarts": gateway_restarts()}
-
+    settings: Settings, status: Callable[[], Status], gateway: Supervisor
+) -> Iterator[None]:
+    host, port = settings.metrics_host, settings.metrics_port or 0
     registry = CollectorRegistry()
-    registry.register(
-        _StatusCollector(lambda: asyncio.run_coroutine_threadsafe(report(), loop).result(10))
-    )
+    registry.register(_StatusCollector(status, gateway))
     try:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
         raise InvalidRequest(
             f"cannot serve metrics on {host}:{port}: {error.strerror}; change --metrics-port"
         ) from None
+    url = str(Endpoint(host, server.server_port)).replace("tcp", "http", 1)
+    _log.info("metrics are at %s/metrics", url)
     with server:
         try:
-            yield server.server_port
+            yield
         finally:
             server.shutdown()
