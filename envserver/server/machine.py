@@ -28,7 +28,7 @@ def memory_budget(root: Path = Path("/")) -> int:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and its ancestors, any of which may hold the limit."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -38,11 +38,13 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _numbers(path: Path) -> list[int]:
     """Without "max" and -1, which mean no limit."""
-    return [int(word) for word in _read(path).split() if word.isdigit()]
+    return [int(word) for word in read(path).split() if word.isdigit()]
 
 
-def _read(path: Path) -> str:
+def read(path: Path | str) -> str:
+    """A file of the kernel's, or nothing if it lacks that one."""
     try:
-        return path.read_text()
+        with open(path, errors="replace") as file:
+            return file.read()
     except OSError:
         return ""

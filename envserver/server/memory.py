@@ -10,6 +10,8 @@ import os
 import re
 import time
 
+from envserver.server.machine import read
+
 _RECENT_SECONDS = 5.0
 # A line of /proc/PID/maps. The server's files have no name, which shows as "#", or have its own.
 _ENVS_SHARED = re.compile(
@@ -23,7 +25,7 @@ def used_by(pid: int) -> int:
     for member in family:
         with contextlib.suppress(OSError):  # It has just ended.
             for thread in os.listdir(f"/proc/{member}/task"):
-                family += map(int, _read(f"/proc/{member}/task/{thread}/children").split())
+                family += map(int, read(f"/proc/{member}/task/{thread}/children").split())
     if len(family) == 1:
         return _used(pid, "status", "RssAnon|VmSwap", "RssShmem")
     # Forks share pages, which only this slower file counts once.
@@ -32,7 +34,7 @@ def used_by(pid: int) -> int:
 
 def _used(pid: int, file: str, private: str, shared: str) -> int:
     """With shared memory of the env's own. The server's segments are counted elsewhere."""
-    path, spans = f"/proc/{pid}/{file}", _ENVS_SHARED.findall(_read(f"/proc/{pid}/maps"))
+    path, spans = f"/proc/{pid}/{file}", _ENVS_SHARED.findall(read(f"/proc/{pid}/maps"))
     mapped = sum(int(end, 16) - int(start, 16) for start, end in spans)
     return (_add_up(path, private) << 10) + (mapped and min(mapped, _add_up(path, shared) << 10))
 
@@ -47,33 +49,21 @@ class _OomKills:
     """The kernel counts them for the whole machine, and does not say whom it killed."""
 
     def __init__(self) -> None:
-        self._count = self._read_count()
+        self._count = _add_up("/proc/vmstat", "oom_kill")
         self._changed_at = -math.inf
 
     def refresh(self) -> None:
         """Call it every few seconds, so that an old kill does not look new."""
-        if (count := self._read_count()) != self._count:
+        if (count := _add_up("/proc/vmstat", "oom_kill")) != self._count:
             self._count, self._changed_at = count, time.monotonic()
 
     def any_recent(self) -> bool:
         self.refresh()
         return time.monotonic() - self._changed_at < _RECENT_SECONDS
 
-    @staticmethod
-    def _read_count() -> int:
-        return _add_up("/proc/vmstat", "oom_kill")
-
 
 def _add_up(path: str, fields: str) -> int:
-    return sum(map(int, re.findall(rf"^(?:{fields}):?\s+(\d+)", _read(path), re.MULTILINE)))
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+    return sum(map(int, re.findall(rf"^(?:{fields}):?\s+(\d+)", read(path), re.MULTILINE)))
 
 
 oom_kills = _OomKills()
