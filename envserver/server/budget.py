@@ -18,34 +18,28 @@ class Budget:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._memory: dict[object, int] = {}
-        self._measured: dict[object, int] = {}
-        self._pools: set[object] = set()
+        self.used_by_pools: dict[object, int] = {}  # Each admitted one, as last measured.
+        self._reserved: dict[object, int] = {}
         self._growing: set[object] = set()
 
     @property
     def memory_used(self) -> int:
-        return sum(map(self.held_by, self._pools | self._memory.keys()))
-
-    def held_by(self, holder: object) -> int:
-        return max(self._memory.get(holder, 0), self._measured.get(holder, 0))
-
-    def excess_of(self, holder: object) -> int:
-        """How far it has outgrown what it reserved."""
-        return self.held_by(holder) - self._memory.get(holder, 0)
-
-    def note_use(self, holder: object, size: int) -> None:
-        """Record what a pool was seen to use."""
-        if holder in self._pools:
-            self._measured[holder] = size
+        return sum(map(self.held_by, self.used_by_pools | self._reserved))
 
     @property
     def memory_free(self) -> int:
         return max(self._settings.memory - self.memory_used, 0)
 
+    def held_by(self, holder: object) -> int:
+        return max(self._reserved.get(holder, 0), self.used_by_pools.get(holder, 0))
+
+    def excess_of(self, holder: object) -> int:
+        """How far it has outgrown what it reserved."""
+        return self.held_by(holder) - self._reserved.get(holder, 0)
+
     def charge(self, holder: object, size: int) -> None:
         """Count memory that `holder` has taken already, in place of what it had."""
-        self._memory[holder] = size
+        self._reserved[holder] = size
 
     def room_to_grow(self, holder: object) -> int:
         """An equal share of what is free, less a tenth of the budget that is left for pools."""
@@ -64,16 +58,16 @@ class Budget:
                     f"{asked:,} {noun} are more than this server's limit of {limit:,}; ask for "
                     f"fewer, or raise `envserver serve --{flag}`"
                 )
-        if len(self._pools) >= settings.max_pools:
+        if len(self.used_by_pools) >= settings.max_pools:
             raise OutOfCapacity(
                 f"this server has its limit of {settings.max_pools:,} open pools; close one, or "
                 "raise `envserver serve --max-pools`"
             )
-        self._pools.add(holder)
+        self.used_by_pools[holder] = 0
 
     def core_share(self) -> int:
         """The most workers for a pool that names no number. It leaves room for later pools."""
-        cores, others = self._settings.cores, len(self._pools) - 1
+        cores, others = self._settings.cores, len(self.used_by_pools) - 1
         if self._settings.embedded:
             share = cores
         else:
@@ -89,12 +83,11 @@ class Budget:
                 f"server's memory budget of {text.size(self._settings.memory)} is free; ask for "
                 "less, or raise `envserver serve --memory`"
             )
-        self._memory[holder] = size
+        self._reserved[holder] = size
 
     def release(self, holder: object) -> None:
-        self._memory.pop(holder, None)
-        self._measured.pop(holder, None)
-        self._pools.discard(holder)
+        self._reserved.pop(holder, None)
+        self.used_by_pools.pop(holder, None)
         self._growing.discard(holder)
 
 

@@ -21,6 +21,7 @@ from envserver.server.catalog import Catalog
 from envserver.server.pools.memory_monitor import MemoryMonitor
 from envserver.server.pools.served_pool import ServedPool
 from envserver.server.replays.registry import Replays
+from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.router import Router
 from envserver.server.settings import Settings
 
@@ -38,9 +39,9 @@ class Coordinator:
         self.catalog = catalog
         self.router = router
         self.budget = Budget(settings)
-        self.memory = MemoryMonitor(settings, self.budget)
+        self.pools: list[ServedPool] = []  # With those that are starting or closing.
+        self.memory = MemoryMonitor(settings, self.budget, self.pools)
         self.replays = Replays(settings, self.budget, router)
-        self.pools: dict[int, ServedPool] = {}
         self.pool_numbers = itertools.count(1)
         self._leases: dict[asyncio.Task[None], Lease] = {}
         self._started_at = time.monotonic()
@@ -53,7 +54,7 @@ class Coordinator:
             try:
                 await self._accept()
             finally:
-                await _to_the_end(asyncio.create_task(self._stop()))
+                await self._stop()
 
     async def _accept(self) -> None:
         loop = asyncio.get_running_loop()
@@ -70,8 +71,8 @@ class Coordinator:
 
     async def _stop(self) -> None:
         self.router.listener.shutdown(socket.SHUT_RDWR)  # New trainers are refused at once.
-        for lease in self._leases:
-            lease.cancel()
+        for lease in self._leases.values():
+            lease.end()
         if self._leases:
             await asyncio.wait(self._leases, timeout=_SAVE_DELAY_SECONDS)
         await self.replays.close()
@@ -85,8 +86,9 @@ class Coordinator:
     def kill_workers(self) -> None:
         """For a stop that envs are holding up. The replays are still saved."""
         _log.warning("told again to stop, so the envs that have not closed are killed")
-        for lease in self._leases.values():
-            lease.kill_workers()
+        for pool in self.pools:
+            for worker in pool.living:
+                worker.kill("the server was told twice to stop")
 
     def status(self) -> Status:
         return Status(
@@ -96,7 +98,7 @@ class Coordinator:
             cores=self.settings.cores,
             memory_budget=self.settings.memory,
             memory_used=self.budget.memory_used,
-            pools=[pool.status() for pool in self.pools.values()],
+            pools=[pool.status() for pool in self.pools if pool.is_open],
             replays=self.replays.status(),
         )
 
@@ -104,34 +106,30 @@ class Coordinator:
 class Lease:
     """One connection, and the one pool that it may hold for as long as its lifeline is open."""
 
-    def __init__(self, coordinator: Coordinator, lifeline: socket.socket) -> None:
-        self._coordinator = coordinator
+    def __init__(self, server: Coordinator, lifeline: socket.socket) -> None:
+        self._server = server
         self._lifeline = lifeline
         self._token = b""
         self._pool: ServedPool | None = None
-        self._fed = contextlib.ExitStack()
+        self._held = contextlib.ExitStack()  # What is given back once its pool has closed.
         self._requests: set[asyncio.Task[None]] = set()
         self._releasing: asyncio.Task[EnvServerError | None] | None = None
 
     async def hold(self) -> None:
-        """Runs until the trainer hangs up or dies."""
-        router = self._coordinator.router
-        with self._lifeline, contextlib.suppress(ConnectionError):
-            self._token = router.greet(self._lifeline, self._hear)
-            try:
+        """Runs until the trainer hangs up or dies, or until `end`, and then frees its pool."""
+        router = self._server.router
+        with self._lifeline:
+            with contextlib.suppress(OSError), router.greet(self._lifeline, self._hear) as token:
+                self._token = token
                 await asyncio.get_running_loop().sock_recv(self._lifeline, 1)
-            finally:
-                router.forget(self._token)
-                for request in self._requests:
-                    request.cancel()
-                if not self._releasing:  # Otherwise the trainer is waiting for its envs to close.
-                    with contextlib.suppress(OSError):
-                        self._lifeline.shutdown(socket.SHUT_RDWR)
-                await _to_the_end(self._release())
+            for request in self._requests:
+                request.cancel()
+            await self._release()
 
-    def kill_workers(self) -> None:
-        for worker in self._pool.living if self._pool else ():
-            worker.kill("the server was told twice to stop")
+    def end(self) -> None:
+        """The trainer learns of it at once, unless it is waiting for its envs to close."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_RD if self._releasing else socket.SHUT_RDWR)
 
     def _hear(self, number: bytes, body: bytes) -> None:
         task = asyncio.create_task(self._answer(number, body))
@@ -151,20 +149,20 @@ class Lease:
         except Exception as error:  # The trainer is waiting, so even a bug needs a reply.
             _log.exception("a request failed")
             reply = m.Failure.of(EnvServerError(f"the server failed: {error!r}; see its log"))
-        self._coordinator.router.send(self._token, number, reply)
+        self._server.router.send(self._token, number, reply)
 
     async def _handle(self, request: m.Request) -> m.Reply:
         match request:
             case m.GetStatus():
-                await self._coordinator.memory.measure()
-                return self._coordinator.status()
+                await self._server.memory.measure()
+                return self._server.status()
             case m.ListEnvs():
-                return m.Envs(self._coordinator.catalog.names)
+                return m.Envs(self._server.catalog.names)
             case m.ReplayCall():
-                answer = await self._coordinator.replays.answer(request.header)
+                answer = await self._server.replays.answer(request.header)
                 return m.ReplayAnswer(m.encode(answer))
             case m.ReplayConnect():
-                stream = await self._coordinator.replays.connect(request.name, request.uid)
+                stream = await self._server.replays.connect(request.name, request.uid)
                 if isinstance(stream, m.Later):
                     return stream
                 with stream:
@@ -175,25 +173,25 @@ class Lease:
             case m.Feed():
                 return await self._feed(request)
             case m.Close():
-                if self._pool and not self._releasing and not self._is_open():
+                if self._pool and not self._releasing and not self._pool.is_open:
                     raise CallOrderError("the pool is still opening; hang up to give it up")
                 await asyncio.wait([releasing := self._release()], timeout=_CLOSE_SLICE_SECONDS)
                 if not releasing.done():
                     return m.Later()
                 return m.Failure.of(error) if (error := releasing.result()) else m.Done()
-        if not self._pool or not self._is_open():
+        if not self._pool or not self._pool.is_open or self._releasing:
             raise CallOrderError("this connection has no open pool")
         match request:
             case m.Abort():
                 return await self._pool.abort(request.slots)
-            case m.Reserve() if not self._releasing:
-                self._coordinator.budget.reserve(self, request.size, request.purpose)
+            case m.Reserve():
+                self._server.budget.reserve(self, request.size, request.purpose)
             case m.Revive():
                 await self._pool.revive()
         return self._pool.failure or m.Done()
 
     async def _open(self, request: m.Open) -> m.Opened:
-        server = self._coordinator
+        server = self._server
         if self._pool or self._releasing:
             raise CallOrderError("a connection opens one pool, once")
         source = server.catalog.find(request)
@@ -203,38 +201,39 @@ class Lease:
         pool = ServedPool(number, request, source, server.router, self._alert, replay, shared)
         server.budget.admit(pool, request)
         self._pool = pool
+        server.pools.append(pool)
+        self._held.callback(server.pools.remove, pool)
+        self._held.callback(server.budget.release, pool)
+        self._held.callback(server.budget.release, self)
         if replay:
-            replay.pools.add(number)
+            self._join(replay, number)
         try:
-            async with server.memory.admitting(pool):
-                await pool.start(server.budget, server.settings.cores)
+            await server.memory.start_if_it_fits(pool)
         except Exception as error:
             _log.info("%s was refused: %s", pool, text.plain(str(error)))
             await asyncio.shield(self._release())
             raise
         socket.send_fds(self._lifeline, [b"s"], [pool.segment.fileno(), pool.mailbox.fileno()])
-        server.pools[pool.number] = pool
+        pool.is_open = True
         trainer, workers = text.plain(request.trainer), pool.layout.plan.slots
         _log.info("%s opened for %s; workers: %d", pool, trainer, workers)
+        self._held.callback(_log.info, "%s closed", pool)
         return m.Opened(pool.layout.plan)
 
     async def _feed(self, request: m.Feed) -> m.Feeding:
-        """The replay counts this connection among its pools until it ends."""
-        if not self._coordinator.settings.embedded:
+        if not self._server.settings.embedded:
             raise InvalidRequest("on a shared server, only its own workers feed a replay")
-        replay, number = (
-            self._coordinator.replays.find(request.replay),
-            next(self._coordinator.pool_numbers),
-        )
-        replay.pools.add(number)
-        self._fed.callback(replay.pools.discard, number)
+        replay = self._server.replays.find(request.replay)
+        self._join(replay, next(self._server.pool_numbers))
         await replay.bind(request.schema, request.origin)
         assert replay.segment
         socket.send_fds(self._lifeline, [b"s"], [replay.segment.fileno()])
         return m.Feeding(replace(replay.contents, origin=None))
 
-    def _is_open(self) -> bool:
-        return self._pool is not None and self._pool.number in self._coordinator.pools
+    def _join(self, replay: ServedReplay, number: int) -> None:
+        """The replay counts this connection among its pools until it is released."""
+        replay.pools.add(number)
+        self._held.callback(replay.pools.discard, number)
 
     def _alert(self) -> None:
         with contextlib.suppress(OSError):  # The trainer is gone, or has unread alerts.
@@ -245,21 +244,5 @@ class Lease:
         return self._releasing
 
     async def _close_pool(self) -> EnvServerError | None:
-        self._fed.close()
-        if not self._pool:
-            return None
-        error = await self._pool.close()
-        self._coordinator.memory.forget(self._pool)
-        self._coordinator.budget.release(self._pool)
-        self._coordinator.budget.release(self)
-        if self._coordinator.pools.pop(self._pool.number, None):
-            _log.info("%s closed", self._pool)
-        return error
-
-
-async def _to_the_end(task: asyncio.Task[object]) -> None:
-    """Await `task`. A cancellation takes effect only after it has finished."""
-    try:
-        await asyncio.shield(task)
-    finally:
-        await task
+        with self._held:
+            return await self._pool.close() if self._pool else None

@@ -32,15 +32,16 @@ class Router:
         self._router = router
         self._handlers: dict[bytes, Handler] = {}
 
-    def greet(self, lifeline: socket.socket, handler: Handler) -> bytes:
-        """Give a new peer its token."""
+    @contextlib.contextmanager
+    def greet(self, lifeline: socket.socket, handler: Handler) -> Iterator[bytes]:
+        """Give a new peer its token, which is valid within the block."""
         token = secrets.token_hex(16).encode()
         lifeline.send(m.encode(m.Hello(m.VERSION, token, str(self.path), os.getpid())))
         self._handlers[token] = handler
-        return token
-
-    def forget(self, token: bytes) -> None:
-        del self._handlers[token]
+        try:
+            yield token
+        finally:
+            del self._handlers[token]
 
     def send(self, token: bytes, number: bytes, message: object) -> None:
         """Never waits: a ROUTER drops messages to a peer that is gone or has stopped reading."""

@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from envserver.protocol import messages as m
 from envserver.protocol import processes, text, wire
@@ -73,9 +74,9 @@ class Worker:
         self._router = router
         self._close_timeout = close_timeout
         self._loop = asyncio.get_running_loop()
-        self._ready = asyncio.Event()
         self._numbers = itertools.count()
-        self._awaited: dict[bytes, asyncio.Future[m.FromWorker]] = {}
+        self._ready: asyncio.Future[m.FromWorker] = self._loop.create_future()
+        self._awaited = {b"": self._ready}  # Replies, by number. Ready comes with none.
         self._stage = b""  # Its latest report: NEEDS_CLOSE, CLOSING or CLOSED.
         self._deadline: asyncio.TimerHandle | None = None
         self._kill_reason = ""
@@ -88,8 +89,7 @@ class Worker:
             tie = socket.socketpair()
             ours.enter_context(tie[0])
             theirs.enter_context(tie[1])
-            self._token = router.greet(self._lifeline, self._hear)
-            ours.callback(router.forget, self._token)
+            self._token = ours.enter_context(router.greet(self._lifeline, self._hear))
             self._lifeline.setblocking(False)  # A suspended process must not stall the server.
             ours.enter_context(descendants.watcher)
             self._process = subprocess.Popen(
@@ -120,16 +120,12 @@ class Worker:
 
     async def ask(self, message: m.ToWorker, descriptors: Sequence[int] = ()) -> m.FromWorker:
         """The worker's reply. Raises WorkerCrashed if it dies first."""
-        await self._ready.wait()
-        if not self.alive:
-            raise WorkerCrashed(self.death.result())
+        await self._unless_it_dies(self._ready)
         number = b"%d" % next(self._numbers)
-        self.tell(message, descriptors, number)
-        self._awaited[number] = self._loop.create_future()
-        try:
-            return await self._awaited[number]
-        finally:
-            del self._awaited[number]
+        self._awaited[number] = reply = self._loop.create_future()
+        if self.alive:
+            self.tell(message, descriptors, number)
+        return await self._unless_it_dies(reply)
 
     def tell(self, message: m.ToWorker, descriptors: Sequence[int], number: bytes = b"") -> None:
         """Send without awaiting a reply. The worker must have answered before."""
@@ -153,6 +149,13 @@ class Worker:
                 self._set_deadline()
             await asyncio.wait([self.exit])
 
+    async def _unless_it_dies(self, reply: asyncio.Future[m.FromWorker]) -> m.FromWorker:
+        either: list[asyncio.Future[Any]] = [reply, self.death]
+        await asyncio.wait(either, return_when="FIRST_COMPLETED")
+        if not reply.done():
+            raise WorkerCrashed(self.death.result())
+        return reply.result()
+
     def _hear(self, number: bytes, body: bytes) -> None:
         message: m.FromWorker
         try:
@@ -163,10 +166,8 @@ class Worker:
             )
         if isinstance(message, m.Heartbeat):
             self.vitals.hear(message)
-        elif isinstance(message, m.Ready):
-            self._ready.set()
-        elif number in self._awaited and not self._awaited[number].done():
-            self._awaited[number].set_result(message)
+        elif number in self._awaited:
+            self._awaited.pop(number).set_result(message)
 
     def _read_reports(self) -> None:
         while True:
@@ -184,9 +185,8 @@ class Worker:
                 if self._deadline or report != processes.NEEDS_CLOSE:
                     self._set_deadline()
             else:
-                self._announce_death(
-                    f"stopped, as its env failed: {report.decode(errors='replace')}"
-                )
+                failure = report.decode(errors="replace")
+                self._announce_death(f"stopped, as its env failed: {failure}")
 
     def _set_deadline(self) -> None:
         limits = {b"": _GRACE_SECONDS, processes.CLOSED: _EXIT_SECONDS}
@@ -242,7 +242,3 @@ class Worker:
     def _announce_death(self, cause: str) -> None:
         if self.alive:
             self.death.set_result(text.plain(f"(pid {self.pid}) {cause}".rstrip(), keep="\n\t"))
-            self._ready.set()
-            for reply in self._awaited.values():
-                if not reply.done():
-                    reply.set_exception(WorkerCrashed(self.death.result()))

@@ -107,6 +107,18 @@ def test_a_failed_env_is_reported_at_once_and_closes_before_its_successor(server
         assert closed() == [1, 2]
 
 
+def test_a_worker_that_dies_while_a_reset_awaits_a_close_is_reported(server, closed):
+    settings = {"workers": 2, "options": {"seconds": 0.7}, "step_timeout": 10, "label": "second"}
+    with connect(server) as client, client.open("SlowToClose", 2, **settings) as pool:
+        pool.reset(seed=1)
+        _, second = worker_pids(client, "second")
+        with pytest.raises(WorkerCrashed, match="NaN"):
+            pool.step([SlowToClose.FAIL, SlowToClose.FINE])
+        threading.Timer(0.2, os.kill, (second, signal.SIGKILL)).start()
+        with pytest.raises(WorkerCrashed, match=rf"pid {second}\) was killed"):
+            pool.reset()
+
+
 @pytest.mark.parametrize("way", ["shm", "tcp"])
 def test_a_close_that_hangs_or_crashes_is_reported_and_spares_other_pools(server, closed, way):
     with (

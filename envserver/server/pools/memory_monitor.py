@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from envserver.protocol import text
@@ -19,12 +19,11 @@ _MOST_CPU_SHARE = 0.02  # With many workers, measurements come less often.
 
 
 class MemoryMonitor:
-    def __init__(self, settings: Settings, budget: Budget) -> None:
+    def __init__(self, settings: Settings, budget: Budget, pools: list[ServedPool]) -> None:
         self._settings = settings
         self._budget = budget
-        self._pools: set[ServedPool] = set()
-        self._starting: set[ServedPool] = set()
-        self._killed_in: set[ServedPool] = set()  # Those that lost a worker to the limit.
+        self._pools = pools
+        self._killed_in = weakref.WeakSet[ServedPool]()  # Those that lost a worker to the limit.
         self._measuring = asyncio.Lock()
         # Each thread that reads the workers' maps keeps a megabyte or so of malloc's.
         self._reader = ThreadPoolExecutor(1, "memory")
@@ -48,34 +47,24 @@ class MemoryMonitor:
                 for worker, size in zip(workers, sizes, strict=True):
                     worker.memory_bytes = size
             for pool in self._pools:
-                self._budget.note_use(pool, pool.memory_bytes)
+                self._budget.used_by_pools[pool] = pool.memory_bytes
             if self._settings.enforce_memory and self._budget.memory_used > self._settings.memory:
                 self._kill_the_largest()
 
-    @contextlib.asynccontextmanager
-    async def admitting(self, pool: ServedPool) -> AsyncIterator[None]:
-        """Around a pool's start. It raises OutOfCapacity if the envs, once made, do not fit."""
+    async def start_if_it_fits(self, pool: ServedPool) -> None:
+        """Raises OutOfCapacity if the envs, once made, do not."""
         await self.measure()
-        self._pools.add(pool)
-        self._starting.add(pool)
         try:
-            yield
+            await pool.start(self._budget, self._settings.cores)
             await self.measure()
-        except WorkerCrashed as error:
-            if pool in self._killed_in:
-                raise OutOfCapacity(str(error)) from None
-            raise
-        finally:
-            self._starting.discard(pool)
+        except WorkerCrashed:
+            if pool not in self._killed_in:
+                raise
         if pool in self._killed_in:
             raise OutOfCapacity(f"a worker was killed as it started, because {self._reason()}")
         # An embedded server has no --memory to raise, and nobody else to protect.
         if not self._settings.embedded:
             self._budget.reserve(pool, self._budget.held_by(pool), "the pool, with its envs made,")
-
-    def forget(self, pool: ServedPool) -> None:
-        self._pools.discard(pool)
-        self._killed_in.discard(pool)
 
     def _read(self, pids: list[int]) -> list[int]:
         began = time.thread_time()
@@ -88,9 +77,7 @@ class MemoryMonitor:
         excess_of = self._budget.excess_of
         if grown := list(filter(excess_of, self._pools)):
             overshoot = self._budget.memory_used - self._settings.memory
-            unfit = [
-                each for each in grown if each in self._starting and excess_of(each) >= overshoot
-            ]
+            unfit = [each for each in grown if not each.is_open and excess_of(each) >= overshoot]
             pool = max(unfit or grown, key=excess_of)
             if workers := [worker for worker in pool.living if not worker.killed]:
                 self._killed_in.add(pool)

@@ -1,6 +1,7 @@
 """One pool, as the coordinator sees it: a segment, and the workers that it keeps alive on it."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import math
@@ -33,7 +34,6 @@ _MAX_QUICK_CRASHES = 5
 _STEADY_STEPS = 100  # A worker whose envs each took this many steps did not crash quickly.
 _FIRST_STEPS = 4
 _REVIVE = "Call reset() to start the pool again."
-_TOO_OFTEN = f"That makes {_MAX_QUICK_CRASHES} crashes in quick succession."
 
 
 class ServedPool:
@@ -50,11 +50,12 @@ class ServedPool:
         source: Source,
         router: Router,
         alert: Callable[[], None],
-        replay: ServedReplay | None = None,
-        logs_output: bool = False,
+        replay: ServedReplay | None,
+        logs_output: bool,
     ) -> None:
         self.number = number
         self.request = request
+        self.is_open = False  # Whether its trainer has been given it.
         self.failure: m.Failure | None = None
         self._source = source
         self._router = router
@@ -62,12 +63,13 @@ class ServedPool:
         self._replay = replay
         self._workers: list[Worker] = []  # By slot.
         self.living: set[Worker] = set()  # With those that are still starting or closing.
-        self._restarts: dict[int, asyncio.Task[None]] = {}
-        self._quick_crashes: dict[int, int] = {}
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._supervision: asyncio.Future[Any] = asyncio.Future()  # Cancel it to end them.
         self._crashed_at: dict[int, int] = {}  # The commands that each slot had completed.
         self._grace: dict[int, float] = {}  # Seconds that a replacement may yet delay a step.
         self._code = _fingerprint(source)
         self._restart_count = self._past_steps = self._past_episodes = 0
+        self._files = contextlib.ExitStack()
         self._closing = False
         self._reviving = asyncio.Lock()
         self._output = PoolLog(str(self)) if logs_output else None
@@ -86,7 +88,7 @@ class ServedPool:
         """The first worker reports the spec; then comes the segment, and the other workers."""
         request, share = self.request, budget.core_share()
         first = self._spawn()
-        loaded = await self._starting(self._load(first, request.workers is None and share > 1))
+        [loaded] = await self._starting(self._load(first, request.workers is None and share > 1))
         # A Python worker then need not make an extra env of its own, to learn the spec from.
         self._source = replace(self._source, spec=loaded.spec)
         workers = request.workers or planning.choose_workers(
@@ -95,30 +97,27 @@ class ServedPool:
         self.layout = Layout(planning.make_plan(request, loaded.spec, workers))
         n_step = self._replay.contents.parameters.n_step if self._replay else 0
         budget.reserve(self, pool_bytes(self.layout, n_step), "the pool")
-        self.segment = await asyncio.to_thread(segment.create, self.layout.size)
-        self.mailbox = mailbox.create(self.layout.plan.slots)
-        self._workers = [first] + [self._spawn() for _ in range(1, self.layout.plan.slots)]
-        slots = range(len(self._workers))
-        await self._starting(_all([self._attach(slot, loaded=slot == 0) for slot in slots]))
+        created = await asyncio.to_thread(segment.create, self.layout.size)
+        self.segment = self._files.enter_context(created)
+        self.mailbox = self._files.enter_context(mailbox.create(self.layout.plan.slots))
+        slots = range(self.layout.plan.slots)
+        self._workers = [first] + [self._spawn() for _ in slots[1:]]
+        await self._starting(*(self._attach(slot, loaded=slot == 0) for slot in slots))
         if self._replay:
-            tables = m.expect(await self._starting(first.ask(m.ReadTables())), m.Answer).payloads
-            origin = pool_origin(self.layout, tables)
+            [tables] = await self._starting(first.ask(m.ReadTables()))
+            origin = pool_origin(self.layout, m.expect(tables, m.Answer).payloads)
             await self._replay.bind(pool_schema(self.layout), origin)
-        await self._starting(_all([self._set_going(slot) for slot in slots]))
+        await self._starting(*map(self._record, slots))
+        self._supervisors = [asyncio.create_task(self._supervise(slot)) for slot in slots]
 
     async def close(self) -> EnvServerError | None:
         """Returns once every env has closed, or with the reason why one could not."""
         self._closing = True
-        for restart in self._restarts.values():
-            restart.cancel()
+        for each in (self._supervision, *self._supervisors):
+            each.cancel()
         workers = list(self.living)
         await asyncio.gather(*(worker.stop() for worker in workers))
-        if hasattr(self, "segment"):
-            self.segment.close()
-        if hasattr(self, "mailbox"):
-            self.mailbox.close()
-        if self._replay:
-            self._replay.pools.discard(self.number)
+        self._files.close()
         if error := next((each.close_error for each in workers if each.close_error), None):
             return type(error)(
                 f"the pool of {self.request.env} is closed, but not all of its envs are: {error}"
@@ -139,7 +138,7 @@ class ServedPool:
         )
         for slot in stuck:
             self._workers[slot].kill()
-        await asyncio.gather(*(self._workers[slot].stop() for slot in stuck))
+        await self._stop(stuck)
         assert self.failure
         return self.failure
 
@@ -147,25 +146,21 @@ class ServedPool:
         """Replace each dead worker with one that skips the commands left on the ring."""
         # After Ctrl-C the trainer asks again, and must ring nothing that a new worker would skip.
         async with self._reviving:
-            while self._restarts and not self._closing:
-                await asyncio.wait(self._restarts.values())
-            if not self._closing:
-                await self._replace_the_dead()
-
-    async def _replace_the_dead(self) -> None:
-        dead = [slot for slot, worker in enumerate(self._workers) if not worker.alive]
-        await asyncio.gather(*(self._workers[slot].stop() for slot in dead))  # They may be closing.
-        if self._closing:
-            return
-        self.failure = None
-        self._quick_crashes.clear()
-        self._grace = {slot: left for slot, left in self._grace.items() if slot not in dead}
-        try:
-            await self._starting(_all([self._replace(slot, resume=False) for slot in dead]))
-        except EnvServerError as error:
-            self._fail(error)
-            await asyncio.gather(*(self._workers[slot].stop() for slot in dead))
-            raise
+            self._supervision.cancel()
+            await asyncio.wait(self._supervisors)  # Any restart is finished first.
+            slots = range(len(self._workers))
+            dead = [slot for slot in slots if not self._workers[slot].alive]
+            await self._stop(dead)  # They may be closing their envs.
+            if self._closing:
+                return
+            self.failure, self._supervision = None, asyncio.Future()
+            self._grace = {slot: left for slot, left in self._grace.items() if slot not in dead}
+            try:
+                await self._replace(dead)
+            except EnvServerError as error:
+                self._fail(error)
+                raise
+            self._supervisors = [asyncio.create_task(self._supervise(slot)) for slot in slots]
 
     def status(self) -> PoolStatus:
         vitals = [worker.vitals for worker in self._workers]
@@ -213,20 +208,25 @@ class ServedPool:
         if worker.close_error:
             _log.error("%s: %s", self, text.plain(str(worker.close_error)))
 
-    async def _starting(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+    async def _starting(self, *works: Coroutine[Any, Any, _Result]) -> list[_Result]:
+        """Run these together, for a limited time. The first error cancels the rest."""
         seconds = max(self.request.step_timeout, _LEAST_START_SECONDS)
+        tasks = [asyncio.create_task(work) for work in works]
         try:
-            return await asyncio.wait_for(work, seconds)
+            async with asyncio.timeout(seconds):
+                return await asyncio.gather(*tasks)
         except TimeoutError:
             message = f"{self.request.env} did not start within {seconds:g} s; raise step_timeout"
             raise StepTimeout(message) from None
         except WorkerCrashed as error:
             raise WorkerCrashed(f"while starting {self.request.env}, a worker {error}") from None
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def _load(self, worker: Worker, measure: bool) -> m.Loaded:
-        return m.expect(
-            await worker.ask(m.Load(self._source, self.request.options, measure)), m.Loaded
-        )
+        load = m.Load(self._source, self.request.options, measure)
+        return m.expect(await worker.ask(load), m.Loaded)
 
     async def _attach(self, slot: int, loaded: bool = False, death: str | None = None) -> None:
         worker, plan = self._workers[slot], self.layout.plan
@@ -239,46 +239,56 @@ class ServedPool:
         attach = m.Attach(plan, slot, death, self._replay is not None)
         m.expect(await worker.ask(attach, [self.segment.fileno(), self.mailbox.fileno()]), m.Done)
 
-    async def _set_going(self, slot: int) -> None:
-        worker, replay = self._workers[slot], self._replay
-        if replay:
+    async def _record(self, slot: int) -> None:
+        if replay := self._replay:
             assert replay.segment
             record = m.Record(replace(replay.contents, origin=None))
-            m.expect(await worker.ask(record, [replay.segment.fileno()]), m.Done)
-        worker.death.add_done_callback(lambda _: self._on_exit(slot, worker))
+            m.expect(await self._workers[slot].ask(record, [replay.segment.fileno()]), m.Done)
 
-    async def _replace(self, slot: int, resume: bool) -> None:
-        dead, self._workers[slot] = self._workers[slot], self._spawn()
-        self._past_steps += dead.vitals.totals.steps
-        self._past_episodes += dead.vitals.totals.episodes
-        self._restart_count += 1
-        await self._attach(
-            slot, death=f"{self._describe_death(slot, dead)}\n{_REVIVE}" if resume else None
-        )
-        await self._set_going(slot)
+    async def _replace(self, slots: list[int], death: str | None = None) -> None:
+        """Given the story of a `death`, the new workers take up the commands left on the ring."""
+        try:
+            for slot in slots:
+                dead, self._workers[slot] = self._workers[slot], self._spawn()
+                self._past_steps += dead.vitals.totals.steps
+                self._past_episodes += dead.vitals.totals.episodes
+                self._restart_count += 1
+            await self._starting(*(self._attach(slot, death=death) for slot in slots))
+            await self._starting(*map(self._record, slots))
+        except (EnvServerError, OSError):
+            await self._stop(slots)
+            raise
 
     # ---- Losing one. ----
 
-    def _describe_death(self, slot: int, worker: Worker) -> str:
-        envs = self.layout.describe_slot(slot)
-        return f"the worker for envs {envs} of {self.request.env} {worker.death.result()}"
+    async def _stop(self, slots: list[int]) -> None:
+        await asyncio.gather(*(self._workers[slot].stop() for slot in slots))
 
-    def _on_exit(self, slot: int, worker: Worker) -> None:
-        if self._closing or self.failure or worker is not self._workers[slot]:
-            return
-        story = self._describe_death(slot, worker)
-        if self.request.on_crash == "raise":
-            self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
-            return
-        steady = self._steps_since_crash(slot) >= _STEADY_STEPS
-        self._crashed_at[slot] = completed_commands(self.segment, self.layout.runs_of(slot))
-        self._grace[slot] = _LEAST_START_SECONDS
-        self._quick_crashes[slot] = 1 if steady else self._quick_crashes.get(slot, 0) + 1
-        if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
-            self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
-            return
-        _log.error("%s: restarting, as %s", self, text.plain(story))
-        self._restarts[slot] = asyncio.create_task(self._restart(slot))
+    async def _supervise(self, slot: int) -> None:
+        """Each time that the slot's worker dies, restart it or fail the pool."""
+        quick_crashes, envs = 0, self.layout.describe_slot(slot)
+        while True:
+            worker = self._workers[slot]
+            await asyncio.wait([worker.death, self._supervision], return_when="FIRST_COMPLETED")
+            if self._supervision.done():
+                return
+            story = f"the worker for envs {envs} of {self.request.env} {worker.death.result()}"
+            if self.request.on_crash == "raise":
+                return self._fail(WorkerCrashed(f"{story}\n{_REVIVE}"))
+            steady = self._steps_since_crash(slot) >= _STEADY_STEPS
+            quick_crashes = 1 if steady else quick_crashes + 1
+            self._crashed_at[slot] = completed_commands(self.segment, self.layout.runs_of(slot))
+            self._grace[slot] = _LEAST_START_SECONDS
+            if quick_crashes >= _MAX_QUICK_CRASHES:
+                too_often = f"That makes {quick_crashes} crashes in quick succession."
+                return self._fail(WorkerCrashed(f"{story}\n{too_often} {_REVIVE}"))
+            _log.error("%s: restarting, as %s", self, text.plain(story))
+            await worker.stop()  # Its envs close before their successors are made.
+            try:
+                with contextlib.suppress(WorkerCrashed):  # The next turn counts it.
+                    await self._replace([slot], f"{story}\n{_REVIVE}")
+            except (EnvServerError, OSError) as error:
+                self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
 
     def _steps_since_crash(self, slot: int) -> float:
         runs = self.layout.runs_of(slot)
@@ -292,29 +302,11 @@ class ServedPool:
         self._grace[slot] -= self.request.step_timeout
         return self._grace[slot] > 0
 
-    async def _restart(self, slot: int) -> None:
-        try:
-            await self._workers[slot].stop()  # Its envs close before their successors are made.
-            while True:
-                try:
-                    return await self._starting(self._replace(slot, resume=True))
-                except WorkerCrashed:
-                    self._quick_crashes[slot] += 1
-                    if self._quick_crashes[slot] >= _MAX_QUICK_CRASHES:
-                        story = self._describe_death(slot, self._workers[slot])
-                        return self._fail(WorkerCrashed(f"{story}\n{_TOO_OFTEN} {_REVIVE}"))
-        except (EnvServerError, OSError) as error:
-            self._fail(WorkerCrashed(f"a worker could not be restarted: {error}\n{_REVIVE}"))
-            await self._workers[slot].stop()
-        finally:
-            # If the replacement died at once, another restart has already taken this one's place.
-            if self._restarts.get(slot) is asyncio.current_task():
-                del self._restarts[slot]
-
     def _fail(self, error: EnvServerError) -> None:
         if not self.failure:
             self.failure = m.Failure.of(error)
             _log.warning("%s failed: %s", self, text.plain(str(error)))
+            self._supervision.cancel()
             self._alert()
 
 
@@ -323,13 +315,3 @@ def _fingerprint(source: Source) -> bytes:
     if source.kind != "c" or not Path(source.target).is_file():
         return b""
     return hashlib.sha256(Path(source.target).read_bytes()).digest()
-
-
-async def _all(works: list[Coroutine[Any, Any, None]]) -> None:
-    """Run these together; the first error cancels the rest."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
