@@ -1,8 +1,9 @@
 """A pool as a Gymnasium vector env."""
 
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -22,12 +23,15 @@ from envserver.pool.pool import Pool
 from envserver.pool.seeds import Seed, is_listed, read_list
 from envserver.protocol import text, values
 from envserver.protocol.errors import InvalidRequest
-from envserver.protocol.spec import VECTOR_OPTION, Autoreset, Space
+from envserver.protocol.spec import VECTOR_OPTION, Space
 
-_MODES: dict[AutoresetMode, Autoreset] = {
-    AutoresetMode.NEXT_STEP: "next_step",
-    AutoresetMode.SAME_STEP: "same_step",
-    AutoresetMode.DISABLED: "disabled",
+# By Gymnasium's name, such as "NextStep", and by ours, such as "next_step".
+_MODES = {name: mode for mode in AutoresetMode for name in (mode.value, mode.name.lower())}
+_REFUSED = {
+    "autoreset": "make_vec takes autoreset_mode=, as Gymnasium does, not autoreset=",
+    "batch_size": "a vector env steps every env; for batch_size=, use connect().open()",
+    "wrappers": "make_vec takes no wrappers=; give it a function that wraps one env, such as "
+    "`lambda: Wrapper(gym.make(ID))`, or put a gymnasium.wrappers.vector one on its result",
 }
 _TWO_BUFFERS_FROM = 2048  # Envs. From here on, copying one half while the other steps is a gain.
 _RENDER_FPS = 30
@@ -48,39 +52,61 @@ def make_vec(
     **settings: Any,
 ) -> "PoolVectorEnv":
     """A `gymnasium.vector.VectorEnv` on a pool of its own. It takes `Client.open`'s keywords."""
-    if "autoreset" in settings:
-        raise InvalidRequest("make_vec takes autoreset_mode=, as Gymnasium does, not autoreset=")
-    if "batch_size" in settings:
-        raise InvalidRequest("a vector env steps every env; for batch_size=, use connect().open()")
-    if "wrappers" in settings:
-        raise InvalidRequest(
-            "make_vec takes no wrappers=; give it a function that wraps one env, such as "
-            "`lambda: Wrapper(gym.make(ID))`, or put a gymnasium.wrappers.vector one on its result"
-        )
+    check_keywords(settings, make_vec.__kwdefaults__ or (), _REFUSED, "options={...}")
     if not isinstance(render_mode, str | None):
         raise InvalidRequest(
             f'render_mode must be a string such as "rgb_array", not {render_mode!r}'
         )
     if not _is_pair_of_spaces(observation_mode):
         arguments.choice("observation_mode", str(observation_mode), ("same", "different"))
-    known = {**(make_vec.__kwdefaults__ or {}), **(Client.open.__kwdefaults__ or {})}
-    del known["autoreset"], known["batch_size"]
-    for name in settings.keys() - known.keys():
-        raise text.unknown("keyword", name, known, "An env's own settings go in options={...}.")
-    autoreset = _MODES[_read_mode(autoreset_mode)]
+    mode = autoreset_mode.value if isinstance(autoreset_mode, AutoresetMode) else autoreset_mode
+    autoreset = _MODES[arguments.choice("autoreset_mode", mode, tuple(_MODES))].name.lower()
     small = not isinstance(num_envs, int) or num_envs < _TWO_BUFFERS_FROM
-    settings.setdefault("buffers", 1 if small else 2)
+    settings = {"buffers": 1 if small else 2, **settings, "autoreset": autoreset}
+    differ, copy = observation_mode != "same", bool(settings.get("copy", True))
+    for_host = {"adapter": "gymnasium", "render_mode": render_mode, "spaces_differ": differ}
+    with opening(env, num_envs, address, key, settings, for_host) as (pool, client):
+        if not pool.plan.spec.has_attributes and render_mode not in (None, "rgb_array"):
+            raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
+        return PoolVectorEnv(pool, client, render_mode, copy, observation_mode)
+
+
+def check_keywords(given: _Info, own: Iterable[str], refused: Mapping[str, str], home: str) -> None:
+    """An adapter takes its `own`, and `Client.open`'s but the `refused`. An env's go in `home`."""
+    known = [name for name in (*own, *(Client.open.__kwdefaults__ or ())) if name not in refused]
+    for name in given.keys() - set(known):
+        if name in refused:
+            raise InvalidRequest(refused[name])
+        raise text.unknown("keyword", name, known, f"An env's own settings go in {home}.")
+
+
+@contextlib.contextmanager
+def opening(
+    env: sources.Env,
+    num_envs: int | None,
+    address: addresses.Address,
+    key: addresses.Key,
+    settings: _Info,
+    for_host: _Info,
+) -> Iterator[tuple[Pool, Client]]:
+    """A pool for a vector env, and its own client. They stay open unless the block raises."""
     if isinstance(options := settings.get("options"), Mapping | None):
-        differ = observation_mode != "same"
-        for_host = {"adapter": "gymnasium", "render_mode": render_mode, "spaces_differ": differ}
         settings["options"] = {**(options or {}), VECTOR_OPTION: for_host}
     client = connect_for(settings, address, key)
     try:
-        pool = client.open(env, num_envs, autoreset=autoreset, **settings)
-        if not pool.plan.spec.has_attributes and render_mode not in (None, "rgb_array"):
-            raise InvalidRequest(f'render_mode must be None or "rgb_array", not {render_mode!r}')
-        copy = bool(settings.get("copy", True))
-        return PoolVectorEnv(pool, client, render_mode, copy, observation_mode)
+        pool = client.open(env, num_envs, **settings)
+        if pool.seats > 1:
+            raise InvalidRequest(
+                f"{pool.plan.env} has {pool.seats} seats, and a vector env has one agent; use "
+                "connect().open(), whose batches have `player`, or envserver.Actors, with a policy "
+                "for each seat"
+            )
+        if pool.plan.spec.agents_may_leave:
+            raise InvalidRequest(
+                f"{pool.plan.env} has agents that may be out of play, which a vector env cannot "
+                "say; use connect().open(), whose batches have `alive`, or envserver.Actors"
+            )
+        yield pool, client
     except BaseException:
         client.close()
         raise
@@ -92,23 +118,15 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(
         self,
         pool: Pool,
-        client: Client | None = None,
-        render_mode: str | None = None,
-        copy: bool = True,
-        observation_mode: _ObservationMode = "same",
+        client: Client,
+        render_mode: str | None,
+        copy: bool,
+        observation_mode: _ObservationMode,
     ) -> None:
-        if pool.seats > 1:
-            raise InvalidRequest(
-                f"{pool.plan.env} has {pool.seats} seats, and a vector env has one agent; "
-                "use connect().open(), whose batches have `player`, or envserver.Actors"
-            )
-        if pool.plan.spec.agents_may_leave:
-            raise InvalidRequest(
-                f"{pool.plan.env} has agents that may be out of play, which a vector env cannot "
-                "say; use connect().open(), whose batches have `alive`, or envserver.Actors"
-            )
         self.pool = pool
+        self.call, self.get_attr = pool.call, pool.get_attr
         self._client = client
+        self._python = pool.plan.spec.has_attributes
         self._same_step = pool.plan.autoreset == "same_step"
         self._spreader = RowSpreader()
         self.num_envs = pool.num_envs
@@ -123,7 +141,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self._has_objects = pool.plan.spec.observation.has_objects
         self.action_space = spaces.batched(pool.action_space, pool.num_envs)
         self.copy, self.observation_mode = copy, observation_mode
-        self._mode = _read_mode(pool.plan.autoreset)
+        self._mode = _MODES[pool.plan.autoreset]
         self.render_mode = render_mode
         self._seeds = np.zeros(pool.num_envs, np.uint64)  # A C env's, where `_seeded`.
         self._seeded = np.zeros(pool.num_envs, bool)
@@ -152,7 +170,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         """Each env's seed. A C env's is the one that reset() was last given for it, or -1."""
-        if self.pool.plan.spec.has_attributes:
+        if self._python:
             return self.get_attr("np_random_seed")
         pairs = zip(self._seeds.tolist(), self._seeded.tolist(), strict=True)
         return tuple(seed if seeded else -1 for seed, seeded in pairs)
@@ -160,7 +178,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """Copies of Python envs' generators. For C envs, others that have the same seeds."""
-        if self.pool.plan.spec.has_attributes:
+        if self._python:
             return self.get_attr("np_random")
         self._generators = self._generators or tuple(
             seeding.np_random(None if seed < 0 else seed)[0] for seed in self.np_random_seed
@@ -168,16 +186,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return self._generators
 
     def reset(self, *, seed: Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
-        if not isinstance(options, Mapping | None):
-            raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
-        others = None if options is None else dict(options)
-        where = others.pop("reset_mask", None) if others else None
+        where = None
+        if isinstance(options, Mapping):  # The pool refuses what is not.
+            options = dict(options)
+            where = self.pool.to_host(options.pop("reset_mask", None), name="reset_mask")
         if where is not None:
-            where = arguments.flags(
-                "reset_mask", self.pool.to_host(where, name="reset_mask"), self.num_envs
-            )
-        batch = self.pool.reset(seed, where, others)
-        if seed is not None and not self.pool.plan.spec.has_attributes:
+            where = arguments.flags("reset_mask", where, self.num_envs)
+        batch = self.pool.reset(seed, where, options)
+        if seed is not None and not self._python:
             self._remember_seeds(seed, where)
         obs = spaces.with_plain_tuples(batch.obs) if self._has_objects else batch.obs
         return obs, self._info(batch)
@@ -196,28 +212,15 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     def render(self) -> tuple[Any, ...]:
         """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
-        if self.pool.plan.spec.has_attributes:
-            return self.pool.call("render")
-        return tuple(self.pool.render_all())
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each Python env's result of calling its method `name`, or its attribute of that name."""
-        return self.pool.call(name, *args, **kwargs)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each Python env's attribute, looked for through its wrappers."""
-        return self.pool.get_attr(name)
+        return self.call("render") if self._python else tuple(self.pool.render_all())
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set each Python env's attribute: a list or tuple has one value for each env."""
         self.pool.set_attr(name, values)
 
     def close_extras(self, **_: Any) -> None:
-        try:
+        with contextlib.closing(self._client):
             self.pool.close()
-        finally:
-            if self._client:
-                self._client.close()
 
     def __enter__(self) -> "PoolVectorEnv":
         return self
@@ -229,14 +232,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         return f"PoolVectorEnv({self.pool.plan.env}, num_envs={self.num_envs})"
 
     def _remember_seeds(self, seed: Any, where: NDArray[np.bool_] | None) -> None:
-        chosen: Any
         if is_listed(seed):
             chosen, seeds = read_list(seed, self.num_envs)
         else:
-            chosen, seeds = (
-                np.True_,
-                np.arange(int(seed), int(seed) + self.num_envs, dtype=np.uint64),
-            )
+            seeds = np.arange(int(seed), int(seed) + self.num_envs, dtype=np.uint64)
+            chosen = np.ones(self.num_envs, bool)
         chosen = chosen if where is None else chosen & where
         np.copyto(self._seeds, seeds, where=chosen)
         self._seeded |= chosen
@@ -244,7 +244,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}
-        if batch.mask is not None and not self.pool.plan.spec.has_attributes:
+        if batch.mask is not None and not self._python:
             info |= {"action_mask": _own(batch.mask), "_action_mask": np.ones(self.num_envs, bool)}
         if batch.restarted is not None and batch.restarted.any():
             info |= {"restarted": batch.restarted.copy(), "_restarted": batch.restarted.copy()}
@@ -254,7 +254,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         which = np.zeros(self.num_envs, bool)
         which[ended.rows] = True
         final_info = infos.spread(ended.info, ended.rows, self.num_envs) if ended.info else {}
-        if ended.mask is not None and not self.pool.plan.spec.has_attributes:
+        if ended.mask is not None and not self._python:
             masks = np.zeros((self.num_envs, *ended.mask.shape[1:]), bool)
             masks[ended.rows] = self.pool.to_host(ended.mask)
             final_info |= {"action_mask": masks, "_action_mask": which.copy()}
@@ -308,11 +308,3 @@ def _render_fps(pool: Pool) -> int:
         case [seconds] if seconds.shape == () and 0 < seconds <= 1:
             return round(1 / float(seconds))
     return _RENDER_FPS
-
-
-def _read_mode(mode: AutoresetMode | str) -> AutoresetMode:
-    by_name: dict[Any, AutoresetMode] = {
-        name: each for each, ours in _MODES.items() for name in (each.value, ours)
-    }
-    name = mode.value if isinstance(mode, AutoresetMode) else mode
-    return by_name[arguments.choice("autoreset_mode", name, tuple(by_name))]

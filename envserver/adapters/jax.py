@@ -72,7 +72,6 @@ class JaxEnv:
         self.num_envs = pool.num_envs // self.num_seeds
         self.observation_space, self.action_space = pool.observation_space, pool.action_space
         self._float32 = float32
-        self._has_final_obs = not pool.plan.spec.resets_itself
         self._shapes()  # So that a refusal comes now.
         self._lock = threading.Lock()  # XLA may run calls that do not depend on each other at once.
         # A state is a number that no other has. Each seed's is its own, so none can be swapped.
@@ -138,43 +137,34 @@ class JaxEnv:
             for column in columns.declare(plan)
             if column.role == "result" and column.field in _COPIED
         }
-        return TimeStep(obs=obs, final_obs=obs if self._has_final_obs else None, **fields)
+        return TimeStep(obs=obs, final_obs=None if spec.resets_itself else obs, **fields)
 
     def _call(self, work: Callable[..., Batch], words: Any, other: Any) -> tuple[Any, TimeStep]:
         """Have the host do `work`, once for all the seeds. `words` are a seed or a state."""
-        step = self._shapes()
-        (obs, obs_tree), (inputs, tree) = jax.tree.flatten(step.obs), jax.tree.flatten(other)
-        names = [name for name in _COPIED if getattr(step, name) is not None]
-        shapes = [jax.ShapeDtypeStruct((2,), np.uint32), *(getattr(step, name) for name in names)]  # type: ignore[no-untyped-call]
-        shapes += obs * (1 + self._has_final_obs)
+        state, step = jax.ShapeDtypeStruct((2,), np.uint32), self._shapes()  # type: ignore[no-untyped-call]
+        (obs, obs_tree), (final, final_tree) = map(jax.tree.flatten, (step.obs, step.final_obs))
+        fields = {name: getattr(step, name) for name in _COPIED if getattr(step, name) is not None}
+        shapes, results = jax.tree.flatten((state, fields, obs, final))  # As `_write` takes them.
+        inputs, given = jax.tree.flatten(other)
 
-        def fill(outputs: Any, words: Any, inputs: Any) -> None:
+        def fill(_context: object, outputs: Any, words: Any, inputs: Any) -> None:
             axes = words.ndim - 1  # Those that vmap added.
             self._require_seeds(math.prod(words.shape[:axes]))
-            outputs, inputs = _joined(outputs, axes), _joined(inputs, axes)
             with self._lock:
-                batch = work(np.asarray(words).tobytes(), jax.tree.unflatten(tree, inputs))
-                self._write(batch, names, outputs)
-
-        def on_cpu(*given: Any) -> Any:
-            """XLA's own buffers are written, which is many times faster than returning arrays."""
-            return buffer_callback(
-                lambda _, outputs, *rest: fill(outputs, *rest), shapes, vmap_method="broadcast_all"
-            )(*given)
+                batch = work(np.asarray(words).tobytes(), given.unflatten(_joined(inputs, axes)))
+                self._write(batch, *results.unflatten(_joined(outputs, axes)))
 
         def returned(words: Any, inputs: Any) -> _Arrays:
             outputs = [np.empty(words.shape[:-1] + each.shape, each.dtype) for each in shapes]
-            fill(outputs, words, inputs)
+            fill(None, outputs, words, inputs)
             return outputs
 
-        def elsewhere(*given: Any) -> Any:
-            return jax.pure_callback(returned, shapes, *given, vmap_method="broadcast_all")
-
-        state, *arrays = jax.lax.platform_dependent(words, inputs, cpu=on_cpu, default=elsewhere)
-        fields, arrays = dict(zip(names, arrays, strict=False)), arrays[len(names) :]
-        fields["obs"] = jax.tree.unflatten(obs_tree, arrays[: len(obs)])
-        if self._has_final_obs:
-            fields["final_obs"] = jax.tree.unflatten(obs_tree, arrays[len(obs) :])
+        # On a CPU XLA's own buffers are written, which is many times faster than returning arrays.
+        cpu = buffer_callback(fill, shapes, vmap_method="broadcast_all")
+        others = functools.partial(jax.pure_callback, returned, shapes, vmap_method="broadcast_all")
+        arrays = jax.lax.platform_dependent(words, inputs, cpu=cpu, default=others)
+        state, fields, obs, final = results.unflatten(arrays)
+        fields |= {"obs": obs_tree.unflatten(obs), "final_obs": final_tree.unflatten(final)}
         return state, step._replace(**fields)
 
     # ---- On the host, as the computation runs. ----
@@ -194,20 +184,18 @@ class JaxEnv:
             raise CallOrderError(_STALE)
         return self.pool.step(actions)
 
-    def _write(self, batch: Batch, names: list[str], outputs: _Arrays) -> None:
-        for name, output in zip(names, outputs[1:], strict=False):
+    def _write(self, batch: Batch, state: Any, fields: Any, obs: _Arrays, final: _Arrays) -> None:
+        for name, output in fields.items():
             output[...] = getattr(batch, name)
-        obs, rest = jax.tree.leaves(batch.obs), outputs[1 + len(names) :]
-        for output, leaf in zip(rest, obs, strict=False):
+        for output, leaf in zip(obs, jax.tree.leaves(batch.obs), strict=True):
             output[...] = _fitted("an observation", leaf, output.dtype)
-        if self._has_final_obs:
-            last = jax.tree.leaves(batch.ended.obs)
-            for output, current, leaf in zip(rest[len(obs) :], rest, last, strict=False):
-                output[...] = current
-                if len(leaf):
-                    output[batch.ended.rows] = _fitted("an observation", leaf, output.dtype)
+        last = jax.tree.leaves(batch.ended.obs)  # Empty for an env that hides them, as is `final`.
+        for output, current, leaf in zip(final, obs, last, strict=False):
+            output[...] = current
+            if len(leaf):
+                output[batch.ended.rows] = _fitted("an observation", leaf, output.dtype)
         states = self._offsets + next(self._numbers)
-        outputs[0][...] = states.view(np.uint32)
+        state[...] = states.view(np.uint32)
         self._latest = states.tobytes(), self.pool.turns
 
 

@@ -21,19 +21,21 @@ except ModuleNotFoundError as error:
 
 from envserver._native.unbatch import DictMaker
 from envserver.actors import rows
-from envserver.adapters.gymnasium import env_metadata
+from envserver.adapters.gymnasium import check_keywords, env_metadata, opening
 from envserver.client import addresses, sources
-from envserver.client.client import Client, connect_for
+from envserver.client.client import Client
 from envserver.pool import arguments
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import columns as info_columns
 from envserver.pool.pool import Pool
 from envserver.protocol import text, values
 from envserver.protocol.errors import CallOrderError, InvalidRequest
-from envserver.protocol.spec import EACH_ENV_OPTION, VECTOR_OPTION
+from envserver.protocol.spec import EACH_ENV_OPTION
 from envserver.worker.hosts.gymnasium.making import make_registered
 
 _FIXED = ("autoreset", "batch_size", "buffers", "copy", "device", "staging")
+_REFUSED = {name: f"leave out {name}=: SB3 takes whole, same-step NumPy batches" for name in _FIXED}
+_MONITOR_DEFAULTS = {"allow_early_resets": True, "info_keywords": (), "override_existing": True}
 _MONITOR_MARKS = ("get_episode_lengths", "episode_start_time")  # SB3's, and Gymnasium's.
 _CUT = "TimeLimit.truncated"
 
@@ -62,36 +64,31 @@ def make_vec_env(
     """As SB3's function of this name, on a pool of its own. It takes `Client.open`'s keywords."""
     if "num_envs" in settings and n_envs is None:
         n_envs = settings.pop("num_envs")
-    known = [name for name in Client.open.__kwdefaults__ or {} if name not in _FIXED]
-    for name in settings.keys() - set(known):
-        if name in _FIXED:
-            raise InvalidRequest(f"leave out {name}=: SB3 takes whole, same-step NumPy batches")
-        raise text.unknown("keyword", name, [*known, "n_envs"], "The env's own go in env_kwargs.")
+    check_keywords(settings, ["n_envs"], _REFUSED, "env_kwargs")
     if env_kwargs is not None and settings.setdefault("options", env_kwargs) is not env_kwargs:
         raise InvalidRequest("env_kwargs= and options= mean the same; give one of them")
-    if vec_env_cls not in (None, DummyVecEnv, SubprocVecEnv) or {*(vec_env_kwargs or ())} - {
-        "start_method"
-    }:
+    for_other_class = set(vec_env_kwargs or ()) - {"start_method"}
+    if for_other_class or vec_env_cls not in (None, DummyVecEnv, SubprocVecEnv):
         raise InvalidRequest(
             "a pool takes the place of DummyVecEnv and SubprocVecEnv, and of no other class; leave "
             "out vec_env_cls and vec_env_kwargs, and set workers="
         )
-    monitor = _read_monitor_kwargs(monitor_kwargs or {})
+    monitor: _Info = {**_MONITOR_DEFAULTS, **(monitor_kwargs or {})}
+    if monitor.pop("reset_keywords", None):
+        raise InvalidRequest(
+            "leave out reset_keywords: autoresets pass no keywords, so it fails under SB3 too"
+        )
+    for name in monitor.keys() - _MONITOR_DEFAULTS.keys():
+        raise text.unknown("key of monitor_kwargs", name, _MONITOR_DEFAULTS)
     if seed is not None:
         seed = arguments.whole("seed", seed, 0)
     if wrapper_class is not None:
         limit = settings.get("max_episode_steps")
-        env_id = _wrapped(env_id, _wrapping(wrapper_class, dict(wrapper_kwargs or {}), limit))
-    if isinstance(options := settings.get("options"), Mapping | None):
-        settings["options"] = {**(options or {}), VECTOR_OPTION: {"adapter": "sb3"}}
-    client = connect_for(settings, address, key)
-    try:
-        pool = client.open(env_id, n_envs, buffers=1, **settings)
+        env_id = _wrapped(env_id, wrapper_class, dict(wrapper_kwargs or {}), limit)
+    settings["buffers"] = 1
+    with opening(env_id, n_envs, address, key, settings, {"adapter": "sb3"}) as (pool, client):
         path = None if monitor_dir is None else os.path.join(monitor_dir, str(start_index))
-        envs = PoolVecEnv(pool, client, path, **monitor)
-    except BaseException:
-        client.close()
-        raise
+        envs = PoolVecEnv(pool, client, path, monitor)
     envs.seed(seed)
     if seed is not None:
         envs.action_space.seed(seed + start_index)
@@ -101,30 +98,11 @@ def make_vec_env(
 class PoolVecEnv(VecEnv):
     """Results are as DummyVecEnv gives them for envs in Monitors. `pool` reaches the rest."""
 
-    def __init__(
-        self,
-        pool: Pool,
-        client: Client,
-        monitor_path: str | None = None,
-        *,
-        allow_early_resets: bool = True,
-        info_keywords: Sequence[str] = (),
-        override_existing: bool = True,
-    ) -> None:
-        if pool.seats > 1:
-            raise InvalidRequest(
-                f"{pool.plan.env} has {pool.seats} seats, and SB3 trains one agent; use "
-                "envserver.Actors, with a policy for each seat"
-            )
+    def __init__(self, pool: Pool, client: Client, log_path: str | None, monitor: _Info) -> None:
         if pool.plan.spec.observation.has_objects or pool.plan.spec.action.is_packed:
             raise InvalidRequest(
                 f"{pool.plan.env} has observations or actions of no fixed size, such as text, and "
                 "SB3 takes only arrays; wrap the env so that it has none, with wrapper_class="
-            )
-        if pool.plan.spec.agents_may_leave:
-            raise InvalidRequest(
-                f"{pool.plan.env} has agents that may be out of play, and SB3 would train on their "
-                "rows; use connect().open(), whose batches have `alive`, or envserver.Actors"
             )
         if pool.plan.masks == "packed":
             raise InvalidRequest('MaskablePPO reads dense masks; use masks="dense" or "off"')
@@ -133,27 +111,24 @@ class PoolVecEnv(VecEnv):
         self._python = pool.plan.spec.has_attributes
         traits = pool.plan.spec.traits
         self._info_masks = bool(traits and values.unpack(traits.description)["offers_masks"])
-        self._allow_early_resets = allow_early_resets
-        self._info_keywords = tuple(info_keywords)
+        self._allow_early_resets = monitor["allow_early_resets"]
+        self._info_keywords = tuple(monitor["info_keywords"])
         self._dicts, self._never = DictMaker(), [False] * pool.num_envs
         self._info: _Info = {}  # The batched one that goes with `_obs`.
         self._obs: Any = None
         self._start = time.time()
-        super().__init__(
-            pool.num_envs,
-            _with_axes(pool.observation_space, pictures=not pool.plan.spec.has_attributes),
-            pool.action_space,
-        )
+        space = _with_axes(pool.observation_space, pictures=not self._python)
+        super().__init__(pool.num_envs, space, pool.action_space)
         self.metadata = env_metadata(pool) | self.metadata
-        self._reshapes = self.observation_space is not pool.observation_space
+        self._reshapes = space is not pool.observation_space
         self._own_masks = self._env_has("action_masks")
         # Its own monitor may lie under wrappers that clip rewards, or end an episode at each life.
         self._own_monitor = any(map(self._env_has, _MONITOR_MARKS))
         self._writer = None
-        if monitor_path is not None:
+        if log_path is not None:
             header: _Info = {"t_start": self._start, "env_id": pool.plan.env}
             self._writer = ResultsWriter(
-                monitor_path, header, self._info_keywords, override_existing
+                log_path, header, self._info_keywords, monitor["override_existing"]
             )
 
     def reset(self) -> Any:
@@ -169,7 +144,7 @@ class PoolVecEnv(VecEnv):
         self._reset_seeds()
         self._reset_options()
         self._info = batch.info or {}
-        self.reset_infos = self._dicts.make(_columns(self._info, self.num_envs), self.num_envs)
+        self.reset_infos = _unbatch(self._dicts, self._info, self.num_envs)
         self._obs = self._shaped(batch.obs)
         return self._obs
 
@@ -180,8 +155,8 @@ class PoolVecEnv(VecEnv):
         batch = self.pool.recv(0)
         dones = batch.terminated | batch.truncated
         self._info = batch.info or {}
-        columns = [*_columns(self._info, self.num_envs), (_CUT, self._never, ~dones)]
-        infos, reset_infos = self._dicts.make(columns, self.num_envs), self.reset_infos
+        infos = _unbatch(self._dicts, self._info, self.num_envs, (_CUT, self._never, ~dones))
+        reset_infos = self.reset_infos
         if len(batch.ended.rows) or batch.restarted is not None:
             for env, info in zip(*self._endings(batch), strict=True):
                 reset_infos[env], infos[env] = infos[env], info
@@ -250,7 +225,7 @@ class PoolVecEnv(VecEnv):
     def _endings(self, batch: Batch) -> tuple[list[int], list[_Info]]:
         """The envs whose episodes are over, and the info of each one's last step."""
         ended, envs = batch.ended, batch.ended.rows.tolist()
-        columns = _columns(ended.info or {}, len(envs))
+        columns: list[_Column] = []
         if (final_obs := self._shaped(ended.obs)) is not None:
             if not isinstance(final_obs, np.ndarray):
                 final_obs = [rows.take(final_obs, row) for row in range(len(envs))]
@@ -259,7 +234,7 @@ class PoolVecEnv(VecEnv):
         if (scored := self._scored(ended)) is None or scored.any():
             columns.append(("episode", _episodes(ended, seconds), scored))
         columns.append((_CUT, (~ended.terminated).tolist(), None))
-        infos = DictMaker().make(columns, len(envs))
+        infos = _unbatch(DictMaker(), ended.info or {}, len(envs), *columns)
         for info in infos if self._writer or self._info_keywords else ():
             if "episode" in info:
                 self._log_episode(info, seconds)
@@ -302,16 +277,13 @@ class PoolVecEnv(VecEnv):
         return self._python and self.pool.has_attr(name, [0])[0]
 
 
-def _columns(info: _Info, count: int) -> list[_Column]:
-    """A batched info of `count` rows."""
-    return [
-        (key, _dicts(column, count) if isinstance(column, dict) else column, present)
+def _unbatch(maker: DictMaker, info: _Info, count: int, *more: _Column) -> list[_Info]:
+    """A batched info of `count` rows, and `more` keys, as a dict for each row."""
+    columns = [
+        (key, _unbatch(DictMaker(), column, count) if isinstance(column, dict) else column, present)
         for key, column, present in info_columns(info)
     ]
-
-
-def _dicts(info: _Info, count: int) -> list[_Info]:
-    return DictMaker().make(_columns(info, count), count)
+    return maker.make([*columns, *more], count)
 
 
 def _episodes(ended: Ended, seconds: float) -> list[_Info]:
@@ -320,17 +292,6 @@ def _episodes(ended: Ended, seconds: float) -> list[_Info]:
         {"r": total if total.is_integer() else round(total, 6), "l": length, "t": seconds}
         for total, length in zip(ended.returns.tolist(), ended.lengths.tolist(), strict=True)
     ]
-
-
-def _read_monitor_kwargs(given: Mapping[str, Any]) -> _Info:
-    known = PoolVecEnv.__init__.__kwdefaults__ or {}
-    if given.get("reset_keywords"):
-        raise InvalidRequest(
-            "leave out reset_keywords: autoresets pass no keywords, so it fails under SB3 too"
-        )
-    for name in given.keys() - {*known, "reset_keywords"}:
-        raise text.unknown("key of monitor_kwargs", name, known)
-    return {name: given[name] for name in given.keys() & known}
 
 
 def _with_axes(space: spaces.Space[Any], pictures: bool) -> spaces.Space[Any]:
@@ -353,7 +314,18 @@ def _fit(space: Any, obs: Any) -> Any:
     return obs.reshape(len(obs), *space.shape) if isinstance(space, spaces.Box) else obs
 
 
-def _wrapped(env: sources.Env, wrapping: _Wrapper) -> sources.Env:
+def _wrapped(env: sources.Env, wrapper: _Wrapper, keywords: _Info, limit: Any) -> sources.Env:
+    """As in SB3, episodes are cut short and scored beneath the wrapper."""
+
+    # A closure is pickled whole, so that a worker need not import this module, and PyTorch.
+    def make(factory: sources.Factory, /, **options: Any) -> gymnasium.Env[Any, Any]:
+        made = factory(**options)
+        if limit:
+            made = gymnasium.wrappers.TimeLimit(made, int(limit))
+        if not any(map(made.has_wrapper_attr, _MONITOR_MARKS)):
+            made = gymnasium.wrappers.RecordEpisodeStatistics(made)
+        return wrapper(made, **keywords)
+
     if isinstance(env, str) and env.startswith("gym:"):
         env = functools.partial(make_registered, env.removeprefix("gym:"))
     if isinstance(env, str | os.PathLike):
@@ -362,22 +334,5 @@ def _wrapped(env: sources.Env, wrapping: _Wrapper) -> sources.Env:
             "put a VecEnvWrapper around the result"
         )
     if isinstance(env, Sequence):
-        return [functools.partial(wrapping, each) for each in env]
-    return functools.partial(wrapping, env)
-
-
-def _wrapping(wrapper: _Wrapper, keywords: _Info, limit: int | None) -> _Wrapper:
-    """As in SB3, episodes are cut short and scored beneath the wrapper.
-
-    A closure is pickled whole, so that a worker need not import this module, and PyTorch.
-    """
-
-    def make(factory: sources.Factory, /, **options: Any) -> gymnasium.Env[Any, Any]:
-        env = factory(**options)
-        if limit:
-            env = gymnasium.wrappers.TimeLimit(env, int(limit))
-        if not any(map(env.has_wrapper_attr, _MONITOR_MARKS)):
-            env = gymnasium.wrappers.RecordEpisodeStatistics(env)
-        return wrapper(env, **keywords)
-
-    return make
+        return [functools.partial(make, each) for each in env]
+    return functools.partial(make, env)
