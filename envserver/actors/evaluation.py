@@ -12,7 +12,6 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver.actors.actors import require_free
-from envserver.actors.by_rollouts import RolloutLoop
 from envserver.actors.loop import Loop, log
 from envserver.actors.quota import Quota
 from envserver.actors.seats import Policies, combine
@@ -24,6 +23,9 @@ from envserver.protocol.errors import CallOrderError, EnvServerError, InvalidReq
 _BAR_AFTER_SECONDS = 0.5
 _BAR_EVERY_SECONDS = 0.1
 _WHOLE_GAMES = "whole_games"
+_LEAST_STEPS = 8  # In one rollout.
+_MOST_BYTES = 32 << 20  # In one rollout, roughly.
+_ROW_BYTES = 32  # Of one step, besides its observation and mask.
 
 
 class Evaluation(Struct, eq=False):
@@ -97,9 +99,29 @@ def evaluate(
         first = pool.reset(seed)
         with acting, pool.unrecorded(), bar:
             loop.run(first)
-    if loop.lost:
-        log.warning("crashes cost %d episodes, so long ones may be under-counted", loop.lost)
-    return Evaluation(quota.returns, quota.lengths, loop.lost, pool.agents)
+    if quota.lost:
+        log.warning("crashes cost %d episodes, so long ones may be under-counted", quota.lost)
+    return Evaluation(quota.returns, quota.lengths, quota.lost, pool.agents)
+
+
+class RolloutLoop:
+    """Meets a quota by rollouts, as a Loop does by steps."""
+
+    def __init__(self, pool: Pool, quota: Quota) -> None:
+        self._pool, self._quota, self.steps = pool, quota, 0
+
+    def run(self, _first: object) -> None:
+        """Rollouts grow with the steps so far, so that at most an eighth is played in vain."""
+        pool, quota, played = self._pool, self._quota, 0
+        row_bytes = pool.plan.spec.observation.nbytes + pool.plan.mask_size + _ROW_BYTES
+        most = max(_MOST_BYTES // (pool.num_envs * row_bytes), 1)
+        while quota.owed:
+            rollout = pool.rollout(steps := min(max(played // 8, _LEAST_STEPS), most))
+            played += steps
+            self.steps += steps * int(np.count_nonzero(quota.counting))
+            if rollout.restarted is not None:
+                quota.lose(np.flatnonzero(rollout.restarted))
+            quota.add_rollout(rollout.ended)
 
 
 @contextlib.contextmanager

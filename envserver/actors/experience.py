@@ -3,13 +3,17 @@
 from typing import Any
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver.actors import rows
 from envserver.pool.batch import Batch, Ended
 
-_VIEW = ("obs", "mask", "mask_bits", "player")  # What a policy is shown of a state.
+VIEW = ("obs", "mask", "mask_bits", "player")  # What a policy is shown of a state.
+_RESULTS = ("env_ids", "reward", "terminated", "truncated", "info")
+
+Flags = NDArray[np.bool_]
+Decision = dict[str, Any]  # Copies of the VIEW that a policy was shown, and of its "action".
 
 
 class Experience(Struct, eq=False, kw_only=True):
@@ -41,24 +45,42 @@ class Experience(Struct, eq=False, kw_only=True):
     """The episodes that these transitions ended; its `rows` are rows of this."""
 
 
-class Decision:
-    """What a policy was shown, copied before the policy or the next step can change it."""
+def outcome(decision: Decision, batch: Batch, real: Flags | None) -> Experience:
+    """The rows that are `real`, or all of them."""
+    ended, after = batch.ended, rows.copy_fields(batch, VIEW)
+    if len(ended.rows):
+        rows.assign(after, ended.rows, {name: getattr(ended, name) for name in VIEW})
+    fields = decision | rows.copy_fields(batch, _RESULTS)
+    fields |= {f"next_{name}": value for name, value in after.items()}
+    if real is None or real.all():
+        return Experience(ended=rows.take(ended), **fields)
+    kept = np.flatnonzero(real)
+    return Experience(ended=rows.cut_ended(ended, kept), **rows.take(fields, kept))
 
-    def __init__(self, batch: Batch) -> None:
-        self.shown = rows.take({name: getattr(batch, name) for name in _VIEW})
-        self.action: Any = None
 
-    def outcome(self, batch: Batch, real: NDArray[np.bool_] | None) -> Experience:
-        """The rows that are `real`, or all of them."""
-        ended = batch.ended
-        after = {f"next_{name}": rows.take(getattr(batch, name)) for name in _VIEW}
-        if len(ended.rows):
-            for name in _VIEW:
-                rows.assign(after[f"next_{name}"], ended.rows, getattr(ended, name))
-        fields = self.shown | after | {"action": self.action}
-        for name in ("env_ids", "reward", "terminated", "truncated", "info"):
-            fields[name] = rows.take(getattr(batch, name))
-        if real is None or real.all():
-            return Experience(ended=Ended(*rows.take(structs.astuple(ended))), **fields)
-        kept = np.flatnonzero(real)
-        return Experience(ended=rows.cut_ended(ended, kept), **rows.take(fields, kept))
+class Sent:
+    """What led to the steps in flight: a decision, and the envs that use their actions, if not all.
+
+    It is kept by env for first-ready batches, whose envs were sent at different times, or never.
+    """
+
+    def __init__(self, num_envs: int, first_ready: bool) -> None:
+        self._by_buffer: dict[int | None, tuple[Decision | None, Flags | None]] = {}
+        self._live = np.zeros(num_envs, bool) if first_ready else None
+        self._by_env: Decision | None = None
+
+    def put(self, batch: Batch, decision: Decision | None, live: Flags | None) -> None:
+        if self._live is None:
+            self._by_buffer[batch.buffer] = decision, live
+            return
+        self._live[batch.env_ids] = True if live is None else live
+        if decision:
+            self._by_env = self._by_env or rows.take(decision, np.zeros(len(self._live), np.intp))
+            rows.assign(self._by_env, batch.env_ids, decision)
+
+    def pop(self, batch: Batch) -> tuple[Decision | None, Flags | None] | None:
+        if self._live is None:
+            return self._by_buffer.pop(batch.buffer, None)
+        live = self._live[batch.env_ids]
+        self._live[batch.env_ids] = False
+        return rows.take(self._by_env, batch.env_ids), live

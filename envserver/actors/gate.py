@@ -1,6 +1,13 @@
 """How other threads hold or end a loop."""
 
+import contextlib
+import functools
+import queue
 import threading
+from collections.abc import Callable
+from typing import Any
+
+_POLL_SECONDS = 0.02
 
 
 class Gate:
@@ -52,3 +59,27 @@ class Gate:
         with self._changed:
             self.stopping = self.attention = True
             self._changed.notify_all()
+
+    def unblocking(self, callback: Callable[[Any], object]) -> Callable[[Any], object]:
+        """The same callback, except that a full queue's `put` cannot keep the loop from ending."""
+        inbox = getattr(callback, "__self__", None)
+        if isinstance(inbox, queue.Queue) and callback == inbox.put:
+            return functools.partial(self._put, inbox)
+        return callback
+
+    def _put(self, inbox: queue.Queue[Any], item: object) -> None:
+        """The queue's reader may be the thread that waits in stop(), so last steps overfill it."""
+        while not self.stopping:
+            with contextlib.suppress(queue.Full):
+                return inbox.put(item, timeout=_POLL_SECONDS)
+        while True:  # Another producer may take the extra place first.
+            held = inbox.qsize()
+            with inbox.mutex:
+                extra = max(0, held + 1 - inbox.maxsize) if inbox.maxsize > 0 else 0
+                inbox.maxsize += extra
+            try:
+                with contextlib.suppress(queue.Full):
+                    return inbox.put(item, block=False)
+            finally:
+                with inbox.mutex:
+                    inbox.maxsize -= extra

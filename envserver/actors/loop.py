@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 from msgspec import structs
-from numpy.typing import NDArray
 
 from envserver.actors import rows
-from envserver.actors.experience import Decision, Experience
+from envserver.actors.experience import VIEW, Experience, Flags, Sent, outcome
 from envserver.actors.gate import Gate
-from envserver.actors.queues import unblocked_by_stop
 from envserver.actors.quota import Quota, whole_games
 from envserver.actors.seats import Policy, split
-from envserver.actors.sent import SentByBuffer, SentByEnv
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
 from envserver.protocol.errors import CallOrderError, EnvServerError
@@ -23,7 +20,6 @@ from envserver.protocol.errors import CallOrderError, EnvServerError
 log = logging.getLogger("envserver.actors")
 
 OnExperience = Callable[[Experience], object]
-_Flags = NDArray[np.bool_]
 
 
 class Loop:
@@ -33,14 +29,14 @@ class Loop:
         self, pool: Pool, policy: Policy, quota: Quota | None, on_experience: OnExperience | None
     ) -> None:
         self.gate = Gate()
-        self.loops = self.steps = self.episodes = self.lost = 0
+        self.loops = self.steps = self.episodes = 0
         self._pool, self._policy, self._quota = pool, policy, quota
-        self._on_experience = on_experience and unblocked_by_stop(on_experience, self.gate)
+        self._on_experience = on_experience and self.gate.unblocking(on_experience)
         self._mode = pool.plan.autoreset
         self._action_space = pool.plan.spec.action.stands_for or pool.plan.spec.action
         self._agents_may_leave = pool.plan.spec.agents_may_leave
         self._tracing = False
-        self._sent = SentByEnv(pool.num_envs) if pool.batch_size else SentByBuffer()
+        self._sent = Sent(pool.num_envs, first_ready=bool(pool.batch_size))
 
     def run(self, whole: Batch | None = None) -> None:
         """Until the quota is met or the gate says to stop. The pool is left idle.
@@ -126,14 +122,14 @@ class Loop:
         quota, experience = self._quota, None
         counted = quota.counting[batch.env_ids] if quota else None
         if batch.restarted is not None:
-            lost = batch.env_ids[batch.restarted]
-            self.lost += quota.lose(lost) if quota else len(lost)
+            if quota:
+                quota.lose(batch.env_ids[batch.restarted])
             counted = _both(counted, ~batch.restarted)
         if sent := self._sent.pop(batch):
             decision, live = sent
             real = counted if live is None else _both(counted, live)
             self.steps += len(batch.env_ids) if real is None else int(np.count_nonzero(real))
-            experience = decision and decision.outcome(batch, real)
+            experience = outcome(decision, batch, real) if decision else None
         if len(batch.ended.rows):
             self.episodes += quota.add(batch.ended) if quota else len(whole_games(batch.ended))
             self._trace("buffer %s: finished episodes, %d so far", batch.buffer, self.episodes)
@@ -147,11 +143,12 @@ class Loop:
         live = ~_awaiting_reset(batch) if self._mode == "next_step" else None
         if self._agents_may_leave:
             live = rows.on_host("alive", batch.alive).copy()
-        decision = Decision(batch) if self._on_experience else None
+        # Copied before the policy or the next step can change it.
+        decision = rows.copy_fields(batch, VIEW) if self._on_experience else None
         self._trace("buffer %s: calling the policy on %d envs", batch.buffer, len(batch.env_ids))
         actions, extras = self._split(self._policy(batch))
         if decision:
-            actions = decision.action = rows.copy_actions("actions", actions, self._action_space)
+            actions = decision["action"] = rows.copy_actions("actions", actions, self._action_space)
         self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)
@@ -167,19 +164,18 @@ class Loop:
         if not (finished := self._due_for_reset(batch)).any():
             return batch
         names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
-        outcome = rows.take({name: getattr(batch, name) for name in names})
-        outcome |= {"ended": batch.ended, "info": batch.info}
+        kept = rows.copy_fields(batch, names) | {"ended": batch.ended, "info": batch.info}
         while finished.any():  # More than once only if a worker is lost meanwhile.
             self._account(batch := self._pool.reset(where=finished))
             if batch.info is not None:
-                outcome["info"] = rows.merge_infos(outcome["info"], batch.info, finished)
+                kept["info"] = rows.merge_infos(kept["info"], batch.info, finished)
             finished = self._due_for_reset(batch)
             if batch.restarted is not None:
-                outcome["restarted"] |= batch.restarted
-                rows.assign(outcome["truncated"], np.flatnonzero(batch.restarted), True)
-        return structs.replace(batch, **outcome)
+                kept["restarted"] |= batch.restarted
+                rows.assign(kept["truncated"], np.flatnonzero(batch.restarted), True)
+        return structs.replace(batch, **kept)
 
-    def _due_for_reset(self, batch: Batch) -> _Flags:
+    def _due_for_reset(self, batch: Batch) -> Flags:
         if not self._agents_may_leave:
             return _finished(batch)
         by_env = rows.on_host("alive", batch.alive).reshape(-1, self._pool.agents)
@@ -190,17 +186,15 @@ class Loop:
             log.debug("%s: " + message, self._pool.plan.env, *values)
 
 
-def _both(flags: _Flags | None, others: _Flags) -> _Flags:
+def _both(flags: Flags | None, others: Flags) -> Flags:
     return others if flags is None else flags & others
 
 
-def _finished(batch: Batch) -> _Flags:
-    terminated: _Flags = rows.on_host("terminated", batch.terminated)
-    truncated: _Flags = rows.on_host("truncated", batch.truncated)
-    return terminated | truncated
+def _finished(batch: Batch) -> Flags:
+    return rows.on_host("terminated", batch.terminated) | rows.on_host("truncated", batch.truncated)
 
 
-def _awaiting_reset(batch: Batch) -> _Flags:
+def _awaiting_reset(batch: Batch) -> Flags:
     finished = _finished(batch)
     if batch.ended.game_over is not None:
         finished[batch.ended.rows] = rows.on_host("game_over", batch.ended.game_over)

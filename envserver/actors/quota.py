@@ -1,12 +1,14 @@
 """Each env's first few episodes."""
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from envserver.actors import rows
 from envserver.pool import arguments
 from envserver.pool.batch import Ended
 from envserver.pool.pool import Pool
+from envserver.pool.rollouts import RolloutEnded
 from envserver.protocol.errors import InvalidRequest
 
 _MAX_EPISODES = 1 << 28
@@ -39,6 +41,7 @@ class Quota:
         self.returns = np.full(shape + ((seats,) if seats > 1 else ()), np.nan)
         self.lengths = np.zeros(shape, np.int64)
         self.counting = np.ones(num_envs, bool)
+        self.lost = 0  # Owed episodes that a crash cut short.
         self._counts = np.zeros(num_envs, np.int64)
         self._agents = pool.agents
 
@@ -66,9 +69,22 @@ class Quota:
         self.owed -= len(ids)
         return len(kept)
 
-    def lose(self, ids: NDArray[np.int64]) -> int:
-        """Forget these rows' unfinished episodes, and return how many were owed."""
+    def add_rollout(self, ended: RolloutEnded) -> None:
+        """`add` takes one ending of each row at a time, and an env's agents in step."""
+        ended = structs.replace(ended, obs=None, mask=None, mask_bits=None, player=None)
+        left = np.arange(len(ended.env_ids))
+        if ended.env_over is not None:
+            for in_step in np.split(left, np.flatnonzero(np.diff(ended.steps)) + 1):
+                self.add(rows.take(ended, in_step))
+            return
+        while len(left := left[self.counting[ended.env_ids[left]]]):
+            firsts = np.unique(ended.env_ids[left], return_index=True)[1]
+            self.add(rows.take(ended, left[firsts]))
+            left = np.delete(left, firsts)
+
+    def lose(self, ids: NDArray[np.int64]) -> None:
+        """Forget these rows' unfinished episodes."""
         ids = ids[self.counting[ids]]
         self.returns[ids, self._counts[ids]] = np.nan
         self.lengths[ids, self._counts[ids]] = 0
-        return len(ids)
+        self.lost += len(ids)

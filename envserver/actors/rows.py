@@ -1,7 +1,7 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
 from envserver.pool.spaces import Objects
+from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Space
 
 
@@ -24,21 +25,30 @@ def on_host(name: str, value: Any) -> NDArray[Any]:
     return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
 
 
-def copy_actions(name: str, actions: Any, space: Space) -> Any:
-    """On the host, as `take` would give them. The pool checks their shapes and values."""
-    if space.is_leaf or (space.parts and isinstance(actions, np.ndarray)):
-        return on_host(name, actions).copy()
-    if space.is_object and isinstance(actions, list | tuple | np.ndarray):
-        return _object_array(copy.deepcopy(actions))
-    return map_parts(copy_actions, name, actions, space) if space.parts else actions
+def copy_actions(name: str, actions: Any, space: Space, count: int | None = None) -> Any:
+    """On the host, as `take` would give them. With no `count` of rows, the pool checks shapes."""
+    if space.is_leaf or (space.parts and count is None and isinstance(actions, np.ndarray)):
+        actions = on_host(name, actions).copy()
+    elif space.parts:
+        parts = [copy_actions(*part, count) for part in action_parts(name, actions, space)]
+        return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
+    elif isinstance(actions, list | tuple | np.ndarray):
+        actions = _object_array(copy.deepcopy(actions))
+    if count is not None and (shape := getattr(actions, "shape", ())) != (count, *space.shape):
+        raise InvalidRequest(
+            f"{name} must have shape {(count, *space.shape)}, a row for each in its batch, not "
+            f"{shape}"
+        )
+    return actions
 
 
-def map_parts(
-    function: Callable[[str, Any, Space], Any], name: str, actions: Any, space: Space
-) -> Any:
-    """A Dict's or Tuple's actions, with `function(name, actions, space)` in place of each part."""
-    parts = [function(*part) for part in action_parts(name, actions, space)]
-    return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
+def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
+    """`function` of the arrays that lie at the same place in each value, for every such place."""
+    if isinstance(values[0], dict):
+        return {key: map_arrays(function, *(each[key] for each in values)) for key in values[0]}
+    if isinstance(values[0], tuple):
+        return tuple(map_arrays(function, *each) for each in zip(*values, strict=True))
+    return function(*values)
 
 
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
@@ -48,17 +58,23 @@ def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
     """
     if value is None:
         return None
+    if isinstance(value, np.ndarray):
+        return value.copy() if rows is None else value.take(rows, axis=0)
     if isinstance(value, Objects):
-        value = _object_array(value)
+        return take(_object_array(value), rows)
     if isinstance(value, dict):
         return {name: take(part, rows) for name, part in value.items()}
     if isinstance(value, tuple):
         return tuple(take(part, rows) for part in value)
-    if isinstance(value, np.ndarray):
-        return value.copy() if rows is None else value.take(rows, axis=0)
+    if isinstance(value, Ended):
+        return type(value)(*take(structs.astuple(value), rows))
     with (device := device_of(value)).computing("copying rows"):
         part = value.copy() if rows is None else value.take(rows, axis=0)
     return device.array(part.data, part.shape, part.dtype)
+
+
+def copy_fields(batch: Batch, names: Iterable[str]) -> dict[str, Any]:
+    return {name: take(getattr(batch, name)) for name in names}
 
 
 def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
@@ -79,7 +95,7 @@ def cut_ended(ended: Ended, rows: NDArray[np.intp]) -> Ended:
     """The endings among `rows`, which ascend, as those of a batch that has only these rows."""
     places = np.searchsorted(rows, ended.rows)
     kept = np.flatnonzero(np.append(rows, -1)[places] == ended.rows)
-    part = Ended(*(take(field, kept) for field in structs.astuple(ended)))
+    part: Ended = take(ended, kept)
     part.rows = places[kept]
     return part
 

@@ -40,57 +40,33 @@ def combine(pool: Pool, policies: Policies) -> Policy:
             f"{pool.plan.env} takes one policy, or a list of {pool.seats}, one for each seat; "
             f"this list has {len(policies)}"
         )
-    return policies[0] if pool.seats == 1 else _by_seat(list(policies), pool.plan.spec.action)
+    space = pool.plan.spec.action.stands_for or pool.plan.spec.action
+    return policies[0] if pool.seats == 1 else functools.partial(_by_seat, list(policies), space)
 
 
-def _by_seat(policies: list[Policy], action: Space) -> Policy:
-    space = action.stands_for or action
-
-    def act(batch: Batch) -> Any:
-        player = rows.on_host("player", batch.player)
-        places, chosen, extras = [], [], []
-        for seat, policy in enumerate(policies):
-            if not len(own := np.flatnonzero(player == seat)):
-                continue
-            actions, given = split(policy(rows.cut_batch(batch, own)), space)
-            places.append(own)
-            # Two seats may share a policy that reuses its array.
-            chosen.append(_copied(f"seat {seat}'s actions", actions, space, len(own)))
-            extras.append(
-                {key: rows.on_host(key, each).copy() for key, each in (given or {}).items()}
+def _by_seat(policies: list[Policy], space: Space, batch: Batch) -> Any:
+    player = rows.on_host("player", batch.player)
+    places, decided = [], []
+    for seat, policy in enumerate(policies):
+        if not len(own := np.flatnonzero(player == seat)):
+            continue
+        actions, given = split(policy(rows.cut_batch(batch, own)), space)
+        # Two seats may share a policy that reuses its array.
+        actions = rows.copy_actions(f"seat {seat}'s actions", actions, space, len(own))
+        extras = {key: rows.on_host(key, each).copy() for key, each in (given or {}).items()}
+        places.append(own)
+        decided.append((actions, extras))
+        wanted = {key: (len(own), *each.shape[1:]) for key, each in decided[0][1].items()}
+        if wanted != {key: each.shape for key, each in extras.items()}:
+            raise InvalidRequest(
+                "every seat's policy must return the same extras, with a row for each env in its "
+                "batch"
             )
-        wanted = {key: each.shape[1:] for key, each in extras[0].items()}
-        for own, given in zip(places, extras, strict=True):
-            if {key: (len(own), *rest) for key, rest in wanted.items()} != {
-                key: each.shape for key, each in given.items()
-            }:
-                raise InvalidRequest(
-                    "every seat's policy must return the same extras, with a row for each env in "
-                    "its batch"
-                )
-        merged = {key: _merge(places, [each[key] for each in extras]) for key in wanted}
-        return (_merge(places, chosen), merged) if merged else _merge(places, chosen)
-
-    return act
+    actions, extras = rows.map_arrays(functools.partial(_merge, places), *decided)
+    return (actions, extras) if extras else actions
 
 
-def _copied(name: str, actions: Any, space: Space, count: int) -> Any:
-    if space.parts:
-        return rows.map_parts(functools.partial(_copied, count=count), name, actions, space)
-    actions = rows.copy_actions(name, actions, space)
-    if (shape := getattr(actions, "shape", ())) != (count, *space.shape):
-        raise InvalidRequest(
-            f"{name} must have shape {(count, *space.shape)}, a row for each in its batch, not "
-            f"{shape}"
-        )
-    return actions
-
-
-def _merge(places: list[NDArray[np.intp]], parts: list[Any]) -> Any:
-    if isinstance(parts[0], dict):
-        return {key: _merge(places, [part[key] for part in parts]) for key in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(_merge(places, list(each)) for each in zip(*parts, strict=True))
+def _merge(places: list[NDArray[np.intp]], *parts: NDArray[Any]) -> NDArray[Any]:
     merged = np.empty((sum(map(len, places)), *parts[0].shape[1:]), np.result_type(*parts))
     for own, part in zip(places, parts, strict=True):
         merged[own] = part

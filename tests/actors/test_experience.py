@@ -3,7 +3,7 @@
 import numpy as np
 
 from envserver import Batch, Ended
-from envserver.actors.experience import Decision
+from envserver.actors.experience import VIEW, outcome
 
 
 def batch_of(obs, terminated, truncated):
@@ -15,9 +15,8 @@ def batch_of(obs, terminated, truncated):
 
 
 def test_the_next_episodes_observation_never_stands_in_for_a_hidden_one():
-    decision = Decision(batch_of([1, 2, 3, 4], [0] * 4, [0] * 4))
-    decision.action = np.arange(4)
+    decision = dict.fromkeys(VIEW) | {"obs": np.array([1, 2, 3, 4]), "action": np.arange(4)}
     result = batch_of([5, 6, 7, 8], terminated=[0, 1, 1, 0], truncated=[0, 1, 0, 0])
-    experience = decision.outcome(result, None)
+    experience = outcome(decision, result, None)
     assert (experience.obs.tolist(), experience.next_obs.tolist()) == ([1, 2, 3, 4], [5, 0, 0, 8])
     assert result.obs.tolist() == [5, 6, 7, 8]
