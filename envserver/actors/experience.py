@@ -76,6 +76,8 @@ class Sent:
         self._live[batch.env_ids] = True if live is None else live
         if decision:
             self._by_env = self._by_env or rows.take(decision, np.zeros(len(self._live), np.intp))
+            actions = self._by_env["action"], decision["action"]
+            self._by_env["action"] = rows.map_arrays(_widened, *actions)
             rows.assign(self._by_env, batch.env_ids, decision)
 
     def pop(self, batch: Batch) -> tuple[Decision | None, Flags | None] | None:
@@ -84,3 +86,8 @@ class Sent:
         live = self._live[batch.env_ids]
         self._live[batch.env_ids] = False
         return rows.take(self._by_env, batch.env_ids), live
+
+
+def _widened(held: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    """A policy may give integers for one batch and floats for the next."""
+    return held.astype(np.result_type(held, new), copy=False)

@@ -73,3 +73,14 @@ def test_actors_feed_a_replay_and_evaluation_does_not(client):
         evaluate(pool, policy, 5)
     assert len(replay) == size
     replay.delete()
+
+
+def test_first_ready_experience_has_each_action_whatever_the_first_ones_dtype(embedded):
+    def policy(batch):
+        return np.full((len(batch.env_ids), 1), 0.5 if actors.loops else 0)
+
+    parts = []
+    with embedded.open("Pendulum-v1", 4, workers=1, batch_size=2, max_episode_steps=5) as pool:
+        actors = Actors(pool, policy, 1, on_experience=parts.append)
+        actors.start().join()
+    assert sorted(np.concatenate([part.action for part in parts]).flat) == [0] * 2 + [0.5] * 18
