@@ -164,7 +164,8 @@ class Loop:
         if not (finished := self._due_for_reset(batch)).any():
             return batch
         names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
-        kept = rows.copy_fields(batch, names) | {"ended": batch.ended, "info": batch.info}
+        kept = rows.copy_fields(batch, names)
+        kept.update(ended=batch.ended, info=batch.info)
         while finished.any():  # More than once only if a worker is lost meanwhile.
             self._account(batch := self._pool.reset(where=finished))
             if batch.info is not None:
@@ -191,7 +192,9 @@ def _both(flags: Flags | None, others: Flags) -> Flags:
 
 
 def _finished(batch: Batch) -> Flags:
-    return rows.on_host("terminated", batch.terminated) | rows.on_host("truncated", batch.truncated)
+    terminated: Flags = rows.on_host("terminated", batch.terminated)
+    truncated: Flags = rows.on_host("truncated", batch.truncated)
+    return terminated | truncated
 
 
 def _awaiting_reset(batch: Batch) -> Flags:

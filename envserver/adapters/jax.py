@@ -141,11 +141,12 @@ class JaxEnv:
 
     def _call(self, work: Callable[..., Batch], words: Any, other: Any) -> tuple[Any, TimeStep]:
         """Have the host do `work`, once for all the seeds. `words` are a seed or a state."""
+        flatten: Callable[[Any], tuple[list[Any], Any]] = jax.tree.flatten
         state, step = jax.ShapeDtypeStruct((2,), np.uint32), self._shapes()  # type: ignore[no-untyped-call]
-        (obs, obs_tree), (final, final_tree) = map(jax.tree.flatten, (step.obs, step.final_obs))
+        (obs, obs_tree), (final, final_tree) = flatten(step.obs), flatten(step.final_obs)
         fields = {name: getattr(step, name) for name in _COPIED if getattr(step, name) is not None}
-        shapes, results = jax.tree.flatten((state, fields, obs, final))  # As `_write` takes them.
-        inputs, given = jax.tree.flatten(other)
+        shapes, results = flatten((state, fields, obs, final))  # As `_write` takes them.
+        inputs, given = flatten(other)
 
         def fill(_context: object, outputs: Any, words: Any, inputs: Any) -> None:
             axes = words.ndim - 1  # Those that vmap added.

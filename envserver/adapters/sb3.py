@@ -318,7 +318,7 @@ def _wrapped(env: sources.Env, wrapper: _Wrapper, keywords: _Info, limit: Any) -
     """As in SB3, episodes are cut short and scored beneath the wrapper."""
 
     # A closure is pickled whole, so that a worker need not import this module, and PyTorch.
-    def make(factory: sources.Factory, /, **options: Any) -> gymnasium.Env[Any, Any]:
+    def make(factory: Any, /, **options: Any) -> gymnasium.Env[Any, Any]:
         made = factory(**options)
         if limit:
             made = gymnasium.wrappers.TimeLimit(made, int(limit))
