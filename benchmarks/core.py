@@ -86,7 +86,7 @@ def overhead(report: Report) -> None:
         server.pool(ACROBOT, NUM_ENVS, workers=1) as one,
         server.pool(ACROBOT, NUM_ENVS, workers=2) as two,
     ):
-        bare = functools.partial(bare_rate, CHost(registry.find(ACROBOT)), NUM_ENVS)
+        bare = functools.partial(bare_rate, CHost(registry.find(ACROBOT), {}), NUM_ENVS)
         contenders = {"C loop with no server": bare, "workers=1": one, "workers=2": two}
         rates = report.compare("Acrobot, 8,192 envs", contenders, rounds=9)
     report.row("Acrobot, 8,192 envs, one worker", ours="workers=1", peers="C loop", target=0.85)

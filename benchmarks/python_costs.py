@@ -90,10 +90,10 @@ def _bare_loop() -> Measure:
 
 
 def _worker_loop() -> Measure:
-    host = PythonHost(Source("gym", LAKE, trusted=True), values.pack({}), in_trainer=True)
+    host = PythonHost(Source("gym", LAKE, trusted=True), values.pack({}), functions=())
     layout = Layout(Plan(env=LAKE, spec=host.spec, runs=((LAKE_ENVS,),), first_ids=(0,)))
     memory = mmap.mmap(-1, layout.size)
-    runner = Runner(memory, layout, 0, host.driver(memory, layout, 0), 0)
+    runner = Runner(memory, layout, 0, host.driver(memory, layout), 0)
     columns = column_arrays(memory, layout)
     columns["reset"][:], columns["seed"][:] = RESEED, range(LAKE_ENVS)
     runner.execute("reset")

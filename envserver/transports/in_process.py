@@ -26,7 +26,8 @@ from envserver.shm.layout import Layout
 from envserver.transports.caller import Caller
 from envserver.transports.connection import Connection
 from envserver.worker.executor import Executor
-from envserver.worker.host import Host, load_host
+from envserver.worker.host import Host
+from envserver.worker.hosts.loading import load_host
 
 
 class _Busy:

@@ -1,10 +1,10 @@
 """One slot's envs: the command ring -> the runner for steps and resets, `_carry_out` for calls."""
 
 import contextlib
-import functools
 import mmap
 import os
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from envserver._native.runner import CALLED, IDLE, EnvFailed, Runner
@@ -19,7 +19,6 @@ from envserver.worker.rollouts.loading import load_collector
 
 if TYPE_CHECKING:
     from envserver.worker.recording import Recording
-    from envserver.worker.rollouts.collector import Collector
 
 
 class Executor:
@@ -28,18 +27,17 @@ class Executor:
     def __init__(
         self, host: Host, memory: mmap.mmap, layout: Layout, slot: int, mailbox: Mailbox
     ) -> None:
-        self._host, self._layout, self._slot = host, layout, slot
-        self._memory, self._mailbox = memory, mailbox
-        self._collector: Collector | None = None
+        self._host, self._layout, self._slot, self._mailbox = host, layout, slot, mailbox
         self._advance: tuple[int, calls.Rollout, Callable[[], m.Answer | None]] | None = None
         self._death: str | None = None
         self._failed = False
         self._recording: Recording | None = None
         self._rows_to_put: list[Entry] | None = None
         with self._setting_up():
-            driver = host.driver(memory, layout, slot)
+            driver = host.driver(memory, layout)
             self.runner = Runner(memory, layout, slot, driver, int.from_bytes(os.urandom(8)))
         self._replacing = set(self.runner.replacing())
+        self._collector = cache(partial(load_collector, self.runner, memory, layout, slot))
 
     def start(self, death: str | None = None) -> None:
         """Make the envs, and skip any commands on the ring.
@@ -112,18 +110,13 @@ class Executor:
                     self._take_over(set(self._replacing) if call.writes_results else set())
                 if not isinstance(call, calls.Rollout):
                     return self._carry_out(call, rows)
-                self._advance = number, call, self._rollouts().start(call, rows)
+                self._advance = number, call, self._collector().start(call, rows)
             _, rollout, advance = self._advance
             if self._mailbox.is_dropped(rollout):  # Between steps, so a replay has whole ones.
                 raise InvalidRequest("the rollout was stopped.")
             return advance()
         except EnvServerError as error:
             return m.Failure.of(error)
-
-    def _rollouts(self) -> "Collector":
-        if not self._collector:
-            self._collector = load_collector(self.runner, self._memory, self._layout, self._slot)
-        return self._collector
 
     def _take_over(self, runs: set[int]) -> None:
         """Set again what was set on the dead worker's envs.
@@ -135,7 +128,7 @@ class Executor:
             self._rows_to_put = [entry for entry in journal if entry[0].writes_results]
             self._repeat([entry for entry in journal if not entry[0].writes_results])
         for run in runs:
-            self.runner.take_over(run, functools.partial(self._repeat, self._rows_to_put))
+            self.runner.take_over(run, partial(self._repeat, self._rows_to_put))
         self._replacing -= runs
 
     def _repeat(self, entries: list[Entry]) -> None:
@@ -168,7 +161,7 @@ class Executor:
                 case calls.Load(statistics):
                     runner.load(ids, list(call.items), statistics)
                 case calls.LoadPolicy():
-                    return self._rollouts().check(call)
+                    return self._collector().check(call)
                 case calls.Record(on):
                     if self._recording:
                         self._recording.switch(on)

@@ -1,6 +1,5 @@
 """Load the env -> attach to the segment -> follow the command ring until stopped -> close."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -17,16 +16,13 @@ from envserver.shm import segment
 from envserver.shm.layout import Layout
 from envserver.shm.mailbox import Mailbox
 from envserver.worker.executor import Executor
-from envserver.worker.host import Host, load_host
+from envserver.worker.hosts.c import probe
+from envserver.worker.hosts.loading import load_host
 
 _TICK_NS = 250_000_000
 _HEARTBEAT_SECONDS = 1.0
 _PROGRESS_SECONDS = 0.05
 _FAILURE_BYTES = 30_000
-
-
-class _Stopped(BaseException):
-    """A signal to stop came while this worker awaited a message."""
 
 
 class Worker:
@@ -49,9 +45,8 @@ class Worker:
         """Returns the exit status."""
         self._send(b"", m.Ready())
         try:
-            with contextlib.suppress(_Stopped):
-                host = self._load()
-                self._follow(executor := self._attach(host))
+            if executor := self._set_up():
+                self._follow(executor)
                 executor.stop_recording()
         except EnvFailed as error:
             self._lifeline.send(str(error).encode(errors="replace")[-_FAILURE_BYTES:])
@@ -80,73 +75,57 @@ class Worker:
         reporter.join()
         self._lifeline.send(processes.CLOSED)
 
-    def _load(self) -> Host:
-        while True:
-            number, request = self._receive()
-            assert isinstance(request, m.Load)
+    def _set_up(self) -> Executor | None:
+        """Answer the coordinator until the envs may step. None if a signal to stop comes first."""
+        poller = zmq.Poller()
+        poller.register(self._dealer, zmq.POLLIN)
+        poller.register(self._wakeups, zmq.POLLIN)
+        while not self._stopping:
+            if self._dealer not in dict(poller.poll()):
+                os.read(self._wakeups, 4096)
+                continue
+            number, body = self._dealer.recv_multipart()
+            request = m.decode_to_worker(body)
             try:
-                host = load_host(request.source, request.options)
-                self._send(number, m.Loaded(host.spec, host.cost_ns() if request.measure else 0))
-                return host
+                reply = self._answer(request)
             except EnvServerError as error:
-                self._send(number, m.Failure.of(error))
+                reply = m.Failure.of(error)
+            self._send(number, reply)
+            awaits_replay = isinstance(request, m.Attach) and request.records
+            if isinstance(reply, m.Done) and not awaits_replay:
+                return self._executor
+        return None
 
-    def _attach(self, host: Host) -> Executor:
-        while True:
-            number, request = self._receive()
-            assert isinstance(request, m.Attach)
-            _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2)
-            memory, mailbox = (
-                segment.adopt(descriptors[0]),
-                Mailbox(descriptors[1], request.plan.slots),
-            )
-            try:
-                layout = Layout(request.plan)
-                self._executor = executor = Executor(host, memory, layout, request.slot, mailbox)
-                executor.start(request.death)
-            except EnvServerError as error:
-                self._send(number, m.Failure.of(error))
-            else:
-                if executor.runner.has_close or request.records:
+    def _answer(self, request: m.ToWorker) -> m.FromWorker:
+        match request:
+            case m.Load(source, options, measure):
+                self._host = load_host(source, options)
+                return m.Loaded(self._host.spec, probe.cost_ns(self._host) if measure else 0)
+            case m.Attach(plan, slot, death, records):
+                _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 2)
+                memory, mailbox = segment.adopt(descriptors[0]), Mailbox(descriptors[1], plan.slots)
+                self._executor = Executor(self._host, memory, Layout(plan), slot, mailbox)
+                self._executor.start(death)
+                if self._executor.runner.has_close or records:
                     self._lifeline.send(processes.NEEDS_CLOSE)
-                self._send(number, m.Done())
-                if request.records:
-                    self._await_replay(executor)
-                return executor
-
-    def _await_replay(self, executor: Executor) -> None:
-        number, request = self._receive()
-        if isinstance(request, m.ReadTables):
-            self._send(number, m.Answer(payloads=executor.tables()))
-            number, request = self._receive()
-        assert isinstance(request, m.Record)
-        _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
-        executor.record_into(descriptors[0], request.contents)
-        os.close(descriptors[0])
-        self._send(number, m.Done())
+            case m.ReadTables() if self._executor:
+                return m.Answer(payloads=self._executor.tables())
+            case m.Record(contents) if self._executor:
+                _, descriptors, _, _ = socket.recv_fds(self._lifeline, 1, 1)
+                self._executor.record_into(descriptors[0], contents)
+                os.close(descriptors[0])
+            case _:
+                raise AssertionError(request)
+        return m.Done()
 
     def _follow(self, executor: Executor) -> None:
         heartbeat_due = 0.0
         while not self._stopping:
             if time.monotonic() >= heartbeat_due:
                 heartbeat_due = time.monotonic() + _HEARTBEAT_SECONDS
-                self._beat(executor.runner)
+                if self._dealer.poll(0, zmq.POLLOUT):  # A stalled coordinator must not stall steps.
+                    self._send(b"", m.Heartbeat(*executor.runner.counters, time.process_time()))
             executor.serve(_TICK_NS)
-
-    def _beat(self, runner: Runner) -> None:
-        if self._dealer.poll(0, zmq.POLLOUT):  # A stalled coordinator must not stall the steps.
-            self._send(b"", m.Heartbeat(*runner.counters, time.process_time()))
 
     def _send(self, number: bytes, message: m.FromWorker) -> None:
         self._dealer.send_multipart([number, m.encode(message)])
-
-    def _receive(self) -> tuple[bytes, m.ToWorker]:
-        poller = zmq.Poller()
-        poller.register(self._dealer, zmq.POLLIN)
-        poller.register(self._wakeups, zmq.POLLIN)
-        while not self._stopping:
-            if self._dealer in dict(poller.poll()):
-                number, body = self._dealer.recv_multipart()
-                return number, m.decode_to_worker(body)
-            os.read(self._wakeups, 4096)
-        raise _Stopped

@@ -6,25 +6,33 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver._native.runner import EnvFailed, Runner
+from envserver.pool.seeds import RESEED
 from envserver.protocol.errors import EnvServerError
-from envserver.protocol.spec import EnvSpec, Plan, Source, Space
+from envserver.protocol.spec import Plan, Source, Space
 from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
 from envserver.worker.forked import run_forked
-from envserver.worker.hosts.c.host import CHost, OwnLibrary
+from envserver.worker.host import Host
+from envserver.worker.hosts.c.host import CHost
+from envserver.worker.hosts.loading import load_host
 
 _Result = TypeVar("_Result")
 
-RESEED = 2  # es_reset_flag
 _MARGIN_BYTES = 16384
 _PATTERN = 0xA5
+_stage = mmap.mmap(-1, 64)  # Shared with each fork, so that it outlasts a crash.
+
+
+def doing(stage: str) -> None:
+    """Say which of the env's code is about to run."""
+    _stage[:] = stage.encode().ljust(len(_stage))
 
 
 class Subject(Struct, frozen=True):
@@ -35,21 +43,32 @@ class Subject(Struct, frozen=True):
     steps: int
     timeout: float
 
+    def attempt(self, work: Callable[[Host], _Result]) -> _Result:
+        """`work` gets the loaded env. An EnvFailed says in plain words why there is no result."""
 
-class Attempt(Struct, Generic[_Result]):
-    """A run's result, or in plain words why it has none."""
+        def run(out: int) -> None:
+            doing("setup")
+            try:
+                os.write(out, pickle.dumps(work(load_host(self.source, self.options))))
+            except (EnvFailed, EnvServerError) as error:
+                os.write(out, pickle.dumps(EnvFailed(str(error))))
 
-    result: _Result | None = None
-    fault: str = ""
+        outcome = run_forked(run, self.timeout)
+        if outcome.death.startswith("did not finish"):
+            outcome.death += " (if it is only slow, raise --timeout or lower --steps)"
+        if outcome.death:
+            raise EnvFailed(f"in {_stage[:].decode().strip()}, it {outcome.describe_death()}")
+        result: _Result | EnvFailed = pickle.loads(outcome.written)
+        if isinstance(result, EnvFailed):
+            raise result
+        return result
 
 
 class Bench:
     """Envs `first` to `first + count` of a pool, with unused rows on both sides."""
 
-    def __init__(
-        self, host: CHost, first: int, count: int, doing: Callable[[str], None], guarded: bool
-    ) -> None:
-        self.spec, self.doing = host.spec, doing
+    def __init__(self, host: Host, first: int, count: int, guarded: bool = False) -> None:
+        self.spec = host.spec
         spec, unit = host.spec, host.spec.row_multiple
         smallest = min(leaf.nbytes for leaf in spec.observation.leaves())
         margin = unit * -(-_MARGIN_BYTES // smallest // unit) if guarded else 0
@@ -67,21 +86,20 @@ class Bench:
         memory = mmap.mmap(-1, layout.size)
         whole = column_arrays(memory, layout)
         self.rows = {name: each[margin : margin + count * unit] for name, each in whole.items()}
-        self.leaves = [self.rows[f"obs.{number}"] for number in range(layout.leaves)]
         self.ids = np.arange(first * unit, (first + count) * unit)
-        self._margins = [
-            (number, side, part.reshape(-1).view(np.uint8))
-            for number in range(layout.leaves if guarded else 0)
-            for side, part in (
-                ("before the start", whole[f"obs.{number}"][:margin]),
-                ("past the end", whole[f"obs.{number}"][-margin:]),
-            )
-        ]
-        for _, _, margin_bytes in self._margins:
+        self.leaves: dict[str, NDArray[Any]] = {}  # By the words that name each in a finding.
+        self._margins: dict[str, NDArray[np.uint8]] = {}
+        for number, key in enumerate(spec.observation.names or [""]):
+            name = f"its observation {key!r}" if spec.observation.names else "its observation"
+            self.leaves[name], column = self.rows[f"obs.{number}"], whole[f"obs.{number}"]
+            if guarded:
+                self._margins[f"before the start of {name}"] = column[:margin].view(np.uint8)
+                self._margins[f"past the end of {name}"] = column[-margin:].view(np.uint8)
+        for margin_bytes in self._margins.values():
             margin_bytes[:] = _PATTERN
-        driver = host.driver(memory, layout, 1)
-        if guarded and isinstance(host.env, OwnLibrary):
-            driver = host.env.library.guarded_driver()
+        driver = host.driver(memory, layout)
+        if guarded and isinstance(host, CHost):
+            driver = host.library.guarded_driver()
         self.runner = Runner(memory, layout, 1, driver, int.from_bytes(os.urandom(8)))
         self.seconds = 0.0  # Spent in the envs.
         doing("init")
@@ -90,29 +108,30 @@ class Bench:
     def play(self, steps: int) -> Iterator[int]:
         """Reset, then step; yield after each. An env's seed and actions follow from its id."""
         self.rows["reset"][:], self.rows["seed"][:] = RESEED, self.ids + 1
-        self.doing("reset")
+        doing("reset")
         self._timed(self.runner.execute, "reset")
         yield 0
-        self.doing("a step, or the reset after one")
+        doing("a step, or the reset after one")
         for step in range(1, steps + 1):
             self._act(step)
             self._timed(self.runner.execute, "step")
             yield step
 
+    def trace(self, steps: int) -> list[list[bytes]]:
+        return [self.digests() for _ in self.play(steps)]
+
     def digests(self) -> list[bytes]:
         """Of what each row shows now."""
         names = ("reward", "terminated", "truncated", "player", "mask")
-        columns = [*self.leaves, *(self.rows[name] for name in names if name in self.rows)]
+        columns = [*self.leaves.values(), *(self.rows[name] for name in names if name in self.rows)]
         return [
             hashlib.sha1(b"".join(column[row].tobytes() for column in columns)).digest()[:8]
             for row in range(len(self.ids))
         ]
 
-    def stray_writes(self) -> Iterator[str]:
+    def stray_writes(self) -> list[str]:
         """Where the envs have written outside their observation rows."""
-        for number, side, margin_bytes in self._margins:
-            if (margin_bytes != _PATTERN).any():
-                yield f"{side} of {leaf_name(self.spec, number)}"
+        return [place for place, each in self._margins.items() if (each != _PATTERN).any()]
 
     def _timed(self, work: Callable[..., object], *arguments: object) -> None:
         start = time.perf_counter()
@@ -133,37 +152,6 @@ class Bench:
         actions[...] = chosen.reshape(actions.shape)
 
 
-def attempt(
-    subject: Subject, work: Callable[[CHost, Callable[[str], None]], _Result]
-) -> Attempt[_Result]:
-    """`work` gets the loaded env, and a function by which to say what it is about to run."""
-
-    def run(out: int) -> None:
-        def doing(stage: str) -> None:
-            os.pwrite(out, stage.encode().ljust(64), 0)
-
-        doing("setup")
-        try:
-            made = Attempt(work(CHost(subject.source, subject.options), doing))
-        except (EnvFailed, EnvServerError) as error:
-            made = Attempt(fault=str(error))
-        os.pwrite(out, pickle.dumps(made), 64)
-
-    outcome = run_forked(run, subject.timeout)
-    if outcome.death:
-        if outcome.death.startswith("did not finish"):
-            outcome.death += " (if it is only slow, raise --timeout or lower --steps)"
-        stage = outcome.written[:64].decode().strip()
-        return Attempt(fault=f"in {stage}, it {outcome.describe_death()}")
-    made: Attempt[_Result] = pickle.loads(outcome.written[64:])
-    return made
-
-
-def leaf_name(spec: EnvSpec, number: int) -> str:
-    names = spec.observation.names
-    return f"its observation {names[number]!r}" if names else "its observation"
-
-
 def _finite_bounds(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
     low, high = np.array(space.low, float), np.array(space.high, float)
     low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
@@ -172,7 +160,6 @@ def _finite_bounds(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def _uniform(ids: NDArray[np.int64], step: int, width: int) -> NDArray[np.float64]:
     """A row for each id, which does not depend on the other ids."""
-    first = int(ids[0])
     stream = np.random.PCG64(step)
-    stream.advance(first * width)
+    stream.advance(int(ids[0]) * width)
     return np.random.Generator(stream).random((len(ids), width))

@@ -1,24 +1,24 @@
 """Hosts every kind of env that is reached through Python."""
 
 import contextlib
-import functools
 import mmap
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
-
-import gymnasium
 
 from envserver._native.python_driver import PythonDriver
 from envserver._native.runner import Runner
 from envserver.protocol import calls, messages, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.messages import Answer
-from envserver.protocol.spec import VECTOR_OPTION, EnvSpec, Source, SpaceWithState
+from envserver.protocol.spec import EnvSpec, Source, SpaceWithState
+from envserver.shm.arrays import column_arrays
 from envserver.shm.layout import Layout
+from envserver.worker.host import Host
 from envserver.worker.hosts.gymnasium import faults, guards, process, spaces
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
-from envserver.worker.hosts.gymnasium.making import Env, Maker
+from envserver.worker.hosts.gymnasium.making import Env, Maker, wrappers
 from envserver.worker.hosts.gymnasium.spec import read_spec
 from envserver.worker.hosts.pettingzoo import envs as pettingzoo
 from envserver.worker.hosts.pettingzoo.agents import Agents
@@ -30,9 +30,6 @@ from envserver.worker.hosts.vector.envpool import EnvPools
 from envserver.worker.hosts.vector.many import Many
 from envserver.worker.hosts.whole_runs import WholeRuns
 
-# Timing an env would take steps that nobody asked for. Any Python step is slow beside the trainer's
-# share of it, so a pool gets all the workers that its share of the cores allows.
-_ASSUMED_COST_NS = 1e7
 _ID = struct.Struct("q")
 _THE_POOL_CALLS = ("step", "reset", "close")
 # Any other method may change its env, so no row of a replay may span a call to it.
@@ -46,42 +43,32 @@ _BY_INTERFACE: dict[str, type[WholeRuns]] = {
 }
 
 
-class PythonHost:
-    """See Host.
+class PythonHost(Host):
+    """A trainer gives its own `functions`, even if it has none.
 
-    With `in_trainer` it leaves alone all that the process shares: sys.path, Gymnasium's registry,
-    `__main__`, signals, breakpoint() and the global random generators. Give the trainer's own
-    `functions` too: unpickling a class where it was defined would replace its methods with copies.
+    Unpickling a class where it was defined would replace its methods with copies. In a trainer the
+    host also leaves alone all that the process shares: sys.path, Gymnasium's registry, `__main__`,
+    signals, breakpoint() and the global random generators.
     """
 
+    # Timing an env would take steps that nobody asked for. Any Python step is slow beside the
+    # trainer's share of it, so a pool gets all the workers that its share of the cores allows.
+    assumed_cost_ns = 1e7
+
     def __init__(
-        self,
-        source: Source,
-        packed: bytes,
-        in_trainer: bool = False,
-        functions: Sequence[Callable[..., object]] = (),
+        self, source: Source, options: bytes, functions: Sequence[Callable[..., object]] | None
     ) -> None:
-        self._source = source
-        self._in_trainer = in_trainer
-        options = _read_options(packed)
-        vector = options.pop(VECTOR_OPTION, None)
-        self._settings = settings = vector if isinstance(vector, dict) else {}
-        if settings.get("render_mode") is not None:
-            options["render_mode"] = settings["render_mode"]
-        self._check_options(options)
-        if not in_trainer:
+        self._source, self._maker = source, Maker(source, options, functions)
+        self._check_options(self._maker.options)
+        if not self._maker.in_trainer:
             process.prepare(source)
-        self._maker = Maker(source, options, in_trainer, functions)
         with _blaming(source.target):
-            self.spec = source.spec or self._read_spec(options)
+            self.spec = source.spec or self._read_spec()
 
-    def cost_ns(self) -> float:
-        return _ASSUMED_COST_NS
-
-    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object:
-        common = self._maker, layout.plan, self._source, self._settings, self._in_trainer
+    def driver(self, memory: mmap.mmap, layout: Layout) -> object:
+        common = self._maker, layout.plan
         kind = _BY_INTERFACE.get(self.spec.traits.interface if self.spec.traits else "envpool")
-        self._envs = kind(*common).attach(memory, layout) if kind else PythonEnvs(*common)
+        self._envs = kind(*common, column_arrays(memory, layout)) if kind else PythonEnvs(*common)
         self._driver = PythonDriver(self._envs)
         return self._driver.capsule
 
@@ -108,19 +95,16 @@ class PythonHost:
                     return Answer(tuple(runner.save(call.ids, statistics)))
                 finally:
                     envs.saved.clear()
-            case calls.Log():
-                return Answer()
-        raise InvalidRequest(f"{type(call).__name__} is not a call that a Python env takes")
+        return super().carry_out(call, runner)
 
     def take_exception(self) -> BaseException | None:
         error, self._envs.exception = self._envs.exception, None
         return error
 
-    def _read_spec(self, options: dict[str, Any]) -> EnvSpec:
-        source, adapter = self._source, self._settings.get("adapter")
-        if source.kind == "envpool":
-            return envpool_spec.Task(source, options).describe(adapter)
-        spec = read_spec(env := self._maker.make_first(), source, options, adapter)
+    def _read_spec(self) -> EnvSpec:
+        if self._source.kind == "envpool":
+            return envpool_spec.Task(self._maker).describe()
+        spec = read_spec(env := self._maker.make_first(), self._maker)
         if isinstance(env, Agents):
             return pettingzoo.complete_spec(spec, env)
         return vector_envs.complete_spec(spec, env) if isinstance(env, Many) else spec
@@ -154,16 +138,17 @@ class PythonHost:
         results: list[bytes] = []
         answered: dict[int, bytes] = {}  # An env of several agents is asked once for all of them.
         for (_, env_id), env, each in zip(own, envs, sent, strict=True):
-            if self.spec.row_multiple > 1 and not setting and id(env) in answered:
-                results.append(answered[id(env)])
-                continue
-            with _after(own, results), _blaming(f"{name!r} of env {env_id}"):
-                result = _apply(call, env, each, functools.partial(runner.cut, _ID.pack(env_id)))
-            what = f"{name!r} of env {env_id}"
-            results.append(
-                b"" if result is _MISSING else values.pack(result, what, trusted=trusted)
-            )
-            answered[id(env)] = results[-1]
+            if setting or self.spec.row_multiple == 1 or id(env) not in answered:
+                what, cut = f"{name!r} of env {env_id}", partial(runner.cut, _ID.pack(env_id))
+                try:
+                    with _blaming(what):
+                        result = _apply(call, env, each, cut)
+                except InvalidRequest as error:  # It says which envs had taken the call before.
+                    error.accepted = tuple(place for place, _ in own[: len(results)])
+                    raise
+                is_found = result is not _MISSING
+                answered[id(env)] = values.pack(result, what, trusted=trusted) if is_found else b""
+            results.append(answered[id(env)])
         return Answer(tuple(results))
 
     def _sent(self, call: calls.OfAttribute, place: int) -> Any:
@@ -190,7 +175,10 @@ def _apply(call: calls.OfAttribute, env: Env, sent: Any, cut: Callable[[], None]
         cut()
         env.set_wrapper_attr(call.name, sent)
         return None
-    found = _find(env, call.name)
+    try:
+        found = env.get_wrapper_attr(call.name)
+    except AttributeError:
+        found = _MISSING
     if isinstance(call, calls.HasAttr):
         return found is not _MISSING
     if isinstance(call, calls.CallMethod) and callable(found):
@@ -200,34 +188,9 @@ def _apply(call: calls.OfAttribute, env: Env, sent: Any, cut: Callable[[], None]
     return found
 
 
-def _find(env: Env, name: str) -> Any:
-    try:
-        return env.get_wrapper_attr(name)
-    except AttributeError:
-        return _MISSING
-
-
-def _wrapper_classes(env: Env) -> Iterator[str]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield from (f"{each.__module__}.{each.__name__}" for each in type(env).__mro__)
-        env = env.env
-
-
-def _read_options(packed: bytes) -> dict[str, Any]:
-    options = values.unpack(packed)
-    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
-        raise InvalidRequest("options are the env's keyword arguments, so their keys are strings")
-    return options
-
-
-@contextlib.contextmanager
-def _after(own: list[tuple[int, int]], results: list[bytes]) -> Iterator[None]:
-    """A refusal says which envs had taken the call before it."""
-    try:
-        yield
-    except InvalidRequest as error:
-        error.accepted = tuple(place for place, _ in own[: len(results)])
-        raise
+def _wrapper_classes(env: Env) -> set[str]:
+    kinds = (kind for wrapper in wrappers(env) for kind in type(wrapper).__mro__)
+    return {f"{kind.__module__}.{kind.__name__}" for kind in kinds}
 
 
 @contextlib.contextmanager

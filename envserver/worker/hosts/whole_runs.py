@@ -1,24 +1,23 @@
 """What the Python envs share that step a whole run in one call. See es_driver's step_run."""
 
 import abc
-import mmap
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envserver._native.python_driver import PythonDriver
 from envserver.pool.seeds import RESEED
-from envserver.shm.arrays import column_arrays
-from envserver.shm.layout import Layout
-from envserver.worker.hosts.gymnasium import faults
+from envserver.protocol.spec import Plan
 from envserver.worker.hosts.gymnasium.envs import PythonEnvs
 from envserver.worker.hosts.gymnasium.faults import Fault
+from envserver.worker.hosts.gymnasium.making import Maker
 
 Flags = NDArray[np.bool_]
+Columns = dict[str, NDArray[Any]]
 
 _ONLY_SHORTER = (
     "max_episode_steps can only shorten the episodes of a PettingZoo env or a vector env; for "
@@ -31,7 +30,7 @@ class Run:
     """One worker's rows in one buffer. The last five are the runner's es_moves."""
 
     first: int  # The id of its first row.
-    rows: dict[str, NDArray[Any]]  # Its part of each column.
+    rows: Columns  # Its part of each column.
     reward: NDArray[np.float32]
     terminated: Flags
     truncated: Flags
@@ -63,14 +62,12 @@ class WholeRuns(PythonEnvs, abc.ABC):
 
     steps_whole_runs = True
 
-    def attach(self, memory: mmap.mmap, layout: Layout) -> Self:
-        """Call it first. It may refuse the pool."""
-        self._plan, self._columns = layout.plan, column_arrays(memory, layout)
-        self._same_step = layout.plan.autoreset == "same_step"
+    def __init__(self, maker: Maker, plan: Plan, columns: Columns) -> None:
+        super().__init__(maker, plan)
+        self._columns, self._same_step = columns, plan.autoreset == "same_step"
         self._runs: dict[int, Run] = {}
         self._running = 0  # The id to blame.
         self._may_hide_a_limit = False
-        return self
 
     def add_run(self, first: int, row: int, replacing: bool, *moves: Any) -> None:
         span = slice(row, row + len(moves[1]))
@@ -93,20 +90,16 @@ class WholeRuns(PythonEnvs, abc.ABC):
         self._reset(driver, run, is_autoreset)
 
     def explain(self, env_id: int, error: BaseException) -> str:
-        self.exception = error
-        return faults.explain(self._name_running(), error)
+        return super().explain(self._running, error)
 
     def _check_limit(self, own_limit: Callable[[], object]) -> None:
         """The pool cannot lift an env's own. Where that is no number, its first use is reported."""
-        if (wanted := self._maker.max_episode_steps) is None:
+        if (wanted := self._maker.source.max_episode_steps) is None:
             return
         if not isinstance(own := own_limit(), int | np.integer) or own <= 0:
             self._may_hide_a_limit = True
         elif not 0 < wanted <= own:
             raise Fault(f"ends its episodes after {own} steps, and {_ONLY_SHORTER}")
-
-    def _name_running(self) -> str:
-        return f"env {self._running}"
 
     @abc.abstractmethod
     def _make_run(self, run: Run, replacing: bool) -> None: ...

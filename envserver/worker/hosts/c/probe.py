@@ -6,12 +6,12 @@ import os
 import random
 import struct
 import time
-from typing import Protocol
 
 from envserver._native.runner import Runner
-from envserver.protocol.spec import EnvSpec, Plan
+from envserver.protocol.spec import Plan
 from envserver.shm.layout import Layout
 from envserver.worker.forked import run_forked
+from envserver.worker.host import Host
 
 _PROBE_ENVS = 2048  # With fewer, the calls would cost as much as a fast env's steps.
 _PROBE_BYTES = 1 << 22
@@ -21,46 +21,34 @@ _UNKNOWN_COST_NS = 1e6  # An env that could not be timed so quickly is taken to 
 _TAPE_SLACK = 61
 
 
-class LoadedEnv(Protocol):
-    """The part of a CHost that timing needs."""
-
-    spec: EnvSpec
-
-    def driver(self, memory: mmap.mmap, layout: Layout, slot: int) -> object: ...
-
-
-def bare_rate(host: LoadedEnv, num_envs: int, seconds: float) -> float:
+def bare_rate(host: Host, num_envs: int, seconds: float) -> float:
     """Env steps per second in this process, under random actions."""
-    steps, durations = _run(host, num_envs, seconds)
-    return steps * len(durations) / sum(durations)
+    durations = _time_steps(host, num_envs, seconds)
+    return num_envs * len(durations) / sum(durations)
 
 
-def cost_ns(host: LoadedEnv) -> float:
+def cost_ns(host: Host) -> float:
     """One env step's cost. It is timed in a fork, so that the worker's own state is untouched."""
-    row_bytes = host.spec.observation.nbytes + host.spec.state_bytes
-    groups = max(1, min(_PROBE_ENVS, _PROBE_BYTES // row_bytes) // host.spec.row_multiple)
+    if host.assumed_cost_ns:
+        return host.assumed_cost_ns
+    row_bytes, unit = host.spec.observation.nbytes + host.spec.state_bytes, host.spec.row_multiple
+    rows = unit * max(1, min(_PROBE_ENVS, _PROBE_BYTES // row_bytes) // unit)
 
     def measure(out: int) -> None:
-        steps, durations = _run(host, groups * host.spec.row_multiple, _PROBE_SECONDS)
-        os.write(out, struct.pack("d", sorted(durations)[len(durations) // 2] / steps * 1e9))
+        durations = sorted(_time_steps(host, rows, _PROBE_SECONDS))
+        os.write(out, struct.pack("d", durations[len(durations) // 2] / rows * 1e9))
 
     result = run_forked(measure, _TIMEOUT_SECONDS).written
     return float(struct.unpack("d", result)[0]) if result else _UNKNOWN_COST_NS
 
 
-def _run(host: LoadedEnv, num_envs: int, seconds: float) -> tuple[int, list[float]]:
-    spec = host.spec
+def _time_steps(host: Host, num_envs: int, seconds: float) -> list[float]:
+    spec, limit = host.spec, host.spec.max_episode_steps
     layout = Layout(
-        Plan(
-            env=spec.name,
-            spec=spec,
-            runs=((num_envs,),),
-            first_ids=(0,),
-            max_episode_steps=spec.max_episode_steps,
-        )
+        Plan(env=spec.name, spec=spec, runs=((num_envs,),), first_ids=(0,), max_episode_steps=limit)
     )
     memory = mmap.mmap(-1, layout.size)
-    runner = Runner(memory, layout, 0, host.driver(memory, layout, 0), 0)
+    runner = Runner(memory, layout, 0, host.driver(memory, layout), 0)
     actions, flags = layout.columns["action"], layout.columns["reset"].offset
     tape, size = _action_tape(layout, num_envs + _TAPE_SLACK), num_envs * actions.row_bytes
     memory[flags : flags + num_envs] = b"\1" * num_envs
@@ -74,7 +62,7 @@ def _run(host: LoadedEnv, num_envs: int, seconds: float) -> tuple[int, list[floa
         before, now = now, time.perf_counter()
         durations.append(now - before)
     runner.close()
-    return num_envs, durations
+    return durations
 
 
 def _action_tape(layout: Layout, rows: int) -> memoryview:

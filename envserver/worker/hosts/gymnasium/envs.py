@@ -2,21 +2,19 @@
 
 import math
 import secrets
-import traceback
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envserver.protocol import info_records, packed_actions, values
-from envserver.protocol.spec import EACH_ENV_OPTION, Plan, Source
+from envserver.protocol.spec import EACH_ENV_OPTION, Plan
 from envserver.worker.hosts.gymnasium import faults, infos, masks, pickling, spaces
 from envserver.worker.hosts.gymnasium.faults import OLD_GYM, Fault
-from envserver.worker.hosts.gymnasium.making import Env, Maker
-from envserver.worker.hosts.gymnasium.objects import ObservedObjects
+from envserver.worker.hosts.gymnasium.making import Env, Maker, close_envs
 from envserver.worker.hosts.gymnasium.process import GlobalGenerators
 
 _UNFORESEEN_MASK = (
@@ -29,12 +27,10 @@ class PythonEnvs:
     """Dicts are by env id."""
 
     steps_whole_runs = False
+    _culprit = "env {}"  # How an error names the env that was running.
 
-    def __init__(
-        self, maker: Maker, plan: Plan, source: Source, settings: dict[str, Any], in_trainer: bool
-    ) -> None:
-        """`settings` are an adapter's, if the pool is for one."""
-        action, adapter = plan.spec.action, settings.get("adapter")
+    def __init__(self, maker: Maker, plan: Plan) -> None:
+        source, action, adapter = maker.source, plan.spec.action, maker.adapter
         self.trusted = source.trusted
         self.num_envs = plan.num_envs
         self.infos = infos.make_columns(source.trusted)
@@ -43,9 +39,8 @@ class PythonEnvs:
         self.saved: dict[int, bytes] = {}  # For the runner to copy into a snapshot.
         self.spilled: dict[int, bytes] = {}  # By the first id of the run.
         self.held_actions: dict[int, bytes] = {}  # Those that had no room in their rows.
-        self.objects = None
-        if plan.spec.observation.has_objects:
-            self.objects = ObservedObjects(plan, source.trusted)
+        has_objects = plan.spec.observation.has_objects
+        self.objects = infos.ObservedObjects(plan, source.trusted) if has_objects else None
         self.exception: BaseException | None = None  # The last that stopped the runner.
         self.reset_options: dict[str, Any] | None = None
         self._as_sb3 = adapter == "sb3"
@@ -53,17 +48,15 @@ class PythonEnvs:
         self.action_dtype, self.action_shape = np.dtype(action.dtype), action.shape
         self.encodes_actions = bool(action.stands_for and not action.stands_for.is_leaf)
         self._packs_actions = action.is_packed
-        self._spaces_differ = bool(settings.get("spaces_differ"))
-        self._maker = maker
-        self._spec = plan.spec
-        self._mask_size = 0 if plan.masks == "off" else plan.spec.mask_size
+        self._maker, self._plan, self._spec = maker, plan, plan.spec
+        self._mask_size = plan.mask_size
         self._all_legal = b"\xff" * math.ceil(self._mask_size / 8)
         by_default = not (adapter or source.masks or plan.spec.has_mask)
         self._expects_no_mask = by_default and masks.can_be_masked(plan.spec)
         self._unseeded: set[int] = set()
-        self._generators = None if in_trainer else GlobalGenerators()
+        self._generators = None if maker.in_trainer else GlobalGenerators()
         # The runner closes whole runs only, so it leaves those of a run that failed part way.
-        weakref.finalize(self, _close, self.envs, self.envs.keys())
+        weakref.finalize(self, close_envs, self.envs, self.envs.keys())
 
     def make(self, env_id: int, replacing: bool, count: int = 1) -> None:
         """`replacing` says that this worker takes a dead one's place. See Maker for `count`."""
@@ -79,7 +72,7 @@ class PythonEnvs:
 
     def _require_same_spaces(self, observation: object, action: object) -> None:
         own, first = spaces.observation_space(observation), self._spec.observation
-        if self._spaces_differ:
+        if self._maker.spaces_differ:
             own, first = spaces.outline(own), spaces.outline(first)
         if own != first or spaces.action_space(action) != self._spec.action:
             raise Fault(
@@ -89,8 +82,7 @@ class PythonEnvs:
             )
 
     def close(self, env_id: int) -> None:
-        if env_id in self.envs:  # One of several rows is kept under its first.
-            _close(self.envs, [env_id])
+        close_envs(self.envs, [env_id])  # One of several rows is kept under its first.
 
     def seed_globals(self, seed: int, env_id: int) -> None:
         """Before a run's part of a reset that seeds every env."""
@@ -171,7 +163,7 @@ class PythonEnvs:
 
     def explain(self, env_id: int, error: BaseException) -> str:
         self.exception = error
-        return faults.explain(f"env {env_id}", error)
+        return faults.explain(self._culprit.format(env_id), error)
 
     def save(self, env_ids: Sequence[int]) -> None:
         if self._generators and self._generators.were_used():
@@ -197,14 +189,6 @@ class PythonEnvs:
         self._unseeded.discard(env_id)
         if self._generators:
             self._generators.watch()
-
-
-def _close(envs: dict[int, Env], env_ids: Iterable[int]) -> None:
-    for env_id in [each for each in env_ids if each in envs]:  # At exit, two finalizers call it.
-        try:
-            envs.pop(env_id).close()
-        except (Exception, SystemExit):
-            traceback.print_exc()
 
 
 def as_number(name: str, value: Any) -> float:

@@ -10,10 +10,9 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import gymnasium
-
 from envserver.protocol.spec import MAX_MASK_SIZE, EnvSpec, Space
-from envserver.worker.hosts.gymnasium.making import Env
+from envserver.worker.hosts.gymnasium.making import Env, wrappers
+from envserver.worker.hosts.gymnasium.spaces import ends
 
 KEY = "action_mask"
 
@@ -27,10 +26,8 @@ def can_be_masked(spec: EnvSpec) -> bool:
 
 def names_the_key(env: Env, observation: Space) -> bool:
     """Whether the code of the env or a wrapper spells out the key, other than for observations."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return not _has_key(observation) and is_spelt_in(layers)
+    layers = [env, *(wrapper.env for wrapper in wrappers(env))]
+    return not any(KEY in path for path, _ in ends(observation)) and is_spelt_in(layers)
 
 
 def is_spelt_in(layers: Sequence[object]) -> bool:
@@ -51,10 +48,6 @@ def is_spelt_in(layers: Sequence[object]) -> bool:
         held = [part for function in set(pending) for part in _mentioned(function)]
         if any(isinstance(part, str) and part == KEY for part in held):
             return True
-
-
-def _has_key(space: Space) -> bool:
-    return KEY in space.names or any(map(_has_key, space.parts))
 
 
 def _is_own(function: types.FunctionType, packages: set[str]) -> bool:

@@ -17,6 +17,7 @@ from envserver.worker.hosts.gymnasium.faults import Fault
 _INT32 = np.iinfo(np.int32)
 _MOST_LISTED_BOUNDS = 1 << 16
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_CONTAINERS = (spaces.Dict, spaces.Tuple)
 
 # Room in shared memory for one packed value. A longer one travels by message.
 _USUAL_ROOM = 4096  # Where its space does not bound its size.
@@ -67,25 +68,20 @@ def _describe(space: Any, role: str) -> Space:
         return Space("dict", parts=parts, names=tuple(map(str.__str__, space)))
     if isinstance(space, spaces.Tuple) and space:
         return Space("tuple", parts=tuple(_describe(part, role) for part in space))
-    if isinstance(space, spaces.Space) and not isinstance(
-        space, (*_ARRAYS, spaces.Dict, spaces.Tuple)
-    ):
+    if isinstance(space, spaces.Space) and not isinstance(space, _ARRAYS + _CONTAINERS):
         return _describe_object(space, role)
     array: Any = space
-    if getattr(getattr(space, "dtype", None), "name", None) in ITEM_BYTES and all(
-        array.shape or ()
-    ):
-        form = array.dtype.name, tuple(map(int, array.shape or ()))
+    if isinstance(space, _ARRAYS) and array.dtype.name in ITEM_BYTES and all(array.shape):
+        form = array.dtype.name, tuple(map(int, array.shape))
         if isinstance(space, spaces.Box):
             return _describe_box(space, Space("box", *form), role)
         if isinstance(space, spaces.Discrete):
             first = int(space.start)
             return Space("discrete", *form, (first,), (first + int(space.n) - 1,))
         if isinstance(space, spaces.MultiDiscrete):
-            last = space.start + (space.nvec - 1)
-            return Space("multi_discrete", *form, _bound(space.start), _bound(last))
-        if isinstance(space, spaces.MultiBinary):
-            return Space("multi_binary", *form, (0,), (1,))
+            low, high = _core(space.start), _core(space.start + (space.nvec - 1))
+            return Space("multi_discrete", *form, _listed(low), _listed(high))
+        return Space("multi_binary", *form, (0,), (1,))
     raise Fault(
         f"has {space!r:.100} in its {role} space, which has no fixed array to share; each part "
         "must be a Gymnasium space that is not empty, and a Dict's keys must be strings"
@@ -142,10 +138,6 @@ def outline(space: Space) -> Space:
     return Space(
         space.kind, space.dtype, space.shape, (), (), tuple(map(outline, space.parts)), space.names
     )
-
-
-def _bound(bound: NDArray[Any]) -> tuple[int | float, ...]:
-    return _listed(_core(bound))
 
 
 def _core(bound: NDArray[Any]) -> NDArray[Any]:

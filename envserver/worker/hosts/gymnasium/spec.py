@@ -2,25 +2,25 @@
 
 import hashlib
 import sys
-from typing import Any
 
 import gymnasium
 from msgspec.structs import replace
 
 from envserver.protocol import values
-from envserver.protocol.spec import EnvSpec, Source, Space, Traits
+from envserver.protocol.spec import EnvSpec, Space, Traits
 from envserver.worker.hosts.gymnasium import masks, spaces
-from envserver.worker.hosts.gymnasium.making import Env
+from envserver.worker.hosts.gymnasium.making import Env, Maker, wrappers
 
 _INFO_BYTES = 4096  # For each env and step. Infos that need more go by message.
 _MOST_MASK_BYTES = 1 << 18
 
 
-def read_spec(env: Env, source: Source, options: dict[str, Any], adapter: str | None) -> EnvSpec:
+def read_spec(env: Env, maker: Maker) -> EnvSpec:
     """Under an adapter the env decides what a masked action does, unless `masks` was given."""
+    source, adapter = maker.source, maker.adapter
     observation = spaces.observation_space(getattr(env, "observation_space", None))
     action = spaces.action_space(getattr(env, "action_space", None))
-    settings = [sorted(options.items()), source.max_episode_steps]
+    settings = [sorted(maker.options.items()), source.max_episode_steps]
     spec = EnvSpec(
         name=env.spec.id if env.spec else type(env.unwrapped).__name__,
         observation=observation,
@@ -50,27 +50,25 @@ def mask_room(spec: EnvSpec) -> int:
 
 def _frame_stack(env: Env, observation: Space) -> int:
     """That of a FrameStackObservation, unless a wrapper around it has changed the first axis."""
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.FrameStackObservation):
-            shapes = (leaf.shape for leaf in observation.leaves())
-            return int(env.stack_size) if next(shapes, ())[:1] == (env.stack_size,) else 0
-        env = env.env
+    for wrapper in wrappers(env):
+        if isinstance(wrapper, gymnasium.wrappers.FrameStackObservation):
+            shapes, size = (leaf.shape for leaf in observation.leaves()), int(wrapper.stack_size)
+            return size if next(shapes, ())[:1] == (size,) else 0
     return 0
 
 
 def _describe(env: Env, offers_masks: bool, trusted: bool) -> bytes:
     registration = None
     if spec := env.spec:
+        limit = spec.max_episode_steps
         registration = {
             "id": spec.id,
             "entry_point": spec.entry_point if isinstance(spec.entry_point, str) else None,
             "reward_threshold": spec.reward_threshold,
             "nondeterministic": spec.nondeterministic,
-            "max_episode_steps": spec.max_episode_steps,
+            "max_episode_steps": None if limit == sys.maxsize else limit,
             "kwargs": spec.kwargs,
         }
-        if spec.max_episode_steps == sys.maxsize:
-            registration["max_episode_steps"] = None
     described = {
         "metadata": env.metadata,
         "render_mode": env.render_mode,

@@ -42,18 +42,15 @@ class Settings(Struct, frozen=True):
 
 def read_options(declared: dict[str, Any], given: dict[str, Any]) -> Settings:
     """`declared` is what the binding's Hosted.declared returns."""
-    ours = {*NAMES[declared["contract"]]} - {"seed"}
-    ini = json.loads(declared["defaults"])
+    contract, ini = declared["contract"], json.loads(declared["defaults"])
     defaults = ini.get("shared", {}) | ini.get("own", {})
     kwargs = {name: _parsed(text, 0.0) for name, text in defaults.items()}
     for name, value in given.items():
-        if name not in ours:
-            kwargs[name] = (
-                _option(name, value) if declared["contract"] == 5 else Option(_number(name, value))
-            )
+        if name == "seed" or name not in NAMES[contract]:
+            kwargs[name] = _option(name, value) if contract == 5 else Option(_number(name, value))
     _whole("seed", kwargs.get("seed", Option(0)).number, 0, 2**31 - 1)
     clip, size = (-math.inf, math.inf), declared["observation_size"]
-    if declared["contract"] == 3:
+    if contract == 3:
         if "observation_shape" not in given or ("actions" in given) == ("box_actions" in given):
             raise InvalidRequest(_SPACES_NEEDED)
         action = _given_actions(given)
@@ -71,13 +68,10 @@ def read_options(declared: dict[str, Any], given: dict[str, Any]) -> Settings:
     if size not in (0, math.prod(shape)) or math.prod(shape) >= 2**31:
         wanted = f"OBS_SIZE = {size}" if size else "fewer than 2**31"
         raise InvalidRequest(f"option 'observation_shape' must have {wanted} elements")
-    observation = _observations(declared["observation_dtype"], shape)
+    # Many envs stray from the bounds in their Python class, so the space claims none.
+    low, high = whole_range(dtype := declared["observation_dtype"])
+    observation = Space("box", dtype, shape, (low,), (high,))
     return Settings(observation, action, agents, clip, dict(sorted(kwargs.items())))
-
-
-def own_names(declared: dict[str, Any]) -> list[str]:
-    """The options that the env's own .ini file lists."""
-    return list(json.loads(declared["defaults"]).get("own", ()))
 
 
 def _option(name: str, value: object) -> Option:
@@ -124,12 +118,6 @@ def _choices(sizes: tuple[int, ...], single: bool) -> Space:
 
 def _box(size: int, low: float, high: float) -> Space:
     return Space("box", "float32", (size,), (float(low),), (float(high),))
-
-
-def _observations(dtype: str, shape: tuple[int, ...]) -> Space:
-    """Many envs stray from the bounds in their Python class, so the space claims none."""
-    low, high = whole_range(dtype)
-    return Space("box", dtype, shape, (low,), (high,))
 
 
 def _plain(value: Any) -> Any:

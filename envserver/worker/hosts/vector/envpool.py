@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envserver._native.python_driver import PythonDriver
-from envserver.protocol.spec import Plan, Source
+from envserver.protocol.spec import Plan
 from envserver.worker.hosts.gymnasium.faults import Fault
 from envserver.worker.hosts.gymnasium.making import Maker
 from envserver.worker.hosts.vector.envpool_spec import MASK, PLAYER, Task
-from envserver.worker.hosts.whole_runs import Flags, Run, WholeRuns
+from envserver.worker.hosts.whole_runs import Columns, Flags, Run, WholeRuns
 
 _Ids = NDArray[np.int32]
 _Arrays = dict[str, NDArray[Any]]
@@ -72,18 +72,15 @@ class _Pool:
 class EnvPools(WholeRuns):
     """EnvPool takes seeds only as it makes its envs, so they are made at each seeded reset."""
 
-    def __init__(
-        self, maker: Maker, plan: Plan, source: Source, settings: dict[str, Any], in_trainer: bool
-    ) -> None:
-        super().__init__(maker, plan, source, settings, in_trainer)
-        self._task = task = Task(source, maker.options)
+    _culprit = "EnvPool, from env {} on,"
+
+    def __init__(self, maker: Maker, plan: Plan, columns: Columns) -> None:
+        super().__init__(maker, plan, columns)
+        self._task = task = Task(maker)
         self._copies = [(f"obs.{number}", name) for number, name in enumerate(task.leaves)]
         self._copies += [(f"info.{number}", name) for number, name in enumerate(task.infos)]
         self._per_player = set(filter(task.is_per_player, task.arrays))
         self._done: Flags = np.zeros(0, bool)  # The envs that EnvPool reset in the latest step.
-
-    def _name_running(self) -> str:
-        return f"EnvPool, from env {self._running} on,"
 
     def _make_run(self, run: Run, replacing: bool) -> None:
         """Not until its first reset, which may bring seeds."""

@@ -9,12 +9,11 @@ import importlib
 import importlib.util
 from typing import Any
 
-from msgspec.structs import replace
-
 from envserver.protocol import text, values
-from envserver.protocol.spec import MAX_LEAVES, EnvSpec, InfoField, Source
+from envserver.protocol.spec import MAX_LEAVES, EnvSpec, InfoField
 from envserver.worker.hosts.gymnasium import spaces
 from envserver.worker.hosts.gymnasium.faults import Fault
+from envserver.worker.hosts.gymnasium.making import Maker
 
 PLAYER, MASK = "info:current_player", "info:legal_action_mask"
 IDS = ("env_id", "players.env_id")
@@ -34,10 +33,11 @@ _SET_BY_THE_POOL = {
 
 
 class Task:
-    def __init__(self, source: Source, options: dict[str, Any]) -> None:
+    def __init__(self, maker: Maker) -> None:
+        source, options = maker.source, maker.options
         if not importlib.util.find_spec("envpool"):
             raise Fault("needs the package envpool; install it where the server runs")
-        self._package, self._source = importlib.import_module("envpool"), source
+        self._package, self._maker = importlib.import_module("envpool"), maker
         if source.target not in (known := self._package.list_all_envs()):
             raise text.unknown("EnvPool id", source.target, known)
         for name in options.keys() & _SET_BY_THE_POOL.keys():
@@ -64,14 +64,16 @@ class Task:
         if len(self.leaves) + len(self.infos) > _MOST_ARRAYS:
             raise Fault(f"has more than {_MOST_ARRAYS} arrays in its observation and info")
 
-    def describe(self, adapter: str | None) -> EnvSpec:
+    def describe(self) -> EnvSpec:
         """Under an adapter the env decides what a masked action does, unless `masks` was given."""
         agents = 1 if self.takes_turns else self.players
-        spec = EnvSpec(
-            name=self._source.target,
+        wants_masks = not self._maker.adapter or self._maker.source.masks not in (None, "off")
+        return EnvSpec(
+            name=self._maker.source.target,
             observation=self.observation,
             action=self.action,
             seats=self.players if self.takes_turns else 1,
+            has_mask=MASK in self.arrays and wants_masks,
             row_multiple=agents,
             has_agents=agents > 1,
             options_digest=hashlib.sha256(values.pack(sorted(self._options.items()))).hexdigest(),
@@ -80,8 +82,6 @@ class Task:
             why_no_states="EnvPool gives no way to save an env's state",
             info=tuple(map(self._info_field, self.infos)),
         )
-        wants_masks = not adapter or self._source.masks not in (None, "off")
-        return replace(spec, has_mask=MASK in self.arrays and wants_masks)
 
     def is_per_player(self, name: str) -> bool:
         return _per_player(self.arrays[name])
@@ -90,7 +90,7 @@ class Task:
         """Its one thread is busy just while this worker waits for it."""
         sizes = {"num_envs": len(seeds), "batch_size": batch_size, "num_threads": 1}
         return self._package.make_gymnasium(
-            self._source.target, seed=seeds, **sizes, **self._options
+            self._maker.source.target, seed=seeds, **sizes, **self._options
         )
 
     def _info_field(self, name: str) -> InfoField:

@@ -4,8 +4,7 @@ A vector env steps all of its envs or none, and has an autoreset mode of its own
 an env by the time that the runner asks, the runner gets that reset.
 """
 
-import mmap
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -15,13 +14,13 @@ from numpy.typing import NDArray
 
 from envserver._native.python_driver import PythonDriver
 from envserver.protocol import info_records
-from envserver.protocol.spec import Autoreset, EnvSpec
-from envserver.shm.layout import Layout
+from envserver.protocol.spec import Autoreset, EnvSpec, Plan
 from envserver.worker.hosts.gymnasium import masks, spaces
 from envserver.worker.hosts.gymnasium.faults import Fault
+from envserver.worker.hosts.gymnasium.making import Maker
 from envserver.worker.hosts.vector import infos
 from envserver.worker.hosts.vector.many import Many
-from envserver.worker.hosts.whole_runs import Flags, Run, WholeRuns
+from envserver.worker.hosts.whole_runs import Columns, Flags, Run, WholeRuns
 
 _Info = dict[Any, Any]
 _OWN_MODE: dict[AutoresetMode, Autoreset] = {
@@ -47,22 +46,21 @@ def complete_spec(spec: EnvSpec, many: Many) -> EnvSpec:
 
 
 class VectorEnvs(WholeRuns):
-    def attach(self, memory: mmap.mmap, layout: Layout) -> Self:
+    _culprit = "the vector env from env {} on"
+
+    def __init__(self, maker: Maker, plan: Plan, columns: Columns) -> None:
+        super().__init__(maker, plan, columns)
         self._batched: dict[int, list[spaces.Leaf]] = {}  # By the size of a run.
         self._awaiting: dict[int, Flags] = {}  # Envs that their vector env's next step will reset.
         self._records: list[info_records.Entries] = []
         # The latest step's, until the runner has said which episodes ended: its observations, its
         # info, and the envs that it has reset.
         self._stepped: tuple[Any, _Info, Flags] | None = None
-        return super().attach(memory, layout)
 
     def finish(self, first: int, count: int) -> bytes:
         self._sort_infos(self._runs[first], np.zeros(count, bool))
         records, self._records = self._records, []
         return (info_records.write(records) if records else b"") + super().finish(first, count)
-
-    def _name_running(self) -> str:
-        return f"the vector env from env {self._running} on"
 
     def _many(self, run: Run) -> Many:
         return self.envs[run.first]  # type: ignore[return-value]
@@ -126,9 +124,7 @@ class VectorEnvs(WholeRuns):
             return
         if not (wanted.all() or many.takes_reset_mask):
             raise Fault("can only reset all of its envs at once")
-        arguments: dict[str, Any] = (
-            {} if wanted.all() else {"options": {"reset_mask": wanted.copy()}}
-        )
+        arguments: _Info = {} if wanted.all() else {"options": {"reset_mask": wanted.copy()}}
         if not is_autoreset:
             arguments["seed"] = self._seed(run, wanted)
         obs, info = self.fit_reset(many.env.reset(**arguments))
