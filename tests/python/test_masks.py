@@ -29,6 +29,12 @@ rules = types.ModuleType("rules")
 rules.Game = Game
 
 
+def defined_in(path):
+    names = {"__name__": "library"}
+    exec(compile("def describe(): return {'action_mask': 1}", path, "exec"), names)
+    return names["describe"]
+
+
 def holding(part):
     env = Scripted()
     env.part = part
@@ -51,6 +57,8 @@ def env_with(observation_space=None, **members):
         (holding(Game()), True),
         (holding(make_info), True),
         (env_with(reset=lambda self: (0, rules.Game().describe())), True),
+        (holding(defined_in("/project/library.py")), True),
+        (holding(defined_in("/another/python3/dist-packages/library.py")), False),
         (holding(gymnasium.make), False),
         (holding(envserver.make_vec), False),
         (gymnasium.make("FrozenLake-v1"), False),

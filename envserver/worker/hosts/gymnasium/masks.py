@@ -5,7 +5,6 @@ A reset of our own could reach an outside simulator, so the env's code is read i
 
 import inspect
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +15,6 @@ from envserver.worker.hosts.gymnasium.spaces import ends
 
 KEY = "action_mask"
 
-_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _FRAMEWORKS = {"builtins", "envserver", "gymnasium", "pettingzoo", *sys.stdlib_module_names}
 
 
@@ -40,7 +38,7 @@ def is_spelt_in(layers: Sequence[object]) -> bool:
     held = [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
     seen: set[types.FunctionType] = set()
     while True:
-        pending += [each for part in held for each in _code_of(part) if _is_own(each, packages)]
+        pending += [each for part in held for each in _code_of(part) if is_own(each, packages)]
         pending = [each for each in pending if each not in seen]
         if not pending:
             return False
@@ -50,10 +48,10 @@ def is_spelt_in(layers: Sequence[object]) -> bool:
             return True
 
 
-def _is_own(function: types.FunctionType, packages: set[str]) -> bool:
+def is_own(function: types.FunctionType, packages: set[str]) -> bool:
     """Whether it is of the env's package or of the user's files, and not some library's."""
     package = str(function.__module__).partition(".")[0]
-    is_installed = function.__code__.co_filename.startswith(_INSTALLED)
+    is_installed = "-packages/" in function.__code__.co_filename
     return package in packages or not (is_installed or package in _FRAMEWORKS)
 
 

@@ -3,7 +3,6 @@
 import functools
 import io
 import pickle
-import sys
 import types
 from typing import Any
 
@@ -12,6 +11,7 @@ from gymnasium.utils import EzPickle
 from envserver.protocol import pickles
 from envserver.worker.hosts.gymnasium.faults import Fault
 from envserver.worker.hosts.gymnasium.making import Env
+from envserver.worker.hosts.gymnasium.masks import is_own
 
 
 def dumps(env: Env, *beside: object) -> bytes:
@@ -52,13 +52,8 @@ def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
 @functools.lru_cache(1024)
 def _pickles_itself(kind: type, package: str) -> bool:
     """By code of the env's package or the user's. Other libraries' objects are taken for data."""
-    for name in ("__getstate__", "__reduce__", "__reduce_ex__"):
-        if isinstance(hook := getattr(kind, name), types.FunctionType):
-            home = str(hook.__module__).partition(".")[0]
-            is_installed = "-packages/" in hook.__code__.co_filename
-            if home == package or not (is_installed or home in sys.stdlib_module_names):
-                return True
-    return False
+    hooks = (getattr(kind, name) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    return any(isinstance(hook, types.FunctionType) and is_own(hook, {package}) for hook in hooks)
 
 
 def _is_drawing(value: object) -> bool:
