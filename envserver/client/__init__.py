@@ -1,1 +1,1 @@
-"""The trainer's side: Client and Pool, over local and remote links."""
+"""Where a trainer starts: `connect`, and the Client that opens pools and replays."""

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envserver.pool.transport import Backend, Channel
-from envserver.protocol import messages as m
+from envserver.pool.transport import Backend
 from envserver.protocol.access import AccessKey, Endpoint
-from envserver.protocol.errors import InvalidRequest, ServerUnavailable
-from envserver.transports.connection import NobodyListening
+from envserver.protocol.errors import InvalidRequest
 from envserver.transports.embedded import EmbeddedBackend
-from envserver.transports.local import LocalBackend, LocalTransport
+from envserver.transports.local import LocalBackend
 
 if TYPE_CHECKING:
     from envserver.transports.sharded import Server
@@ -25,44 +23,9 @@ _PADDING = " \t\r\n\ufeff"  # What a file or a terminal adds.
 _FORMS = "an address is ipc://PATH or tcp://HOST:PORT, or a list of them"
 
 
-class _SharedBackend(LocalBackend):
-    """Unlike an embedded server, a shared one that is absent may be restarting."""
-
-    def open(self, request: m.Open) -> LocalTransport:
-        self.find()
-        return super().open(request)
-
-    def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
-        self.find()
-        return super().ask(request)
-
-    def replay_channel(self) -> Channel:
-        self.find()
-        return super().replay_channel()
-
-    def find(self) -> None:
-        try:
-            self.await_server()
-        except NobodyListening as error:
-            raise ServerUnavailable(*error.args) from None
-
-
-class NoServer(LocalBackend):
-    """For a client whose only pool runs in this process."""
-
-    embedded = True
-
-    def __init__(self) -> None:
-        super().__init__("", 0)
-
-
-def is_embedded(address: Address) -> bool:
-    return _or_default(address) is None
-
-
 def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) -> Backend:
     """An address that fails is an error, never a reason to start an embedded server."""
-    if (address := _or_default(address)) is None:
+    if (address := or_default(address)) is None:
         return EmbeddedBackend(timeout, state_dir)
     if state_dir:
         raise InvalidRequest("state_dir is for an embedded server; a shared one has --state-dir")
@@ -76,7 +39,8 @@ def reach(address: Address, key: Key, timeout: float, state_dir: Path | None) ->
     return ShardedBackend([each.result() for each in side_by_side(ways)])
 
 
-def _or_default(address: Address) -> Address:
+def or_default(address: Address) -> Address:
+    """None stands for an embedded server."""
     if address is None:
         return os.environ.get("ENVSERVER_ADDRESS", "").strip(_PADDING) or None
     return address
@@ -87,8 +51,8 @@ def _reach(address: str, key: str, timeout: float) -> "Server":
         from envserver.transports.remote.backend import RemoteBackend  # It imports asyncio.
 
         return RemoteBackend(Endpoint.read(address), AccessKey.read(key) if key else None, timeout)
-    backend = _SharedBackend(str(Path(address[6:]).expanduser().absolute()), timeout)
-    backend.find()
+    backend = LocalBackend(str(Path(address[6:]).expanduser().absolute()), timeout, waits=True)
+    backend.connect().close()
     return backend
 
 

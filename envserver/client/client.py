@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, get_args
 
+import gymnasium
 import msgspec
 
 from envserver.client import addresses, sources
-from envserver.client.opening import open_pool
+from envserver.envs import registry
 from envserver.pool import arguments
 from envserver.pool.pool import Pool
-from envserver.pool.transport import Backend
+from envserver.pool.transport import Backend, Transport
 from envserver.protocol import messages as m
 from envserver.protocol import replay_messages as r
 from envserver.protocol import values
@@ -24,6 +25,7 @@ from envserver.protocol.status import Status
 from envserver.replay.client.calls import Caller
 from envserver.replay.client.extras import ExtrasWriter, room_for_extras
 from envserver.replay.client.replay import Replay, check_parameters
+from envserver.transports.local import LocalBackend, LocalTransport
 
 _MAX_LABEL = 200
 
@@ -55,8 +57,9 @@ def connect_for(
     replay, workers = settings.get("replay"), settings.get("workers")
     if address is None and isinstance(replay, Replay):
         return Client(replay.backend, borrowed=True)
-    if replay is None and type(workers) is int and not workers and addresses.is_embedded(address):
-        return Client(addresses.NoServer())
+    in_process = type(workers) is int and not workers
+    if in_process and replay is None and addresses.or_default(address) is None:
+        return Client(LocalBackend("", 0, embedded=True))
     return connect(address, key)
 
 
@@ -97,8 +100,10 @@ class Client:
             raise InvalidRequest(f"options must be a dict, not {options!r:.60}")
         if label is not None and not (isinstance(label, str) and len(label) <= _MAX_LABEL):
             raise InvalidRequest(f"label must be a string of at most {_MAX_LABEL} characters")
-        if staging is not None and device is None:
-            raise InvalidRequest('staging is for a pool on a device; give device="cuda:0" too')
+        if staging is not None:
+            if device is None:
+                raise InvalidRequest('staging is for a pool on a device; give device="cuda:0" too')
+            arguments.choice("staging", staging, ("copier", "trainer"))
         name, source = sources.resolve(env, backend.embedded, workers == 0)
         count, workers = _count_envs(env, num_envs), _optional("workers", workers, 0)
         fed = None if replay is None else self._own(replay)
@@ -121,9 +126,22 @@ class Client:
             label=label and label.encode(errors="replace").decode(),
             trainer=f"pid {os.getpid()}",
         )
-        functions = sources.functions(env) if workers == 0 else None
-        extras = ExtrasWriter(fed) if fed else None
-        pool = open_pool(backend, request, functions, bool(copy), device, staging, extras)
+        cuda = stager = None
+        if device is not None and str(device) != "cpu":  # Checked before anything is leased.
+            from envserver.gpu.cuda import Device
+            from envserver.gpu.stager import Stager
+
+            cuda = Device(str(device))
+        transport = self._run_here(request, env) if workers == 0 else self._lease(request)
+        try:
+            if cuda:
+                parts = transport.layout, transport.memory, transport.queue
+                descriptor = _for_copier(transport, staging)
+                stager = Stager(cuda, *parts, bool(copy), descriptor, request.step_timeout)
+            pool = Pool(transport, backend, bool(copy), stager, ExtrasWriter(fed) if fed else None)
+        except BaseException:
+            transport.close()
+            raise
         self._pools.add(pool)
         return pool
 
@@ -190,6 +208,29 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _lease(self, request: m.Open) -> Transport:
+        """A coordinator imports no Gymnasium, so only this process can suggest one of its ids."""
+        name = request.env
+        in_gymnasium = not request.source and name in gymnasium.registry
+        if in_gymnasium and name not in registry.names() and name not in self.envs():
+            registry.require(name, request.options)
+        return self._backend.open(request)
+
+    def _run_here(self, request: m.Open, env: sources.Env) -> Transport:
+        from envserver.transports.in_process import InProcessTransport
+
+        if not isinstance(backend := self._backend, LocalBackend) or not backend.embedded:
+            raise InvalidRequest(
+                "workers=0 runs the envs in this process, so it takes no shared server; connect "
+                "with no address"
+            )
+        source = request.source or registry.require(request.env, request.options)
+        source = msgspec.structs.replace(
+            source, trusted=True, max_episode_steps=request.max_episode_steps, masks=request.masks
+        )
+        connection = backend.connect() if request.replay else None
+        return InProcessTransport(request, source, sources.functions(env), connection)
+
     def _own(self, replay: Replay | str) -> Replay:
         """The replay, if it is on this server and not merely a namesake."""
         name, uid = (replay.name, replay.uid) if isinstance(replay, Replay) else (replay, None)
@@ -214,3 +255,15 @@ def _count_envs(env: sources.Env, num_envs: int | None) -> int:
             f"there are {len(env)} functions and num_envs={num_envs}; leave it out"
         )
     return len(env)
+
+
+def _for_copier(transport: Transport, staging: str | None) -> int | None:
+    """The segment's descriptor, if a copier is to stage it."""
+    if isinstance(transport, LocalTransport):
+        return None if staging == "trainer" else transport.descriptor
+    if staging == "copier":
+        raise InvalidRequest(
+            'staging="copier" needs a pool in shared memory, from one server on this machine; '
+            "leave staging out"
+        )
+    return None

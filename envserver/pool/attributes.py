@@ -21,11 +21,9 @@ class MissingAttribute(InvalidRequest, AttributeError):
 
 
 class Attributes:
-    """Pickles pass only if `trusted`: a server's pickle would run in the trainer."""
-
-    def __init__(self, dispatcher: Dispatcher, trusted: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._plan = dispatcher, dispatcher.layout.plan
-        self._trusted = trusted
+        self._trusted = dispatcher.trusted
         self._held_options = _NONE  # The workers'; empty when that is not known.
 
     def ask(

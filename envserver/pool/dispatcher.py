@@ -26,10 +26,10 @@ _SET_AGAIN = "What put() or set_attr() set stays set; if that is the cause, set 
 
 
 class Dispatcher:
-    """`watch` may wrap each wait's test, in order to raise a failure of its own."""
+    """Pickles pass only if the envs are `trusted`: a server's pickle would run in the trainer."""
 
     def __init__(self, transport: Transport, trusted: bool = False) -> None:
-        self.transport, self._trusted = transport, trusted
+        self.transport, self.trusted = transport, trusted
         self.queue, self.layout = transport.queue, transport.layout
         self.columns = column_arrays(transport.memory, transport.layout)
         self._packs_actions = self.layout.plan.spec.action.is_packed
@@ -37,7 +37,7 @@ class Dispatcher:
         self._has_set = False
         self.rollout: Any = None  # While one is in flight, what Rollouts needs to receive it.
         self.unfinished = 0  # The number of a rollout that some worker may still be playing.
-        self.watch: Callable[[Done], Done] = lambda done: done
+        self.watch: Callable[[Done], Done] = lambda done: done  # It may raise its own failure.
 
     def flush(self, together: bool) -> None:
         self.guarded(self.transport.flush, together)
@@ -49,7 +49,7 @@ class Dispatcher:
         spans = [self.layout.buffer_slices[buffer] for buffer in self.queue.buffers_of(which)]
         rows = action_checks.Rows(spans, self.layout, self.columns)
         if self._packs_actions and refusal[0] == "form":
-            array, held = action_checks.pack(actions, rows, self._trusted)
+            array, held = action_checks.pack(actions, rows, self.trusted)
             if held:
                 self.call(held)
         else:

@@ -17,8 +17,8 @@ from envserver.protocol.spec import InfoField, Space
 Finisher = Callable[[Batch], object]
 
 
-def for_pool(dispatcher: Dispatcher, trusted: bool) -> list[Finisher]:
-    plan = dispatcher.layout.plan
+def for_pool(dispatcher: Dispatcher) -> list[Finisher]:
+    plan, trusted = dispatcher.layout.plan, dispatcher.trusted
     spec = plan.spec
 
     def assemble(batch: Batch) -> None:

@@ -16,7 +16,7 @@ from envserver.pool.policy import Policy
 from envserver.pool.recording import Extras, Recording
 from envserver.pool.rollouts import Rollout, Rollouts
 from envserver.pool.states import States
-from envserver.pool.transport import Rows, Transport
+from envserver.pool.transport import Backend, Rows, Transport
 from envserver.protocol import calls
 from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.protocol.timeouts import SLICE_NS
@@ -38,19 +38,16 @@ class _Gone:
 class Pool:
     """Envs leased from a server. `Client.open` makes one.
 
-    One thread at a time may use a pool; any thread may close it. `server` is whatever must live as
-    long as it does. Pickles pass between it and its envs only if they are `trusted`.
+    One thread at a time may use a pool; any thread may close it. It keeps its `server` alive.
     """
 
     def __init__(
         self,
         transport: Transport,
-        server: object,
-        *,
+        server: Backend,
         copy: bool,
-        trusted: bool,
-        stager: "Stager | None" = None,
-        extras: Extras | None = None,
+        stager: "Stager | None",
+        extras: Extras | None,
     ) -> None:
         self.plan = plan = transport.layout.plan
         self.num_envs = plan.num_envs
@@ -62,15 +59,16 @@ class Pool:
         self.feeds_replay = extras is not None
         self.device = stager.device.name if stager else None  # Such as "cuda:0".
         self.staging = stager.staging if stager else None
-        self.observation_space, self.action_space = spaces.of_env(plan.spec, trusted)
-        self._server, self._stager = server, stager
-        self._dispatcher = dispatcher = Dispatcher(transport, trusted)
+        self.observation_space, self.action_space = spaces.of_env(plan.spec, server.embedded)
+        self._server: object = server
+        self._stager = stager
+        self._dispatcher = dispatcher = Dispatcher(transport, trusted=server.embedded)
         self._queue = transport.queue
         self._queue.make_batches(Batch, Ended, stager is not None)
-        self._attributes = Attributes(dispatcher, trusted)
+        self._attributes = Attributes(dispatcher)
         self._states = States(plan)
         self._rollouts = Rollouts(dispatcher)
-        self._finishers = finishers.for_pool(dispatcher, trusted)
+        self._finishers = finishers.for_pool(dispatcher)
         self._copy = copy or stager is not None
         self._flush = None if transport.direct else dispatcher.flush
         self._timeout_ns = SLICE_NS if transport.direct else 0

@@ -89,7 +89,7 @@ class Backend(Protocol):
     """One server, or several that act as one. Any thread may call it."""
 
     address: str
-    embedded: bool
+    embedded: bool = False
 
     def open(self, request: m.Open) -> Transport:
         """Lease a pool."""
@@ -101,4 +101,5 @@ class Backend(Protocol):
         """A new channel, which its caller must close."""
 
     def close(self) -> None:
-        """Called after its links have closed."""
+        """Called after its pools have closed. Most have nothing of their own to close."""
+        return

@@ -42,32 +42,15 @@ class Connection:
             raise
 
     def ask(self, request: m.Request, timeout: float | None = None) -> m.Reply:
-        """Send a request, and return the reply."""
-        return self.await_reply(self.post(request), timeout)
-
-    def await_reply(self, number: bytes, timeout: float | None = None) -> m.Reply:
-        """As `reply_to`, but silence is an error."""
-        timeout = timeout or self._timeout
-        if (reply := self.reply_to(number, timeout)) is None:
-            raise self._silence(timeout)
-        return reply
-
-    def post(self, request: m.Request) -> bytes:
-        """Send a request, and return its number."""
-        number = b"%d" % next(self._numbers)
+        """Send a request, and return the reply. Those to interrupted requests are dropped."""
+        number, timeout = b"%d" % next(self._numbers), timeout or self._timeout
         with self._talking:
             self._read_lifeline()
             try:
                 self._dealer.send_multipart([number, m.encode(request)], zmq.DONTWAIT)
             except zmq.Again:
                 raise self._silence(self._timeout) from None
-        return number
-
-    def reply_to(self, number: bytes, timeout: float) -> m.Reply | None:
-        """None if it takes too long. Replies to earlier requests, once interrupted, are dropped."""
-        limit = Timeout(timeout)
-        with self._talking:
-            self._read_lifeline()
+            limit = Timeout(timeout)
             while True:
                 if self._dealer in dict(self._poller.poll(SLICE_NS // 1_000_000)):
                     *answered, body = self._dealer.recv_multipart()  # Ctrl-C may have cut it short.
@@ -75,7 +58,7 @@ class Connection:
                         return m.decode_reply(body)
                 self._read_lifeline()
                 if limit.is_spent():
-                    return None
+                    raise self._silence(timeout)
 
     def count_alerts(self) -> int:
         """How often the server has had bad news. Raises if it is gone."""

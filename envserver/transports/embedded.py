@@ -18,8 +18,6 @@ _LEAST_TIMEOUT_SECONDS = 60.0  # It is certainly coming, however busy the machin
 class EmbeddedBackend(LocalBackend):
     """The server stops when its standard input closes, so it cannot outlive this process."""
 
-    embedded = True
-
     def __init__(self, timeout: float, state_dir: Path | None) -> None:
         if state_dir:
             # The server would refuse a directory that is in use too, but only in its log.
@@ -27,7 +25,8 @@ class EmbeddedBackend(LocalBackend):
         self._state_dir = state_dir
         short = len(tempfile.gettempdirb()) <= _LONGEST_TEMP_PATH
         directory = tempfile.mkdtemp(prefix="envserver-", dir=None if short else "/tmp")
-        super().__init__(f"{directory}/socket", max(timeout, _LEAST_TIMEOUT_SECONDS))
+        timeout = max(timeout, _LEAST_TIMEOUT_SECONDS)
+        super().__init__(f"{directory}/socket", timeout, waits=True, embedded=True)
         self._process = subprocess.Popen(
             python_command("envserver.server", directory, *([str(state_dir)] if state_dir else [])),
             stdin=subprocess.PIPE,
@@ -36,10 +35,11 @@ class EmbeddedBackend(LocalBackend):
         self._finalizer = weakref.finalize(self, _stop, self._process)
         disown_on_fork(self)
         try:
-            self.await_server(self._check_alive)
+            self.connect(self._check_alive).close()
         except BaseException:
             self._finalizer()
             raise
+        self._waits = False  # Unlike a shared server, it never comes back.
 
     def close(self) -> None:
         """Returns once the envs have closed and the replays are saved."""

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from envserver._native.queue import CommandQueue
-from envserver.pool.transport import Channel, Done, Finish, Rows, Which
+from envserver.pool.transport import Backend, Channel, Done, Finish, Rows, Which
 from envserver.protocol import calls
 from envserver.protocol import messages as m
+from envserver.protocol.errors import ServerUnavailable
 from envserver.protocol.timeouts import SLICE_NS, Timeout
 from envserver.shm import segment
 from envserver.shm.layout import Layout
@@ -22,30 +23,32 @@ _RETRY_SECONDS = 0.005
 _START_SECONDS = 120.0  # Beyond the step timeouts of its two stages: the server gives up first.
 
 
-class LocalBackend:
-    """See Backend. It keeps no connection of its own, so it outlives a restart of the server."""
+class LocalBackend(Backend):
+    """It keeps no connection of its own, so it outlives a restart of the server.
 
-    embedded = False
+    If it `waits`, an absent server has the length of the timeout in which to start.
+    """
 
-    def __init__(self, path: str, timeout: float) -> None:
-        self.path = path
-        self.address = f"ipc://{path}"
-        self.timeout = timeout
+    def __init__(
+        self, path: str, timeout: float, *, waits: bool = False, embedded: bool = False
+    ) -> None:
+        self.address, self.embedded = f"ipc://{path}", embedded
+        self._path, self._timeout, self._waits = path, timeout, waits
 
-    def await_server(self, watch: Callable[[], None] = lambda: None) -> None:
-        """Give a server that is just starting the length of the timeout."""
-        timeout = Timeout(self.timeout)
+    def connect(self, watch: Callable[[], None] = lambda: None) -> Connection:
+        """`watch` may raise, to end the wait."""
+        limit = Timeout(self._timeout)
         while True:
             try:
-                return Connection(self.path, self.timeout).close()
-            except NobodyListening:
+                return Connection(self._path, self._timeout)
+            except NobodyListening as error:
                 watch()
-                if timeout.is_spent():
-                    raise
+                if not self._waits or limit.is_spent():
+                    raise ServerUnavailable(*error.args) from None
             time.sleep(_RETRY_SECONDS)
 
     def open(self, request: m.Open) -> "LocalTransport":
-        connection = Connection(self.path, self.timeout)
+        connection = self.connect()
         try:
             return LocalTransport(connection, request)
         except BaseException:
@@ -53,14 +56,13 @@ class LocalBackend:
             raise
 
     def ask(self, request: m.GetStatus | m.ListEnvs) -> m.Reply:
-        with contextlib.closing(Connection(self.path, self.timeout)) as connection:
+        with contextlib.closing(self.connect()) as connection:
             return connection.ask(request)
 
     def replay_channel(self) -> Channel:
-        return LocalChannel(self.path, self.timeout)
-
-    def close(self) -> None:
-        pass
+        if self._waits:
+            self.connect().close()
+        return LocalChannel(self._path, self._timeout)
 
 
 class LocalTransport:

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from envserver.pool.transport import Backend
 from envserver.protocol import messages as m
 from envserver.protocol import planning
 from envserver.protocol.errors import EnvServerError, InvalidRequest
@@ -25,11 +26,7 @@ _Result = TypeVar("_Result")
 _ADDED_UP = ("cores", "memory_budget", "memory_used")
 
 
-class ShardedBackend:
-    """See Backend."""
-
-    embedded = False
-
+class ShardedBackend(Backend):
     def __init__(self, servers: Sequence[Server]) -> None:
         self._servers = servers
         self.address = ",".join(server.address for server in servers)
@@ -65,9 +62,6 @@ class ShardedBackend:
             "a replay lives on one server and cannot span several; connect to one address to use "
             "it, or keep a replay on each server through a client of its own"
         )
-
-    def close(self) -> None:
-        pass
 
     def _ask_each(self, request: m.GetStatus | m.ListEnvs, kind: type[_Result]) -> list[_Result]:
         asked = side_by_side([partial(server.ask, request) for server in self._servers])

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from envserver.pool.transport import Frame
+from envserver.pool.transport import Backend, Frame
 from envserver.protocol import messages as m
 from envserver.protocol import wire
 from envserver.protocol.access import AccessKey, Endpoint
@@ -15,10 +15,8 @@ from envserver.transports.remote.session import RemoteSession
 from envserver.transports.sessions import Request, Session, complete
 
 
-class RemoteBackend:
-    """See Backend. It keeps no session of its own, so it outlives a restart of the server."""
-
-    embedded = False
+class RemoteBackend(Backend):
+    """It keeps no session of its own, so it outlives a restart of the server."""
 
     def __init__(self, endpoint: Endpoint, key: AccessKey | None, timeout: float) -> None:
         self.address = str(endpoint)
@@ -50,9 +48,6 @@ class RemoteBackend:
 
     def replay_channel(self) -> "RemoteChannel":
         return RemoteChannel(RemoteSession(*self._way))
-
-    def close(self) -> None:
-        pass
 
 
 class RemoteChannel:
