@@ -58,15 +58,11 @@ def numeric_array(name: str, value: object) -> NDArray[Any]:
 
 def packed_ids(value: object, num_envs: int) -> bytes | None:
     """A sequence of env ids, as a call takes them. None means all."""
-    if value is None:
-        return None
-    if (
-        type(value) is list
-        and len(value) == 1
-        and type(value[0]) is int
-        and 0 <= value[0] < num_envs
-    ):
-        return value[0].to_bytes(8, sys.byteorder)
+    match value:
+        case None:
+            return None
+        case list([only]) if type(only) is int and 0 <= only < num_envs:  # Quicker than NumPy.
+            return only.to_bytes(8, sys.byteorder)
     ids = numeric_array("env_ids", value)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidRequest(f"env_ids must be a sequence of integers, not {value!r:.60}")

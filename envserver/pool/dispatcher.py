@@ -132,15 +132,11 @@ class Dispatcher:
         try:
             return work(*arguments)
         except (WorkerCrashed, StepTimeout, ServerUnavailable) as error:
-            self._fail(error)
+            self.rollout = None  # Nothing half done is ever returned after a failure.
+            self.queue.abandon()
+            if self.transport.closed:
+                raise CallOrderError("the pool is closed") from None
+            if self._has_set and isinstance(error, WorkerCrashed) and _SET_AGAIN not in str(error):
+                error.args = (f"{error} {_SET_AGAIN}",)
+            self.failure = type(error)(*error.args)
             raise
-
-    def _fail(self, error: EnvServerError) -> None:
-        """Nothing half done is ever returned after a failure."""
-        self.rollout = None
-        self.queue.abandon()
-        if self.transport.closed:
-            raise CallOrderError("the pool is closed") from None
-        if self._has_set and isinstance(error, WorkerCrashed) and _SET_AGAIN not in str(error):
-            error.args = (f"{error} {_SET_AGAIN}",)
-        self.failure = type(error)(*error.args)

@@ -73,10 +73,12 @@ class _DeclaredInfos:
 
     def __init__(self, fields: tuple[InfoField, ...]) -> None:
         self._names = [field.name for field in fields]
-        self._always = [f"_{field.name}" for field in fields if not field.step_only]
         self._step_only = [field.name for field in fields if field.step_only]
         self._marks = [f"_{name}" for name in self._step_only]
-        self._all_present: dict[int, Info] = {}  # By the number of rows.
+        every_mark = [f"_{field.name}" for field in fields if not field.step_only] + self._marks
+        self._all_present = functools.lru_cache(64)(
+            lambda count: dict.fromkeys(every_mark, np.frombuffer(b"\1" * count, bool))
+        )
 
     def __call__(self, batch: Batch) -> None:
         batch.info = self._info(batch.info)
@@ -84,7 +86,7 @@ class _DeclaredInfos:
 
     def _info(self, columns: tuple[Any, ...]) -> Info:
         stepped = columns[-1]
-        info = self._present(len(stepped)).copy()
+        info: Info = self._all_present(len(stepped)).copy()
         info.update(zip(self._names, columns, strict=False))
         if self._step_only and b"\0" in (flags := stepped.tobytes()):
             if b"\1" in flags:
@@ -93,11 +95,3 @@ class _DeclaredInfos:
                 for key in (*self._step_only, *self._marks):
                     del info[key]
         return info
-
-    def _present(self, count: int) -> Info:
-        if count not in self._all_present:
-            if len(self._all_present) > 64:
-                self._all_present.clear()
-            every_row = np.frombuffer(b"\1" * count, bool)
-            self._all_present[count] = dict.fromkeys((*self._always, *self._marks), every_row)
-        return self._all_present[count]

@@ -8,61 +8,57 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from envserver.pool.batch import Batch
 from envserver.protocol import info_records, values
+from envserver.protocol.info_records import OBSERVATION, Entries, Spill
 
 Info = dict[Any, Any]
-_ByPath = dict[bytes, list[info_records.Entries]]
-_Part = tuple[NDArray[np.int64], info_records.Entries]  # With the rows that the entries go to.
+_ByPath = dict[bytes, list[Entries]]
+_Part = tuple[NDArray[np.int64], Entries]  # With the rows that the entries go to.
 
 
-class InfoReader:
-    """Fills in a batch's infos, and returns the entries that hold its observations' objects.
+class InfoReader(Struct):
+    """Fills in a batch's infos, and returns the entries that hold its observations' objects."""
 
-    `fetch(first env)` gets a run's record that had no room.
-    """
+    same_step: bool
+    as_gymnasium: bool
+    trusted: bool
+    fetch: Callable[[int], bytes]  # Given a run's first env, its record that had no room.
 
-    def __init__(
-        self, same_step: bool, as_gymnasium: bool, trusted: bool, fetch: Callable[[int], bytes]
-    ) -> None:
-        self._same_step = same_step
-        self._as_gymnasium = as_gymnasium
-        self._trusted = trusted
-        self._fetch = fetch
-
-    def __call__(self, batch: Batch) -> list[info_records.Entries]:
+    def __call__(self, batch: Batch) -> list[Entries]:
         ended = batch.ended
-        observed: list[info_records.Entries] = []
+        observed: list[Entries] = []
         if not batch.info:
             batch.info, ended.info = {}, {}
             return observed
         current: _ByPath = {}
         final: _ByPath = {}
         for entries in self._read(batch.info):
-            if entries.path == info_records.OBSERVATION:
+            if entries.path == OBSERVATION:
                 observed.append(entries)
             else:
                 (final if entries.final else current).setdefault(entries.path, []).append(entries)
         batch.info = self._gather(current, batch.env_ids)
-        if self._same_step:
+        if self.same_step:
             ended.info = self._gather(final, ended.env_ids) if final else {}
         else:
             ended.info = _select(batch.info, ended.rows) if len(ended.rows) else {}
         return observed
 
-    def _read(self, data: bytes) -> list[info_records.Entries]:
-        found: list[info_records.Entries] = []
+    def _read(self, data: bytes) -> list[Entries]:
+        found: list[Entries] = []
         for record in info_records.read(data):
-            if not isinstance(record, info_records.Spill):
+            if not isinstance(record, Spill):
                 found += record
-            elif spilled := self._fetch(record.first):
+            elif spilled := self.fetch(record.first):
                 found += self._read(spilled)
             else:  # The worker has died since, and been replaced.
                 ids = np.arange(record.first, record.first + record.count).tobytes()
                 path, marks = values.pack(("info_lost",)), b"\1" * record.count
-                found.append(info_records.Entries(path, "number", "|b1", (), False, ids, marks))
+                found.append(Entries(path, "number", "|b1", (), False, ids, marks))
         return found
 
     def _gather(self, by_path: _ByPath, env_ids: NDArray[np.int64]) -> Info:
@@ -102,7 +98,7 @@ class InfoReader:
         if len(dtypes) > 1:
             if len({np.dtype(each).kind in "SU" for each in dtypes}) > 1:
                 return self._objects(parts, count)
-            if self._as_gymnasium:  # The first env decides, even if that rounds the others.
+            if self.as_gymnasium:  # The first env decides, even if that rounds the others.
                 dtype = min(parts, key=lambda part: part[0][0])[1].dtype
             elif any(_is_huge(_array(entries, len(rows))) for rows, entries in parts):
                 return self._objects(parts, count)
@@ -118,7 +114,7 @@ class InfoReader:
         for rows, entries in parts:
             items: Any
             if entries.form == "object":
-                items = [values.unpack(each, trusted=self._trusted) for each in entries.objects]
+                items = [values.unpack(each, trusted=self.trusted) for each in entries.objects]
             else:
                 array = _array(entries, len(rows))
                 items = array.tolist() if entries.form == "number" else array.copy()
@@ -162,7 +158,7 @@ def _select(info: Info, rows: NDArray[np.int64]) -> Info:
     return chosen
 
 
-def _whole_column(found: list[info_records.Entries], every_id: bytes) -> NDArray[Any] | None:
+def _whole_column(found: list[Entries], every_id: bytes) -> NDArray[Any] | None:
     """The usual case: numbers of one dtype and shape, from every env in order."""
     lead, ids, data = found[0], bytearray(), bytearray()
     for entries in found:
@@ -176,7 +172,7 @@ def _whole_column(found: list[info_records.Entries], every_id: bytes) -> NDArray
     return (column.reshape(len(ids) // 8, *lead.shape) if lead.shape else column).copy()
 
 
-def _rows_of(entries: info_records.Entries, env_ids: NDArray[np.int64]) -> NDArray[np.int64]:
+def _rows_of(entries: Entries, env_ids: NDArray[np.int64]) -> NDArray[np.int64]:
     ids, first = np.frombuffer(entries.ids, np.int64), int(env_ids[0])
     if int(env_ids[-1]) - first >= len(env_ids):
         return env_ids.searchsorted(ids)
@@ -188,7 +184,7 @@ def _every_row(count: int) -> NDArray[np.bool_]:
     return np.ones(count, bool)
 
 
-def _array(entries: info_records.Entries, count: int) -> NDArray[Any]:
+def _array(entries: Entries, count: int) -> NDArray[Any]:
     return np.frombuffer(entries.data, entries.dtype).reshape(count, *entries.shape)
 
 

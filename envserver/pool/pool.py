@@ -17,12 +17,15 @@ from envserver.pool.recording import Extras, Recording
 from envserver.pool.rollouts import Rollout, Rollouts
 from envserver.pool.states import States
 from envserver.pool.transport import Backend, Rows, Transport
-from envserver.protocol import calls
+from envserver.protocol import calls, values
+from envserver.protocol.arrays import read_table
 from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.protocol.timeouts import SLICE_NS
 
 if TYPE_CHECKING:
     from envserver.gpu.stager import Stager
+
+_FIRST_ENV = bytes(8)
 
 
 class _Gone:
@@ -257,15 +260,13 @@ class Pool:
         """A row of bytes for each env, which holds all that its future depends on."""
         snapshots.require_states(self.plan)
         self._dispatcher.require_idle("get_state()")
-        if self._stager:
-            env_ids = self.to_host(env_ids, name="env_ids")
-        return self._states.fetch(self._dispatcher, arguments.packed_ids(env_ids, self.num_envs))
+        ids = arguments.packed_ids(self.to_host(env_ids, name="env_ids"), self.num_envs)
+        return self._states.fetch(self._dispatcher, ids)
 
     def set_state(self, states: Any, env_ids: Any = None) -> Batch:
         """Put rows from `get_state` into any envs, and return every env, as `restore` does."""
         snapshots.require_states(self.plan)
-        if self._stager:
-            states, env_ids = self.to_host((states, env_ids), name="states and env_ids")
+        states, env_ids = self.to_host((states, env_ids), name="states and env_ids")
         ids = arguments.packed_ids(env_ids, self.num_envs)
         return self._load(*self._states.call_to_set(states, ids))
 
@@ -273,19 +274,39 @@ class Pool:
 
     def last_episodes(self) -> LastEpisodes:
         """Each env's latest finished episode, counting the steps that are in flight."""
-        return lookups.last_episodes(self._dispatcher)
+        rows = self._dispatcher.call(calls.LastEpisodes()).rows
+        lengths, by_seat = rows.view(np.int64)[:, 0].copy(), rows.view(np.float64)[:, 1:].copy()
+        by_seat[lengths == 0] = np.nan
+        return LastEpisodes(lengths > 0, by_seat if self.seats > 1 else by_seat[:, 0], lengths)
 
     def log(self) -> dict[str, float]:
         """The mean of each field that the envs have logged since the last call."""
-        return lookups.log(self._dispatcher)
+        totals: dict[str, tuple[float, float]] = {}
+        for payload in self._dispatcher.call(calls.Log()).payloads:
+            for name, (total, count) in values.unpack(payload).items():
+                before = totals.get(name, (0.0, 0.0))
+                totals[name] = before[0] + total, before[1] + count
+        return {name: total / count for name, (total, count) in totals.items() if count}
 
     def get(self, name: str, env_ids: Any = None) -> Any:
         """A named value, with a row per env; or a shared table, as a list of arrays."""
-        return lookups.get(self._dispatcher, name, env_ids)
+        dispatcher, spec = self._dispatcher, self.plan.spec
+        if name in spec.tables:
+            if env_ids is not None:
+                raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
+            return read_table(dispatcher.call(calls.ReadTable(name, ids=_FIRST_ENV)).payloads[0])
+        space, ids = lookups.space_of(spec, name), arguments.packed_ids(env_ids, self.num_envs)
+        rows = dispatcher.call(calls.Get(name, ids=ids)).rows
+        return rows.view(space.dtype).reshape(len(rows), *space.shape)
 
     def put(self, name: str, value: Any, env_ids: Any = None) -> None:
         """Set a named value: one for all of the envs, or a row for each."""
-        lookups.put(self._dispatcher, name, value, env_ids)
+        if name in (spec := self.plan.spec).tables:
+            raise InvalidRequest(f"{name!r} is read-only; it is set by open()'s options")
+        space, ids = lookups.space_of(spec, name), arguments.packed_ids(env_ids, self.num_envs)
+        rows = lookups.fit(name, value, space, self.num_envs if ids is None else len(ids) // 8)
+        self._dispatcher.require_idle("put()", playing=False)
+        self._dispatcher.call(calls.Put(name, ids=ids), rows.view(np.uint8))
 
     def render(self, env_id: int = 0) -> NDArray[np.uint8]:
         """One env as an RGB picture: height x width x 3."""

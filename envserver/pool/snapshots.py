@@ -51,19 +51,16 @@ def unpack(plan: Plan, blob: object) -> list[bytes]:
 
 
 def require_states(plan: Plan) -> None:
-    if plan.spec.states != "none":
+    spec = plan.spec
+    if spec.states != "none":
         return
-    if plan.spec.why_no_states:
-        raise InvalidRequest(f"{plan.env} cannot be saved: {plan.spec.why_no_states}")
-    if plan.spec.has_attributes:
+    if spec.has_attributes and not spec.why_no_states:
         raise InvalidRequest(
             "a Python env's state or snapshot is a pickle, which a shared server never takes from "
             "a client; connect with no address"
         )
-    why = (
-        NOT_HOSTED if plan.spec.resets_itself else "a C env needs .plain_state, or .save and .load"
-    )
-    raise InvalidRequest(f"{plan.env} cannot be saved: {why}")
+    why = NOT_HOSTED if spec.resets_itself else "a C env needs .plain_state, or .save and .load"
+    raise InvalidRequest(f"{plan.env} cannot be saved: {spec.why_no_states or why}")
 
 
 def env_identity(spec: EnvSpec) -> dict[str, str | int]:

@@ -18,8 +18,6 @@ from envserver.protocol.spec import MAX_SEATS, EnvSpec, Plan
 
 MAX_STEPS = 1 << 30  # Of one rollout.
 
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
-
 
 class Call(m.Message, kw_only=True, omit_defaults=True):
     """It goes to the workers that have the envs in `ids`, and an `Answer` comes back.
@@ -97,7 +95,7 @@ class LoadPolicy(Call):
 
     models: Annotated[tuple[bytes, ...], Meta(max_length=MAX_SEATS)]
     seats: tuple[int, ...]  # Each one's model.
-    env_bytes: _Natural  # Of the longest rollout to come.
+    env_bytes: m.Natural  # Of the longest rollout to come.
     restarts = True
 
     def memory_bytes(self, plan: Plan) -> int:
@@ -111,8 +109,8 @@ class Rollout(LoadPolicy):
     """Its rows, and each worker's payload of endings, are as shm/trajectories.py says."""
 
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)]
-    serial: _Natural  # Of the policy, whose recurrent state lasts while this stays the same.
-    outline: tuple[tuple[_Natural, _Natural], ...]
+    serial: m.Natural  # Of the policy, whose recurrent state lasts while this stays the same.
+    outline: tuple[tuple[m.Natural, m.Natural], ...]
     number: Annotated[int, Meta(ge=1, le=2**62)]  # New for each, so that one can be dropped.
     writes_results = True
 

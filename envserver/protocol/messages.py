@@ -27,7 +27,7 @@ VERSION = 2
 LIFELINE_SUFFIX = ".life"
 
 _Count = Annotated[int, Meta(ge=1, le=2**62)]
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
+Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Name = Annotated[str, Meta(max_length=200)]
 
 
@@ -89,8 +89,8 @@ class Answer(Message):
 class Shard(msgspec.Struct, frozen=True):
     """One server's part of a pool that spans several: a run of ids in each buffer."""
 
-    sizes: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
-    first_ids: Annotated[tuple[_Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
+    sizes: Annotated[tuple[Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
+    first_ids: Annotated[tuple[Natural, ...], Meta(min_length=1, max_length=MAX_SMALL_BUFFERS)]
     total: _Count | None = None  # The num_envs of the whole pool.
 
 

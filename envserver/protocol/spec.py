@@ -186,9 +186,7 @@ class Source(Struct, frozen=True):
     # For a library that serves several ids:
     name: str = ""  # The id, in place of the library's own name.
     fixed: dict[str, int | float | str] = {}  # Options that the id sets, and no trainer sees.
-    defaults: dict[
-        str, int | float | str | tuple[float, ...]
-    ] = {}  # For options left out, or None.
+    defaults: dict[str, int | float | str | tuple[float, ...]] = {}  # For those absent or None.
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -226,7 +224,3 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def shows_mask(self) -> bool:
         return self.masks in ("dense", "both")
-
-    @property
-    def shows_mask_bits(self) -> bool:
-        return self.masks in ("packed", "both")

@@ -19,13 +19,12 @@ TOKEN_BYTES = 32
 WINDOW = 32  # Requests that a session may have sent and not yet acknowledged.
 MAX_FRAMES = 512  # After the header.
 
-_Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Buffer = Annotated[int, Meta(ge=0, lt=MAX_SMALL_BUFFERS)]
 _BufferCount = Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)]
 
 # Of a frame of results: ended episodes, bytes of infos, a bit for each column in its short form,
 # and if it is compressed, its size before that.
-Contents = tuple[_Natural, _Natural, _Natural, _Natural]
+Contents = tuple[m.Natural, m.Natural, m.Natural, m.Natural]
 
 
 # ---- Number 0. ----
@@ -88,7 +87,7 @@ class Look(m.Message):
 class Drop(m.Message):
     """Stops the rollout of this `number` as soon as it arrives. Answered in its turn, by `Done`."""
 
-    number: _Natural
+    number: m.Natural
 
 
 class Results(m.Message, omit_defaults=True):
@@ -111,8 +110,8 @@ Reply = (
 
 
 class _Asking(msgspec.Struct, array_like=True):
-    number: _Natural
-    acknowledged: _Natural
+    number: m.Natural
+    acknowledged: m.Natural
     body: msgspec.Raw  # Read apart, so that a malformed request can be refused by its number.
 
 

@@ -61,7 +61,7 @@ def declare(plan: Plan) -> Iterator[Column]:
     ]
     if mask_size:
         bits = _result("mask_bits", "uint64", (math.ceil(mask_size / 64),))
-        seen.append(bits if plan.shows_mask_bits else replace(bits, field="", on_device=False))
+        seen.append(replace(bits, field="", on_device=False) if plan.masks == "dense" else bits)
     if plan.shows_mask:
         seen.append(_result("mask", "bool", (mask_size,)))
     for number, info in enumerate(spec.info):

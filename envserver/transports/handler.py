@@ -1,6 +1,7 @@
 """Wire requests -> a pool in shared memory -> wire replies, for a trainer with only a mirror."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from envserver.transports.local import LocalTransport
 
 Outcome = tuple[wire.Reply, Sequence[Any]]  # A reply and its frames.
 Command = wire.Step | wire.Reset
-PoolRequest = Command | wire.Collect | wire.Look | calls.Call | m.Revive
+Awaited = Command | wire.Collect  # Answered by the first buffers to be ready.
+PoolRequest = Awaited | wire.Look | calls.Call | m.Revive
 
 
 class PoolHandler:
@@ -58,13 +60,9 @@ class PoolHandler:
     def try_finish(self, request: wire.Step, timeout_ns: int) -> Outcome | None:
         """The results for a step that was rung, if they come in time and need no call."""
         ready = self._queue.first_ready(len(request.buffers), timeout_ns)
-        if not ready or self._packer.spills(ready):
-            return None
-        contents, frames = self._packer.pack(ready)
-        self._queue.take(ready)
-        return wire.Results(ready, contents), frames
+        return self._take(ready) if ready and not self._packer.spills(ready) else None
 
-    def poll(self, request: Command | wire.Collect, timeout_ns: int) -> Outcome | None:
+    def poll(self, request: Awaited, timeout_ns: int) -> Outcome | None:
         """The results for a command, if they come in time. Raises if a worker is dead or stuck."""
         self._dispatcher.require_alive()
         self._dispatcher.guarded(self.transport.check, self._queue.late(None))
@@ -102,9 +100,7 @@ class PoolHandler:
             return self._pack(self._queue.buffers_of(None))
         if self._queue.oldest() < 0:
             raise CallOrderError("no buffer is in flight; send a Step or a Reset first")
-        return self._take(
-            dispatcher.wait_for(lambda ns: self._queue.first_ready(request.count, ns))
-        )
+        return self._take(dispatcher.wait_for(partial(self._queue.first_ready, request.count)))
 
     def _take(self, buffers: list[int]) -> Outcome:
         outcome = self._pack(buffers)

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from envserver.protocol import calls, wire
 from envserver.protocol import messages as m
-from envserver.protocol.errors import EnvServerError
+from envserver.protocol.errors import EnvServerError, WorkerCrashed
 from envserver.protocol.timeouts import SLICE_NS
-from envserver.transports.handler import Outcome, PoolHandler
+from envserver.transports.handler import Awaited, Command, Outcome, PoolHandler
 from envserver.transports.local import LocalTransport
 
 
@@ -78,9 +78,9 @@ class LocalSession:
                 request.number = 0  # It is begun at most once.
                 with self._noting_failure(request):
                     request.finish = self._handler.start_call(request.message, request.frames)
-            if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
+            if not isinstance(request.message, Awaited):
                 return  # `settle` carries it out in its turn, and nothing may overtake it.
-            if isinstance(request.message, wire.Step | wire.Reset):
+            if isinstance(request.message, Command):
                 if request.number is None:
                     request.number = self._queue.turns
                 if request.number == self._queue.turns:  # The queue says whether it has been rung.
@@ -89,25 +89,20 @@ class LocalSession:
 
     def settle(self, wait_ms: int | None = None) -> Outcome | None:
         self.transmit()
-        request, handler, mark = self.pending[0], self._handler, self._queue.taken
+        request, mark = self.pending[0], self._queue.taken
         if request.outcome:
             return request.outcome
         try:
             with self._noting_failure(request):
                 if request.finish:
                     request.outcome = request.finish()
-                    return request.outcome
-                if not isinstance(request.message, wire.Step | wire.Reset | wire.Collect):
-                    request.outcome = m.Failure("WorkerCrashed", "a call was interrupted"), ()
-                    if isinstance(request.message, calls.Call):  # It may or may not have begun.
-                        return request.outcome
-                elif wait_ms is not None:
-                    request.outcome = handler.poll(request.message, min(wait_ms * 10**6, SLICE_NS))
-                    return request.outcome
-                request.outcome = handler.finish(request.message, request.frames)  # type: ignore[arg-type]
+                elif isinstance(message := request.message, calls.Call):  # It may have begun.
+                    raise WorkerCrashed("a call was interrupted")
+                elif wait_ms is not None and isinstance(message, Awaited):
+                    request.outcome = self._handler.poll(message, min(wait_ms * 10**6, SLICE_NS))
+                else:
+                    request.outcome = self._handler.finish(message)  # type: ignore[arg-type]
         except BaseException:
-            if isinstance(request.message, wire.Look):
-                request.outcome = None  # Unlike a call, it is safe to repeat.
             if not request.outcome:
                 self._queue.put_back(mark)
             raise
