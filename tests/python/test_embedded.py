@@ -142,3 +142,9 @@ def test_a_python_without_memfd_create(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with envserver.make_vec("CartPole-v1", 4096) as envs:
         assert envs.reset(seed=0)[0].shape == (4096, 4)
+
+
+def test_a_class_may_be_named_as_a_gymnasium_id_is(embedded, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Orchard", gymnasium.spec("Taxi-v4"))
+    with embedded.open(Orchard) as pool:
+        assert pool.observation_space == Orchard().observation_space

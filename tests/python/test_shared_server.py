@@ -2,6 +2,7 @@
 
 import fractions
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -100,3 +101,12 @@ def test_only_a_word_that_names_nothing_is_an_option(text, tmp_path, monkeypatch
     for options in ({"a": text}, {"a": [{"b": (text,)}]}):
         with pytest.raises(InvalidRequest, match="bare words"):
             guards.check_gym_options(options)
+
+
+def test_the_catalog_comes_before_a_gymnasium_id_of_the_same_name(where, monkeypatch):
+    for name in ("orchard", "vineyard"):
+        monkeypatch.setitem(gymnasium.registry, name, gymnasium.spec("Taxi-v4"))
+    with envserver.connect(**where) as client:
+        assert client.open("orchard").observation_space == Orchard().observation_space
+        with pytest.raises(InvalidRequest, match="did you mean 'gym:vineyard'"):
+            client.open("vineyard")
