@@ -27,7 +27,8 @@ def scrape(server):
 
 def test_metrics_top_and_status_show_a_pool_and_its_replay(server, client):
     replay = client.create_replay("watched", 1000)
-    with client.open("countdown", 4, label=LABEL, replay=replay, options={"period": 1}) as pool:
+    settings = {"label": LABEL, "replay": replay, "workers": 1}
+    with client.open("countdown", 4, options={"period": 1}, **settings) as pool:
         pool.reset()
         for _ in range(5):
             pool.step([1] * 4)

@@ -55,7 +55,9 @@ def _time_steps(host: Host, num_envs: int, seconds: float) -> list[float]:
     runner.execute("reset")
     durations: list[float] = []
     start = now = time.perf_counter()
-    while not durations or now < start + seconds:
+    cpu_end = time.thread_time() + seconds
+    # A pause of the process may have filled the time. The median of three steps outvotes it.
+    while now < start + seconds or (len(durations) < 3 and time.thread_time() < cpu_end):
         first = random.randrange(_TAPE_SLACK) * actions.row_bytes
         memory[actions.offset : actions.offset + size] = tape[first : first + size]
         runner.execute("step")
