@@ -47,6 +47,10 @@ def envs(
         raise InvalidRequest("--option goes with one env's whole id")
     elif not (lines := list(_list(names, word))):
         registry.find(word)  # It may know what to install, or which id to use instead.
+        import gymnasium
+
+        if theirs := [f"gym:{n}" for n in gymnasium.registry if _folded(word) in _folded(n)]:
+            raise text.unknown("env", word, theirs, "It is not built in, but Gymnasium has it.")
         raise registry.unknown(word, names)
     else:
         lines += _wrapped("", _OTHERS)
@@ -64,7 +68,7 @@ def _list(names: Sequence[str], word: str) -> Iterator[str]:
         found = [
             name
             for name, summary in summaries.items()
-            if word.casefold() in f"{name}\n{title}\n{summary}".casefold()
+            if _folded(word) in _folded(f"{name}\n{title}\n{summary}")
         ]
         if not found:
             continue
@@ -78,6 +82,11 @@ def _list(names: Sequence[str], word: str) -> Iterator[str]:
             for row in range(step):
                 yield "  " + "".join(name.ljust(width) for name in found[row::step]).rstrip()
         yield ""
+
+
+def _folded(words: str) -> str:
+    """So that `ms_pacman` and `space invaders` are found."""
+    return words.casefold().replace("_", "").replace(" ", "")
 
 
 def _describe(

@@ -8,7 +8,7 @@ from envserver.protocol.spec import Source
 from envserver.toolchain.compiler import NATIVE_DIRECTORY
 
 _FOLDER = NATIVE_DIRECTORY / "envs" / "mujoco"
-_ID = re.compile(r"(\w+)-v[45]")
+_ID = re.compile(r"(\w+)-v[2-5]")
 _CAMERA_OPTIONS = ("width", "height", "camera_id", "camera_name", "default_camera_config")
 
 
@@ -26,8 +26,9 @@ def find(name: str, options: bytes) -> Source | None:
             raise InvalidRequest(f"{name} draws one fixed picture; for {given[0]}, {instead}")
         return Source("c", str(_FOLDER / f"{name}.so"))
     if parts := _ID.fullmatch(name):
-        if parts[1] == "Pusher":
+        if name in ("Pusher-v4", "Pusher-v5"):
             raise InvalidRequest(f"{name} is not built in; {instead}")
         if (newer := f"{parts[1]}-v5") in built_in:
-            raise InvalidRequest(f"{name} is not built in, but {newer} is; or {instead}")
+            others = f"; or {instead}" if name.endswith("4") else ""  # Gymnasium has no older one.
+            raise InvalidRequest(f"{name} is not built in, but {newer} is{others}")
     return None

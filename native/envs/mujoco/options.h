@@ -12,7 +12,11 @@
 #define DECLARE_STEPS(value) .kind = ES_INTEGER, .number = value, .min = 1, .max = 1000
 #define DECLARE_BODY(value)                                                                        \
     .kind = ES_INTEGER, .number = value, .max = NBODY - 1, .help = "The body's index"
-#define DECLARE_RANGE(low, high) .kind = ES_ARRAYS, .dtype = ES_FLOAT64, .help = "(low, high)"
+#define DECLARE_RANGE(low, high)                                                                   \
+    .kind = ES_ARRAYS, .dtype = ES_FLOAT64,                                                        \
+    .help = "Low and high; () stands for (" #low ", " #high ")"
+
+static const double inf = INFINITY; /* The help would show that macro's expansion. */
 
 #define READ(kind, key, ...) READ_##kind(key, __VA_ARGS__) given++;
 #define READ_NUMBER(key, value) s.key = given->number;

@@ -4,7 +4,7 @@
 #define OPTIONS(X)                                                                                 \
     UPRIGHT_OPTIONS(X)                                                                             \
     X(RANGE, healthy_state_range, -100, 100)                                                       \
-    X(RANGE, healthy_z_range, 0.7, INFINITY)                                                       \
+    X(RANGE, healthy_z_range, 0.7, inf)                                                            \
     X(RANGE, healthy_angle_range, -0.2, 0.2)
 
 static void judge(const settings *s, const simulation *sim, outcome *o) {

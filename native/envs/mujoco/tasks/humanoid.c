@@ -4,7 +4,7 @@
 #define OPTIONS(X)                                                                                 \
     HUMANOID_OPTIONS(X)                                                                            \
     IN_V5(X(NUMBER, contact_cost_weight, 5e-7))                                                    \
-    IN_V5(X(RANGE, contact_cost_range, -INFINITY, 10))                                             \
+    IN_V5(X(RANGE, contact_cost_range, -inf, 10))                                                  \
     X(NUMBER, forward_reward_weight, 1.25)                                                         \
     X(NUMBER, healthy_reward, 5)                                                                   \
     X(FLAG, terminate_when_unhealthy, true)                                                        \

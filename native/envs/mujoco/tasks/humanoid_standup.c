@@ -5,7 +5,7 @@
     HUMANOID_OPTIONS(X)                                                                            \
     X(NUMBER, uph_cost_weight, 1) /* Gymnasium takes it and does not use it. */                    \
     X(NUMBER, impact_cost_weight, 5e-7)                                                            \
-    X(RANGE, impact_cost_range, -INFINITY, 10)
+    X(RANGE, impact_cost_range, -inf, 10)
 
 static const info infos[] = {
     INFO(x_position),
