@@ -127,6 +127,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self.call, self.get_attr = pool.call, pool.get_attr
         self._client = client
         self._python = pool.plan.spec.has_attributes
+        self._info_columns = [field.name for field in pool.plan.spec.info]
         self._same_step = pool.plan.autoreset == "same_step"
         self._spreader = RowSpreader()
         self.num_envs = pool.num_envs
@@ -244,6 +245,8 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
 
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}
+        if not self.copy:
+            info |= {key: _own(info[key]) for key in self._info_columns if key in info}
         if batch.mask is not None and not self._python:
             info |= {"action_mask": _own(batch.mask), "_action_mask": np.ones(self.num_envs, bool)}
         if batch.restarted is not None and batch.restarted.any():

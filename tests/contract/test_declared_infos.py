@@ -38,6 +38,16 @@ def test_a_vector_env_equals_its_twins(make_vec, mode):
             assert plain(envs.step(actions)) == plain(twins.step(actions))
 
 
+def test_a_vector_envs_infos_outlast_the_next_step_without_copies(make_vec):
+    twins = gymnasium.vector.SyncVectorEnv([Informer] * 2, copy=False)
+    with make_vec("informer", 2, workers=1, copy=False) as envs:
+        ours, theirs = (
+            [each.reset(seed=4)[1], each.step([1, 1])[4], each.step([0, 0])[4]]
+            for each in (envs, twins)
+        )
+    assert plain(ours) == plain(theirs)
+
+
 def test_an_ending_has_its_last_steps_info(client):
     with client.open("informer", 3) as pool:
         pool.reset(seed=7)
