@@ -1,6 +1,7 @@
 """recv -> count -> experience callback -> policy -> send, for each buffer in turn."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -70,8 +71,7 @@ class Loop:
         while self._observe(batch):
             if self._mode == "disabled":
                 batch = self._reset_finished(batch)
-            actions, extras = self._decide(batch)
-            batch = self._pool.step(actions, extras=extras)
+            batch = self._act(batch, self._pool.step)
 
     def _run_buffers(self) -> None:
         pool, buffers = self._pool, len(self._pool.buffer_slices)
@@ -80,8 +80,7 @@ class Loop:
         watched = self._quota or self._on_experience or self._tracing or self._agents_may_leave
         plain = not watched and self._mode == "same_step" and pool.plan.on_crash == "raise"
         while self._observe(batch := pool.recv()):
-            actions, extras = self._decide(batch)
-            pool.send(batch.buffer, actions, extras=extras)
+            self._act(batch, functools.partial(pool.send, batch.buffer))
             if plain and self.loops == buffers and not pool.batch_size:
                 self._run_plainly()
                 break
@@ -89,7 +88,7 @@ class Loop:
             self._account(pool.recv())
 
     def _run_plainly(self) -> None:
-        """`_observe` and `_decide` where every row counts. A turn may take only microseconds."""
+        """`_observe` and `_act` where every row counts. A turn may take only microseconds."""
         recv, send, policy, gate = self._pool.recv, self._pool.send, self._policy, self.gate
         while not gate.attention or self._may_go_on():
             batch = recv()
@@ -139,7 +138,7 @@ class Loop:
             self._on_experience(experience)
             self.gate.enter()
 
-    def _decide(self, batch: Batch) -> tuple[Any, Any]:
+    def _act(self, batch: Batch, send: Callable[..., Any]) -> Any:
         live = ~_awaiting_reset(batch) if self._mode == "next_step" else None
         if self._agents_may_leave:
             live = rows.on_host("alive", batch.alive).copy()
@@ -149,10 +148,11 @@ class Loop:
         actions, extras = self._split(self._policy(batch))
         if decision:
             actions = decision["action"] = rows.copy_actions("actions", actions, self._action_space)
-        self._sent.put(batch, decision, live)
         self.loops += 1
         self._trace("buffer %s: acting", batch.buffer)
-        return actions, extras
+        result = send(actions, extras=extras)
+        self._sent.put(batch, decision, live)  # Only once the pool has checked the actions.
+        return result
 
     def _split(self, decided: Any) -> tuple[Any, Any]:
         """A pool with no replay drops the extras, so that one policy can train and be evaluated."""

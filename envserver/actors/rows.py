@@ -32,6 +32,8 @@ def copy_actions(name: str, actions: Any, space: Space, count: int | None = None
     elif space.parts:
         parts = [copy_actions(*part, count) for part in action_parts(name, actions, space)]
         return dict(zip(space.names, parts, strict=True)) if space.names else tuple(parts)
+    elif isinstance(actions, np.ndarray) and actions.dtype.kind == "U" and actions.ndim:
+        actions = _object_array(actions.tolist())  # Python's own strings, as the pool would send.
     elif isinstance(actions, list | tuple | np.ndarray):
         actions = _object_array(copy.deepcopy(actions))
     if count is not None and (shape := getattr(actions, "shape", ())) != (count, *space.shape):
@@ -54,14 +56,14 @@ def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
     """A copy of one row, of some, or of all. On a device, any stream may read it at once.
 
-    Text and the like come as object arrays.
+    Text, graphs and the like come as object arrays, whose items are copies too.
     """
     if value is None:
         return None
     if isinstance(value, np.ndarray):
         return value.copy() if rows is None else value.take(rows, axis=0)
     if isinstance(value, Objects):
-        return take(_object_array(value), rows)
+        return copy.deepcopy(take(_object_array(value), rows))
     if isinstance(value, dict):
         return {name: take(part, rows) for name, part in value.items()}
     if isinstance(value, tuple):
@@ -83,7 +85,7 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
         for key in target if isinstance(target, dict) else range(len(target)):
             assign(target[key], rows, None if source is None else source[key])
     elif isinstance(source, Objects):
-        target[rows] = _object_array(source)
+        target[rows] = take(source)
     elif isinstance(target, np.ndarray):
         target[rows] = 0 if source is None else source
     elif target is not None:

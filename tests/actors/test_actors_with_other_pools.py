@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from envserver import Actors, evaluate
+from envserver import Actors, InvalidRequest, evaluate
 from envserver.pool.infos import one_env
 from tests.games import MODES
 from tests.oracles import Countdown
@@ -84,3 +84,51 @@ def test_first_ready_experience_has_each_action_whatever_the_first_ones_dtype(em
         actors = Actors(pool, policy, 1, on_experience=parts.append)
         actors.start().join()
     assert sorted(np.concatenate([part.action for part in parts]).flat) == [0] * 2 + [0.5] * 18
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)])
+def test_a_first_ready_loop_says_what_shape_its_actions_need(embedded, shape):
+    def policy(batch):
+        return np.zeros(shape if actors.loops else 2, int)
+
+    with embedded.open("CartPole-v1", 4, workers=0, batch_size=2) as pool:
+        actors = Actors(pool, policy, 1, on_experience=lambda _: None)
+        with pytest.raises(InvalidRequest, match=r"must have shape \(2,\)"):
+            actors.start().join()
+
+
+class Listener(gymnasium.Env):
+    """Shows its step's number as a sequence, and pays for a string that is Python's own."""
+
+    observation_space = gymnasium.spaces.Sequence(gymnasium.spaces.Box(0, 9, ()), stack=True)
+    action_space = gymnasium.spaces.Text(5)
+
+    def reset(self, **_):
+        self.t = 1
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.full(self.t, self.t, np.float32), type(action) is str, self.t == 4, False, {}
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+@pytest.mark.parametrize("mode", MODES)
+def test_experience_shares_no_object_with_the_policy(embedded, mode, batch_size):
+    def wipe(*batches):
+        for batch in batches:
+            for sequence in batch:
+                assert sequence[0] == len(sequence)
+                sequence[:] = 0  # As code that normalises in place might.
+
+    def policy(batch):
+        wipe(batch.obs, batch.ended.obs if mode == "same_step" else ())
+        return np.full(len(batch.env_ids), "hello")
+
+    def learn(part):
+        wipe(part.obs, part.next_obs, part.ended.obs)
+
+    with embedded.open(Listener, 2, workers=0, autoreset=mode, batch_size=batch_size) as pool:
+        actors = Actors(pool, policy, 2, on_experience=learn).start()
+        actors.join()
+    assert actors.returns.tolist() == [[3, 3]] * 2
