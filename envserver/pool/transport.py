@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from envserver._native.queue import CommandQueue
 from envserver.protocol import calls
 from envserver.protocol import messages as m
-from envserver.protocol.replay_messages import Direct
+from envserver.protocol.replay_messages import Map
 from envserver.shm.layout import Layout
 
 Frame: TypeAlias = bytes | bytearray | memoryview  # Contiguous bytes.
@@ -78,7 +78,7 @@ class Channel(Protocol):
         The frames that it returns are the caller's to keep.
         """
 
-    def map(self, request: Direct) -> tuple[socket.socket, int] | None:
+    def map(self, request: Map) -> tuple[socket.socket, int] | None:
         """A stream that ends with the replay's process, and its segment's descriptor; or None."""
 
     def close(self) -> None:

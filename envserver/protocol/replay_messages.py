@@ -89,6 +89,10 @@ class Draw(Direct):
     again: bool = False  # It takes the place of a sample whose frames were overwritten.
 
 
+class Map(Direct):
+    """Answered, on this machine only, by one byte with the segment's descriptor."""
+
+
 class Update(Direct):
     """Its frames are int64 ids, then float64 errors. Answered by `Counted`: those dropped."""
 
@@ -124,7 +128,7 @@ class Counted(Message):
     count: int
 
 
-Request = Create | Describe | Bind | Delete | Count | Draw | Update | Add | Save | ReadTable
+Request = Create | Describe | Bind | Delete | Count | Draw | Map | Update | Add | Save | ReadTable
 Reply = Done | Failure | Later | Description | Counted | Outdated
 
 decode_reply = msgspec.msgpack.Decoder(Reply).decode

@@ -68,15 +68,12 @@ class ReplyMemory:
             self._freed.notify_all()
 
 
-def offer_room(stream: socket.socket, others: list[int]) -> memoryview:
-    """The replay's process begins each stream so. Its size is sealed, so no read can fault.
-
-    The other descriptors follow the room's. The kernel drops them unless the client asks for them.
-    """
+def offer_room(stream: socket.socket) -> memoryview:
+    """The replay's process begins each stream so. Its size is sealed, so no read can fault."""
     with segment.create_sparse("replay") as file:
         os.ftruncate(file.fileno(), _ROOM_BYTES)
         fcntl.fcntl(file, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
-        socket.send_fds(stream, [b"r"], [file.fileno(), *others], socket.MSG_NOSIGNAL)
+        socket.send_fds(stream, [b"r"], [file.fileno()], socket.MSG_NOSIGNAL)
         return memoryview(mmap.mmap(file.fileno(), _ROOM_BYTES))
 
 

@@ -35,6 +35,8 @@ class LocalChannel:
             raise ServerUnavailable("the connection to the server's replays is closed")
         try:
             request = r.decode_request(header)
+            if isinstance(request, r.Map):
+                raise InvalidRequest("only a client on the server's machine can map a replay")
             if wire.payload_bytes(frames) > r.MAX_PAYLOAD_BYTES:
                 raise InvalidRequest(f"one call may carry {text.size(r.MAX_PAYLOAD_BYTES)}")
         except InvalidRequest as error:
@@ -45,15 +47,15 @@ class LocalChannel:
             reply = connection.ask(m.ReplayCall(bytes(header)))
         return reply.header if isinstance(reply, m.ReplayAnswer) else m.encode(reply), []
 
-    def map(self, request: r.Direct) -> tuple[socket.socket, int] | None:
+    def map(self, request: r.Map) -> tuple[socket.socket, int] | None:
         if not isinstance(stream := self._connect(request), socket.socket):
             return None
-        with contextlib.ExitStack() as stack, contextlib.suppress(OSError, ValueError):
-            room, *segment = socket.recv_fds(stack.enter_context(stream), 1, 2)[1]
-            os.close(room)
-            if segment:
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            wire.accept_room(stack.enter_context(stream))
+            wire.send(stream, m.encode(request), [])
+            for descriptor in socket.recv_fds(stream, 1, 1)[1]:
                 stack.pop_all()
-                return stream, segment[0]
+                return stream, descriptor
         return None  # The next call finds out what is wrong.
 
     def close(self) -> None:

@@ -4,11 +4,13 @@ import asyncio
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -181,6 +183,20 @@ def test_an_idle_client_lets_go_of_a_replay_that_is_deleted(server, request):
     eventually(lambda: line not in mapped())
     with pytest.raises(envserver.InvalidRequest, match="deleted"):
         replay.sample(3)
+
+
+def test_the_segment_is_asked_for_as_every_client_of_this_protocol_does(shared):
+    """One that is refused would say nothing, and sample several times more slowly."""
+    add_numbered(replay := shared.create_replay("asked", 10), 0, 1)
+    channel = LocalChannel(shared.address.removeprefix("ipc://"), 30)
+    request = {"type": "Map", "name": replay.name, "uid": replay.uid}
+    with channel._connect(replay_messages.Count(replay.name, replay.uid)) as stream:
+        wire.accept_room(stream)
+        wire.send(stream, msgspec.msgpack.encode(request), [])
+        [descriptor] = socket.recv_fds(stream, 1, 1)[1]
+    with open(descriptor, "rb"):
+        assert os.fstat(descriptor).st_size == status_of(shared, "asked")["shared_bytes"]
+    replay.delete()
 
 
 @pytest.mark.parametrize("server", ["client", "shared"])

@@ -153,7 +153,7 @@ def test_a_channel_trusts_nothing(client, make_replay):
             (r.Add(*who, 2), bytes(64), bytes(8)),
             (r.Add(*who, 1), bytes(32), np.float64("nan").tobytes()),
             (r.Add(unbound.name, unbound.uid, 1), bytes(32)),
-            ({"type": "Map", "name": replay.name, "uid": replay.uid},),
+            (r.Map(*who),),
             (r.Update(*who), bytes(17)),
             (r.Update(*who), bytes(8), np.float64("inf").tobytes()),
             (r.Draw(*who, 0, 0),),

@@ -58,7 +58,7 @@ class Caller:
             raise CallOrderError("the client is closed; connect again")
         return self._backend
 
-    def map(self, request: r.Direct, owner: _Closable) -> tuple[socket.socket, int] | None:
+    def map(self, request: r.Map, owner: _Closable) -> tuple[socket.socket, int] | None:
         """See Channel.map. The owner is closed with this caller."""
         with self._lock:
             self._mappings.add(owner)

@@ -30,7 +30,7 @@ class Mapping:
         self.description = description  # The latest with this schema.
         self.layout = StoreLayout(description.schema, description.parameters)
         self._caller = caller
-        self._request = r.Direct(name, description.uid)
+        self._request = r.Map(name, description.uid)
         self._held: tuple[OpenStore, socket.socket] | None = None
         self._lock = threading.Lock()
         self._next_try = 0.0

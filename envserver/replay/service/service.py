@@ -27,7 +27,7 @@ from envserver.replay.service.loading import restore
 from envserver.replay.service.saver import Saver
 from envserver.replay.stats import ReplayStats
 
-_Answer = tuple[r.Reply, list[memoryview]]
+_Answer = tuple[r.Reply | None, list[memoryview]]  # None: the segment's descriptor.
 
 
 class ReplayService:
@@ -70,9 +70,20 @@ class ReplayService:
     def serve(self, descriptor: int) -> None:
         """One client's stream, to its end. While idle, it keeps nothing of its last reply."""
         with socket.socket(fileno=descriptor) as stream, contextlib.suppress(OSError):
-            room = wire.offer_room(stream, self._segment)
+            room = wire.offer_room(stream)
             while True:
-                _send(stream, *self._answer(*wire.receive(stream, room)))
+                self._send(stream, *self._answer(*wire.receive(stream, room)))
+
+    def _send(self, stream: socket.socket, reply: r.Reply | None, arrays: list[memoryview]) -> None:
+        if reply is None:
+            socket.send_fds(stream, [b"m"], self._segment, socket.MSG_NOSIGNAL)
+        elif arrays and arrays[0].nbytes > wire.SMALL_BYTES:
+            # Others may be waiting for this memory. A client that is cut off asks again.
+            stream.settimeout(LOCK_SECONDS)
+            wire.send(stream, m.encode(reply), arrays)
+            stream.settimeout(None)
+        else:
+            wire.send(stream, m.encode(reply), arrays)
 
     def _answer(self, header: bytes, payload: memoryview) -> _Answer:
         try:
@@ -121,6 +132,8 @@ class ReplayService:
                 return m.Done() if self._saver.is_saved(request.token) else m.Later(), []
             case r.ReadTable():
                 return self._read_table(request)
+            case r.Map():
+                return None, []
         raise InvalidRequest("that request is for the coordinator")
 
     def _draw(self, store: OpenStore, request: r.Draw) -> _Answer:
@@ -155,15 +168,6 @@ def _add(store: OpenStore, request: r.Add, payload: memoryview) -> r.Reply:
     errors = payload[starts[-1] :]
     store.add(request.count, layout.columns, arrays, 0, errors, request.sender, request.token)
     return m.Done()
-
-
-def _send(stream: socket.socket, reply: r.Reply, arrays: list[memoryview]) -> None:
-    if not (arrays and arrays[0].nbytes > wire.SMALL_BYTES):
-        return wire.send(stream, m.encode(reply), arrays)
-    # Others may be waiting for this memory. A client that is cut off asks again.
-    stream.settimeout(LOCK_SECONDS)
-    wire.send(stream, m.encode(reply), arrays)
-    stream.settimeout(None)
 
 
 def _make_ready(store: OpenStore, hold: m.Hold) -> None:
