@@ -49,7 +49,7 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
         loop.add_reader(sys.stdin, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         router = stack.enter_context(open_router(Path(settings.socket), settings.share_with_group))
-        # The ports come first: a failure after the replays are opened would count as a crash.
+        # Ports and keys come first: a failure after the replays are opened would count as a crash.
         listener = stack.enter_context(listen(settings.listen)) if settings.listen else None
         gateway = Supervisor(settings)
         if settings.metrics_port is not None:

@@ -76,10 +76,15 @@ def test_a_flag_that_cannot_work_is_one_line(server, short_path):
         assert len(done.stderr.splitlines()) == 1
 
 
-def test_a_port_in_use_leaves_the_saved_replays_as_they_were(server, short_path):
+def test_a_start_that_fails_leaves_the_saved_replays_as_they_were(server, short_path):
     with envserver.connect(state_dir=short_path) as client:
         client.create_replay("kept", 10).add([1.0], 0, 0.5, [2.0], 0.9)
     before = sorted((short_path / "replays").iterdir())
-    for flag in (f"--listen={server.tcp}", f"--metrics-port={server.tcp.rpartition(':')[2]}"):
-        assert "in use" in command("serve", "--state-dir", short_path, flag).stderr
+    (short_path / "keys.json").write_text("{")
+    for flag, message in (
+        (f"--listen={server.tcp}", "in use"),
+        (f"--metrics-port={server.tcp.rpartition(':')[2]}", "in use"),
+        ("--listen=tcp://127.0.0.1:0", "is damaged"),
+    ):
+        assert message in command("serve", "--state-dir", short_path, flag).stderr
         assert sorted((short_path / "replays").iterdir()) == before  # With no mark of a crash.

@@ -54,6 +54,8 @@ class Supervisor:
         self._settings = settings
         self._process: asyncio.subprocess.Process | None = None
         self.restarts = 0
+        if settings.listen and settings.state_dir and not settings.plaintext:
+            keys.load(Path(settings.state_dir))  # It makes them, or says what is wrong with them.
 
     async def start(self, listener: socket.socket) -> Endpoint:
         """Returns once it serves. Until this is called, the other methods do nothing."""
@@ -63,7 +65,6 @@ class Supervisor:
                 "--plaintext: whoever can reach %s may use this server, unencrypted", endpoint
             )
         elif self._settings.state_dir:
-            keys.load(Path(self._settings.state_dir))
             _log.info("remote trainers need the access key, which `envserver key` prints")
         if not await self._spawn():
             raise ServerUnavailable("the gateway could not start; the cause is on standard error")
