@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from envserver.protocol import planning
 from envserver.transports import sharded as multi
 from tests.multi_agent import assert_matches_turns
 from tests.remote_support import labels, listening_server
-from tests.support import FINE, SEGFAULT, eventually, plain, trajectory
+from tests.support import FINE, SEGFAULT, SLOW, eventually, plain, trajectory
 
 PUFFERLIB = Path(__file__).parents[1] / "pufferlib" / "envs"
 HOSTED = {name: PUFFERLIB / name / "binding.c" for name in ("relay", "tally")}
@@ -157,6 +158,18 @@ def test_a_refusal_unmaps_the_other_parts_without_the_garbage_collector(servers)
                 assert mapped() == before
         finally:
             gc.enable()
+
+
+def test_a_reset_may_be_repeated_after_ctrl_c_while_a_local_worker_is_replaced(client):
+    settings = {"buffers": 1, "options": {"in_init": SLOW}, "workers": 2, "step_timeout": 10}
+    with client.open("faulty", 3, **settings) as pool:
+        first = plain(pool.reset(seed=0)), plain(pool.step([FINE] * 3))
+        with pytest.raises(WorkerCrashed, match="on ipc://"):
+            pool.step([SEGFAULT, FINE, FINE])
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            pool.reset(seed=0)
+        assert (plain(pool.reset(seed=0)), plain(pool.step([FINE] * 3))) == first
 
 
 def test_a_crash_and_a_lost_server_are_named(client, servers):
