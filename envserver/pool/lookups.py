@@ -1,4 +1,4 @@
-"""What a trainer reads from its envs or sets on them: pictures, masks and named values."""
+"""What a trainer reads from its envs, or sets on them, between steps."""
 
 import functools
 import math
@@ -9,14 +9,54 @@ from numpy.typing import NDArray
 
 from envserver.pool import arguments, spaces
 from envserver.pool.attributes import Attributes
+from envserver.pool.batch import LastEpisodes
 from envserver.pool.dispatcher import Dispatcher
-from envserver.protocol import calls, text
-from envserver.protocol.arrays import convert
+from envserver.protocol import calls, text, values
+from envserver.protocol.arrays import convert, read_table
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import NOT_HOSTED, EnvSpec, Space
 
+_FIRST_ENV = bytes(8)
 _PICTURES_BYTES = 1 << 22  # Of one call, so that they are still in the cache when they are copied.
 _bounds = functools.lru_cache(64)(spaces.bounds)
+
+
+def last_episodes(dispatcher: Dispatcher) -> LastEpisodes:
+    rows = dispatcher.call(calls.LastEpisodes()).rows
+    lengths, returns = rows.view(np.int64)[:, 0].copy(), rows.view(np.float64)[:, 1:].copy()
+    returns[lengths == 0] = math.nan
+    return LastEpisodes(lengths > 0, returns[:, 0] if returns.shape[1] == 1 else returns, lengths)
+
+
+def log(dispatcher: Dispatcher) -> dict[str, float]:
+    totals: dict[str, list[float]] = {}
+    for payload in dispatcher.call(calls.Log()).payloads:
+        for name, (total, count) in values.unpack(payload).items():
+            sums = totals.setdefault(name, [0.0, 0.0])
+            sums[0] += total
+            sums[1] += count
+    return {name: total / count for name, (total, count) in totals.items() if count}
+
+
+def get(dispatcher: Dispatcher, name: str, env_ids: Any) -> Any:
+    layout = dispatcher.layout
+    if name in layout.plan.spec.tables:
+        if env_ids is not None:
+            raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
+        return read_table(dispatcher.call(calls.ReadTable(name, ids=_FIRST_ENV)).payloads[0])
+    space, ids = _space_of(layout.plan.spec, name), arguments.packed_ids(env_ids, layout.num_envs)
+    rows = dispatcher.call(calls.Get(name, ids=ids)).rows
+    return rows.view(space.dtype).reshape(len(rows), *space.shape)
+
+
+def put(dispatcher: Dispatcher, name: str, value: Any, env_ids: Any) -> None:
+    layout = dispatcher.layout
+    if name in layout.plan.spec.tables:
+        raise InvalidRequest(f"{name!r} is read-only; it is set by open()'s options")
+    space, ids = _space_of(layout.plan.spec, name), arguments.packed_ids(env_ids, layout.num_envs)
+    rows = _fit(name, value, space, layout.num_envs if ids is None else len(ids) // 8)
+    dispatcher.require_idle("put()", playing=False)
+    dispatcher.call(calls.Put(name, ids=ids), rows.view(np.uint8))
 
 
 def render(dispatcher: Dispatcher, attributes: Attributes, env_id: int) -> NDArray[np.uint8]:
@@ -80,13 +120,13 @@ def masks(dispatcher: Dispatcher, form: str, out: NDArray[Any] | None) -> NDArra
 
 def check_put(spec: EnvSpec, call: calls.Put, rows: NDArray[np.uint8] | None) -> None:
     """For rows that a client has converted: an env's `put` relies on its bounds."""
-    space = space_of(spec, call.name)
+    space = _space_of(spec, call.name)
     if rows is not None and not rows.size % space.nbytes:  # Otherwise the call itself is refused.
         given = rows.view("uint8" if space.dtype == "bool" else space.dtype)
-        fit(call.name, given.reshape(-1, *space.shape), space, rows.size // space.nbytes)
+        _fit(call.name, given.reshape(-1, *space.shape), space, rows.size // space.nbytes)
 
 
-def space_of(spec: EnvSpec, name: str) -> Space:
+def _space_of(spec: EnvSpec, name: str) -> Space:
     if name not in spec.values:
         raise text.unknown("value", name, [*spec.values, *spec.tables])
     return spec.values[name].space
@@ -100,7 +140,7 @@ def _is_in_parts(value: object, space: Space) -> bool:
     return has_axes and (sum(part.shape[-1] for part in value),) == space.shape
 
 
-def fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
+def _fit(name: str, value: object, space: Space, count: int) -> NDArray[Any]:
     """`count` rows of the value's own dtype, refusing whatever the conversion would change."""
     if _is_in_parts(value, space):
         raise InvalidRequest(

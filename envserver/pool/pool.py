@@ -17,15 +17,12 @@ from envserver.pool.recording import Extras, Recording
 from envserver.pool.rollouts import Rollout, Rollouts
 from envserver.pool.states import States
 from envserver.pool.transport import Backend, Rows, Transport
-from envserver.protocol import calls, values
-from envserver.protocol.arrays import read_table
+from envserver.protocol import calls
 from envserver.protocol.errors import CallOrderError, InvalidRequest
 from envserver.protocol.timeouts import SLICE_NS
 
 if TYPE_CHECKING:
     from envserver.gpu.stager import Stager
-
-_FIRST_ENV = bytes(8)
 
 
 class _Gone:
@@ -274,39 +271,19 @@ class Pool:
 
     def last_episodes(self) -> LastEpisodes:
         """Each env's latest finished episode, counting the steps that are in flight."""
-        rows = self._dispatcher.call(calls.LastEpisodes()).rows
-        lengths, by_seat = rows.view(np.int64)[:, 0].copy(), rows.view(np.float64)[:, 1:].copy()
-        by_seat[lengths == 0] = np.nan
-        return LastEpisodes(lengths > 0, by_seat if self.seats > 1 else by_seat[:, 0], lengths)
+        return lookups.last_episodes(self._dispatcher)
 
     def log(self) -> dict[str, float]:
         """The mean of each field that the envs have logged since the last call."""
-        totals: dict[str, tuple[float, float]] = {}
-        for payload in self._dispatcher.call(calls.Log()).payloads:
-            for name, (total, count) in values.unpack(payload).items():
-                before = totals.get(name, (0.0, 0.0))
-                totals[name] = before[0] + total, before[1] + count
-        return {name: total / count for name, (total, count) in totals.items() if count}
+        return lookups.log(self._dispatcher)
 
     def get(self, name: str, env_ids: Any = None) -> Any:
         """A named value, with a row per env; or a shared table, as a list of arrays."""
-        dispatcher, spec = self._dispatcher, self.plan.spec
-        if name in spec.tables:
-            if env_ids is not None:
-                raise InvalidRequest(f"{name!r} is shared by all envs; leave out env_ids")
-            return read_table(dispatcher.call(calls.ReadTable(name, ids=_FIRST_ENV)).payloads[0])
-        space, ids = lookups.space_of(spec, name), arguments.packed_ids(env_ids, self.num_envs)
-        rows = dispatcher.call(calls.Get(name, ids=ids)).rows
-        return rows.view(space.dtype).reshape(len(rows), *space.shape)
+        return lookups.get(self._dispatcher, name, env_ids)
 
     def put(self, name: str, value: Any, env_ids: Any = None) -> None:
         """Set a named value: one for all of the envs, or a row for each."""
-        if name in (spec := self.plan.spec).tables:
-            raise InvalidRequest(f"{name!r} is read-only; it is set by open()'s options")
-        space, ids = lookups.space_of(spec, name), arguments.packed_ids(env_ids, self.num_envs)
-        rows = lookups.fit(name, value, space, self.num_envs if ids is None else len(ids) // 8)
-        self._dispatcher.require_idle("put()", playing=False)
-        self._dispatcher.call(calls.Put(name, ids=ids), rows.view(np.uint8))
+        lookups.put(self._dispatcher, name, value, env_ids)
 
     def render(self, env_id: int = 0) -> NDArray[np.uint8]:
         """One env as an RGB picture: height x width x 3."""
