@@ -58,6 +58,7 @@ def env_with(observation_space=None, **members):
         (holding(make_info), True),
         (env_with(reset=lambda self: (0, rules.Game().describe())), True),
         (holding(defined_in("/project/library.py")), True),
+        (holding(defined_in("/home/rl-packages/project/library.py")), True),
         (holding(defined_in("/another/python3/dist-packages/library.py")), False),
         (holding(gymnasium.make), False),
         (holding(envserver.make_vec), False),

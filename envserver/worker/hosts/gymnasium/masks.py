@@ -4,6 +4,7 @@ A reset of our own could reach an outside simulator, so the env's code is read i
 """
 
 import inspect
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,7 @@ def is_spelt_in(layers: Sequence[object]) -> bool:
 def is_own(function: types.FunctionType, packages: set[str]) -> bool:
     """Whether it is of the env's package or of the user's files, and not some library's."""
     package = str(function.__module__).partition(".")[0]
-    is_installed = "-packages/" in function.__code__.co_filename
+    is_installed = re.search("/(site|dist)-packages/", function.__code__.co_filename)
     return package in packages or not (is_installed or package in _FRAMEWORKS)
 
 
