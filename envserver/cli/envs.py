@@ -49,8 +49,8 @@ def envs(
         registry.find(word)  # It may know what to install, or which id to use instead.
         import gymnasium
 
-        if theirs := [f"gym:{n}" for n in gymnasium.registry if _folded(word) in _folded(n)]:
-            raise text.unknown("env", word, theirs, "It is not built in, but Gymnasium has it.")
+        if ids := [each for each in gymnasium.registry if _folded(word) in _folded(each)]:
+            raise registry.only_in_gymnasium(word, ids)
         raise registry.unknown(word, names)
     else:
         lines += _wrapped("", _OTHERS)

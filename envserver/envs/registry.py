@@ -51,7 +51,11 @@ def unknown(name: str, known: Sequence[str]) -> InvalidRequest:
     import gymnasium
 
     if name in gymnasium.registry:
-        return text.unknown(
-            "env", name, [f"gym:{name}"], "It is not built in, but Gymnasium has it."
-        )
+        return only_in_gymnasium(name, [name])
     return text.unknown("env", name, known, "For a Gymnasium env, write gym:ID.")
+
+
+def only_in_gymnasium(name: str, ids: Sequence[str]) -> InvalidRequest:
+    """The error for a name that may mean one of these Gymnasium ids."""
+    theirs = [f"gym:{each}" for each in ids]
+    return text.unknown("env", name, theirs, "It is not built in, but Gymnasium has it.")

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from envserver.protocol import messages as m
 from envserver.protocol import text
-from envserver.protocol.spec import MAX_SEATS, EnvSpec, Plan
+from envserver.protocol.spec import MAX_SEATS, EnvSpec, Natural, Plan
 
 MAX_STEPS = 1 << 30  # Of one rollout.
 
@@ -95,7 +95,7 @@ class LoadPolicy(Call):
 
     models: Annotated[tuple[bytes, ...], Meta(max_length=MAX_SEATS)]
     seats: tuple[int, ...]  # Each one's model.
-    env_bytes: m.Natural  # Of the longest rollout to come.
+    env_bytes: Natural  # Of the longest rollout to come.
     restarts = True
 
     def memory_bytes(self, plan: Plan) -> int:
@@ -109,8 +109,8 @@ class Rollout(LoadPolicy):
     """Its rows, and each worker's payload of endings, are as shm/trajectories.py says."""
 
     steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)]
-    serial: m.Natural  # Of the policy, whose recurrent state lasts while this stays the same.
-    outline: tuple[tuple[m.Natural, m.Natural], ...]
+    serial: Natural  # Of the policy, whose recurrent state lasts while this stays the same.
+    outline: tuple[tuple[Natural, Natural], ...]
     number: Annotated[int, Meta(ge=1, le=2**62)]  # New for each, so that one can be dropped.
     writes_results = True
 

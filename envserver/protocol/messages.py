@@ -17,6 +17,7 @@ from envserver.protocol.spec import (
     Autoreset,
     EnvSpec,
     Masks,
+    Natural,
     OnCrash,
     Plan,
     Source,
@@ -27,7 +28,6 @@ VERSION = 2
 LIFELINE_SUFFIX = ".life"
 
 _Count = Annotated[int, Meta(ge=1, le=2**62)]
-Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Name = Annotated[str, Meta(max_length=200)]
 
 

@@ -8,7 +8,8 @@ from msgspec import Meta
 from envserver.protocol import text
 from envserver.protocol.errors import InvalidRequest, OutOfCapacity
 from envserver.protocol.messages import Done, Failure, Later, Message
-from envserver.protocol.replay_spec import Natural, Parameters, Schema
+from envserver.protocol.replay_spec import Parameters, Schema
+from envserver.protocol.spec import Natural
 
 MAX_HEADER_BYTES = 1 << 16
 MAX_SAMPLE_ROWS = 1 << 24

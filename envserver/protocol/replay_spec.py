@@ -20,7 +20,6 @@ _MAX_AXES = 30
 _MAX_DEPTH = 32
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
-Natural = Annotated[int, Meta(ge=0, le=2**62)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Positive = Annotated[float, Meta(gt=0, le=1e308)]
 

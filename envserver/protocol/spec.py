@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+Natural = Annotated[int, Meta(ge=0, le=2**62)]
 Autoreset = Literal["same_step", "next_step", "disabled"]
 Masks = Literal["dense", "packed", "both", "off"]
 OnCrash = Literal["raise", "restart"]

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from envserver.protocol import calls
 from envserver.protocol import messages as m
-from envserver.protocol.spec import MAX_SMALL_BUFFERS
+from envserver.protocol.spec import MAX_SMALL_BUFFERS, Natural
 from envserver.protocol.status import Status
 
 VERSION = 2
@@ -24,7 +24,7 @@ _BufferCount = Annotated[int, Meta(ge=1, le=MAX_SMALL_BUFFERS)]
 
 # Of a frame of results: ended episodes, bytes of infos, a bit for each column in its short form,
 # and if it is compressed, its size before that.
-Contents = tuple[m.Natural, m.Natural, m.Natural, m.Natural]
+Contents = tuple[Natural, Natural, Natural, Natural]
 
 
 # ---- Number 0. ----
@@ -87,7 +87,7 @@ class Look(m.Message):
 class Drop(m.Message):
     """Stops the rollout of this `number` as soon as it arrives. Answered in its turn, by `Done`."""
 
-    number: m.Natural
+    number: Natural
 
 
 class Results(m.Message, omit_defaults=True):
@@ -110,8 +110,8 @@ Reply = (
 
 
 class _Asking(msgspec.Struct, array_like=True):
-    number: m.Natural
-    acknowledged: m.Natural
+    number: Natural
+    acknowledged: Natural
     body: msgspec.Raw  # Read apart, so that a malformed request can be refused by its number.
 
 

@@ -18,7 +18,8 @@ from xxhash import xxh3_64_intdigest
 
 from envserver._native.replay import STATE_BYTES
 from envserver.protocol.errors import EnvServerError
-from envserver.protocol.replay_spec import Contents, Natural, check_schema
+from envserver.protocol.replay_spec import Contents, check_schema
+from envserver.protocol.spec import Natural
 from envserver.replay.stats import ReplayStats
 
 MAGIC = b"envserver replay\n"

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
-from envserver.protocol.replay_spec import Natural
+from envserver.protocol.spec import Natural
 
 
 class ReplayStats(Struct, frozen=True):

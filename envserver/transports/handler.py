@@ -60,7 +60,11 @@ class PoolHandler:
     def try_finish(self, request: wire.Step, timeout_ns: int) -> Outcome | None:
         """The results for a step that was rung, if they come in time and need no call."""
         ready = self._queue.first_ready(len(request.buffers), timeout_ns)
-        return self._take(ready) if ready and not self._packer.spills(ready) else None
+        if not ready or self._packer.spills(ready):
+            return None
+        contents, frames = self._packer.pack(ready)  # `_take` would look for spills again.
+        self._queue.take(ready)
+        return wire.Results(ready, contents), frames
 
     def poll(self, request: Awaited, timeout_ns: int) -> Outcome | None:
         """The results for a command, if they come in time. Raises if a worker is dead or stuck."""
