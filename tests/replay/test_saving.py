@@ -92,6 +92,24 @@ def test_a_slow_writer_adds_no_page_with_each_save(tmp_path, monkeypatch, words)
     assert contents_of(load(path, 10_000, words, None)) == contents_of(ring)
 
 
+@pytest.mark.parametrize("words", [1, 5])
+def test_a_save_is_full_though_a_writer_goes_round_the_ring_in_one_pause(path, monkeypatch, words):
+    (ring := Ring(300, words)).add(range(300))
+    writes, pwrite = itertools.count(), os.pwrite
+
+    def pausing(*arguments):
+        if next(writes) == 3:
+            ring.add(range(300, 1200))
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", pausing)
+    save(ring, path)
+    assert contents_of(load(path, 300, words, None))[3] == list(range(900, 1200))
+    ring.add(range(1200, 1250))
+    save(ring, path)
+    assert contents_of(load(path, 300, words, None)) == contents_of(ring)
+
+
 def test_a_file_that_is_linked_to_another_is_replaced_and_not_changed(path):
     (ring := Ring(50)).add(range(10))
     save(ring, path)

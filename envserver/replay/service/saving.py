@@ -29,6 +29,7 @@ from envserver.replay.stats import ReplayStats
 from envserver.shm.layout import round_up
 
 _BLOCK_BYTES = 1 << 20  # Writers wait while one block of rows is copied, and never for the disk.
+_ONE_BLOCK_BYTES = 1 << 26  # A replay up to this size, if writers outran its save, is one block.
 _SMALL_SHARE = 16  # A block under this share of a full one is written again with what follows it.
 _NEWEST = 2**62
 _TRIES = 100
@@ -159,9 +160,8 @@ class _Rows:
         self._extents = extents
         self._store = store
         layout = store.layout
-        count = _BLOCK_BYTES // (layout.row_bytes + STATE_BYTES + layout.step_bytes // 4) + 1
-        self._rows = memoryview(bytearray(count * layout.row_bytes))
-        self._states = memoryview(bytearray(count * STATE_BYTES))
+        self._row_cost = layout.row_bytes + STATE_BYTES + layout.step_bytes // 4
+        self._size_blocks(_BLOCK_BYTES // self._row_cost + 1)
         room_bytes = round_up(_BLOCK_BYTES, files.PAGE_BYTES)
         self._room = memoryview(mmap.mmap(-1, room_bytes, mmap.MAP_PRIVATE))
         self._frames = list(extents.last.frames)
@@ -182,6 +182,12 @@ class _Rows:
                 break
             blocks.append(block)
             floor = min(floor, block.low)
+        if stop < start + wanted and wanted * self._row_cost <= _ONE_BLOCK_BYTES:
+            # One pause of this process can let writers go round so small a ring.
+            self._size_blocks(wanted)
+            if (whole := self._copy(0, _NEWEST)) and whole.stop - whole.start > stop - start:
+                blocks, start, stop = deque([whole]), whole.start, whole.stop
+                floor = max(self._floor, whole.low)
         receipts = [
             (sender, token, max(0, stored - max(0, last - stop)), min(last, stop))
             for sender, token, stored, last in self._store.export_receipts()
@@ -195,6 +201,10 @@ class _Rows:
             floor=floor,
             receipts=receipts,
         )
+
+    def _size_blocks(self, count: int) -> None:
+        self._rows = memoryview(bytearray(count * self._store.layout.row_bytes))
+        self._states = memoryview(bytearray(count * STATE_BYTES))
 
     def _backwards(self) -> deque[RowBlock]:
         """From the newest row to the oldest that is still there when its turn comes."""
