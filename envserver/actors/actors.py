@@ -128,7 +128,7 @@ class Actors:
 
     @property
     def episodes(self) -> int:
-        """Finished episodes, within the quota."""
+        """Finished episodes, within the quota. Where rows are agents, each one's own."""
         return self._loop.episodes
 
     @property

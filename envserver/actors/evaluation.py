@@ -169,8 +169,7 @@ def _bar(loop: Loop | RolloutLoop, quota: Quota, asked_for: bool) -> Iterator[No
             task, over = bar.add_task("", total=quota.total, steps=0), False
             while not over:
                 over = done.wait(_BAR_EVERY_SECONDS)
-                played = quota.total - quota.owed
-                bar.update(task, completed=played, steps=loop.steps, refresh=True)
+                bar.update(task, completed=quota.played, steps=loop.steps, refresh=True)
 
     thread = threading.Thread(target=draw, name="envserver-progress", daemon=True)
     thread.start()

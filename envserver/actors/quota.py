@@ -31,7 +31,8 @@ class Quota:
     def __init__(self, pool: Pool, episodes_per_env: int) -> None:
         num_envs, seats = pool.num_envs, pool.seats
         episodes_per_env = arguments.whole("episodes_per_env", episodes_per_env, 1)
-        self.total = self.owed = num_envs * episodes_per_env
+        self.owed = num_envs * episodes_per_env  # Scores: one for each agent of an episode.
+        self.total = self.owed // pool.agents  # Episodes.
         if self.owed * seats > _MAX_EPISODES:
             raise InvalidRequest(
                 f"episodes_per_env may be at most {_MAX_EPISODES // (num_envs * seats):,} for "
@@ -41,9 +42,14 @@ class Quota:
         self.returns = np.full(shape + ((seats,) if seats > 1 else ()), np.nan)
         self.lengths = np.zeros(shape, np.int64)
         self.counting = np.ones(num_envs, bool)
-        self.lost = 0  # Owed episodes that a crash cut short.
+        self.lost = 0  # Owed episodes that a crash cut short. An env's agents lose one together.
         self._counts = np.zeros(num_envs, np.int64)
         self._agents = pool.agents
+
+    @property
+    def played(self) -> int:
+        """Episodes, out of `total`."""
+        return int(self._counts.sum()) // self._agents
 
     def add(self, ended: Ended) -> int:
         """Record the episodes that are still owed, and return how many there were."""
@@ -87,4 +93,4 @@ class Quota:
         ids = ids[self.counting[ids]]
         self.returns[ids, self._counts[ids]] = np.nan
         self.lengths[ids, self._counts[ids]] = 0
-        self.lost += len(ids)
+        self.lost += len(np.unique(ids // self._agents))

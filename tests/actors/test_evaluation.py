@@ -1,10 +1,14 @@
 """What `evaluate` makes of its scores. tests/contract/test_actors.py checks the episodes."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from envserver import Evaluation, InvalidRequest, evaluate
+from tests.support import eventually, fixture_env, is_gone, worker_pids
 
 
 @pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
@@ -34,6 +38,21 @@ def test_a_bar_is_drawn_on_request_but_never_into_a_log(client, capsys):
         again = evaluate(pool, lambda batch: [0] * 4, 3, seed=1, progress=True)
     assert f"12/12 episodes, {first.lengths.sum()} steps" in capsys.readouterr().err
     assert first.returns.tolist() == again.returns.tolist()
+
+
+def test_an_env_of_several_agents_plays_and_loses_one_episode_at_a_time(embedded, capsys):
+    def policy(batch):
+        if not killed:
+            killed.extend(worker_pids(embedded, "flocks"))
+            os.kill(killed[0], signal.SIGKILL)
+            eventually(lambda: is_gone(killed[0]))
+        return np.full(6, 2)
+
+    killed, settings = [], {"on_crash": "restart", "masks": "off", "label": "flocks"}
+    with embedded.open(fixture_env("flock"), 6, workers=1, **settings) as pool:
+        scores = evaluate(pool, policy, 4, progress=True)
+    assert (scores.agents, scores.lost) == (3, 2)
+    assert " 8/8 episodes" in capsys.readouterr().err and "episodes: 8>" in repr(scores)
 
 
 def test_envs_can_be_pinned_to_graphs(client):
