@@ -1,6 +1,7 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
 import copy
+import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from envserver.pool.arguments import numeric_array
 from envserver.pool.batch import Batch, Ended
 from envserver.pool.infos import Info, one_env
 from envserver.pool.spaces import Objects
+from envserver.protocol import pickles
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Space
 
@@ -56,14 +58,16 @@ def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
     """A copy of one row, of some, or of all. On a device, any stream may read it at once.
 
-    Text, graphs and the like come as object arrays, whose items are copies too.
+    Text, graphs and the like come as object arrays. The items of those are copies too, made by
+    pickle as the pool made them, since `deepcopy` refuses some that an info may hold.
     """
     if value is None:
         return None
     if isinstance(value, np.ndarray):
-        return value.copy() if rows is None else value.take(rows, axis=0)
+        part = value.copy() if rows is None else value.take(rows, axis=0)
+        return pickle.loads(pickles.dumps(part)) if value.dtype.hasobject else part
     if isinstance(value, Objects):
-        return copy.deepcopy(take(_object_array(value), rows))
+        return take(_object_array(value), rows)
     if isinstance(value, dict):
         return {name: take(part, rows) for name, part in value.items()}
     if isinstance(value, tuple):

@@ -132,3 +132,37 @@ def test_experience_shares_no_object_with_the_policy(embedded, mode, batch_size)
         actors = Actors(pool, policy, 2, on_experience=learn).start()
         actors.join()
     assert actors.returns.tolist() == [[3, 3]] * 2
+
+
+class Diarist(Countdown):
+    """Its infos hold lists, and a view of keys, which `copy.deepcopy` would refuse."""
+
+    def reset(self, **_):
+        return super().reset()[0], self.info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info()
+
+    def info(self):
+        return {"notes": [[self.t]], "inner": {"notes": [[self.t]]}, "keys": {1: 2}.keys()}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_experience_shares_no_info_with_the_policy(embedded, mode):
+    def wipe(holder):
+        for info in filter(None, (holder.info, holder.ended.info)):
+            for notes in filter(None, (*info["notes"], *info["inner"]["notes"])):
+                notes[0].clear()
+
+    def policy(batch):
+        wipe(batch)
+        return np.zeros(len(batch.env_ids), int)
+
+    parts, factories = [], [lambda i=i: Diarist(i) for i in range(4)]
+    with embedded.open(factories, workers=0, autoreset=mode) as pool:
+        Actors(pool, policy, 3, on_experience=parts.append).start().join()
+    for part in parts:
+        steps = np.where(part.terminated & (mode == "same_step"), 0, part.next_obs[:, 2])
+        for info, times in ((part.info, steps), (part.ended.info, part.ended.lengths)):
+            for row, t in enumerate(times):
+                assert info["notes"][row] == info["inner"]["notes"][row] == [[t]]
