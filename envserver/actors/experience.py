@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from envserver.actors import rows
 from envserver.pool.batch import Batch, Ended
+from envserver.pool.spaces import map_arrays
 
 VIEW = ("obs", "mask", "mask_bits", "player")  # What a policy is shown of a state.
 _RESULTS = ("env_ids", "reward", "terminated", "truncated", "info")
@@ -77,7 +78,7 @@ class Sent:
         if decision:
             self._by_env = self._by_env or rows.take(decision, np.zeros(len(self._live), np.intp))
             actions = self._by_env["action"], decision["action"]
-            self._by_env["action"] = rows.map_arrays(_widened, *actions)
+            self._by_env["action"] = map_arrays(_widened, *actions)
             rows.assign(self._by_env, batch.env_ids, decision)
 
     def pop(self, batch: Batch) -> tuple[Decision | None, Flags | None] | None:

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,6 @@ def copy_actions(name: str, actions: Any, space: Space, count: int | None = None
             f"{shape}"
         )
     return actions
-
-
-def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
-    """`function` of the arrays that lie at the same place in each value, for every such place."""
-    if isinstance(values[0], dict):
-        return {key: map_arrays(function, *(each[key] for each in values)) for key in values[0]}
-    if isinstance(values[0], tuple):
-        return tuple(map_arrays(function, *each) for each in zip(*values, strict=True))
-    return function(*values)
 
 
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:

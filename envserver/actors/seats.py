@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from envserver.actors import rows
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
+from envserver.pool.spaces import map_arrays
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Space
 
@@ -62,7 +63,7 @@ def _by_seat(policies: list[Policy], space: Space, batch: Batch) -> Any:
                 "every seat's policy must return the same extras, with a row for each env in its "
                 "batch"
             )
-    actions, extras = rows.map_arrays(functools.partial(_merge, places), *decided)
+    actions, extras = map_arrays(functools.partial(_merge, places), *decided)
     return (actions, extras) if extras else actions
 
 

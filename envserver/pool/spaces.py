@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import lz4.frame
@@ -178,6 +178,15 @@ def _assemble(space: Space, leaves: Iterator[Any], objects: Iterator[Objects]) -
         return next(leaves) if space.is_leaf else next(objects, Objects())
     parts = [_assemble(part, leaves, objects) for part in space.parts]
     return dict(zip(space.names, parts, strict=True)) if space.kind == "dict" else tuple(parts)
+
+
+def map_arrays(function: Callable[..., Any], *values: Any) -> Any:
+    """`function` of the arrays that lie at the same place in each value, for every such place."""
+    if isinstance(values[0], dict):
+        return {key: map_arrays(function, *(each[key] for each in values)) for key in values[0]}
+    if isinstance(values[0], tuple):
+        return tuple(map_arrays(function, *each) for each in zip(*values, strict=True))
+    return None if values[0] is None else function(*values)
 
 
 def with_plain_tuples(batch: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -133,14 +132,6 @@ def to_device(sample: Any, upload: Upload) -> Any:
     fields = msgspec.structs.asdict(sample)
     ids = fields.pop("ids").copy()
     arrays: list[Any] = []
-    _map(fields, arrays.append)
+    spaces.map_arrays(arrays.append, fields)
     moved = iter(upload.send(arrays))
-    return type(sample)(ids=ids, **_map(fields, lambda _: next(moved)))
-
-
-def _map(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {name: _map(part, function) for name, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_map(part, function) for part in value)
-    return function(value) if isinstance(value, np.ndarray) else value
+    return type(sample)(ids=ids, **spaces.map_arrays(lambda _: next(moved), fields))
