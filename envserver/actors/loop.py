@@ -163,8 +163,7 @@ class Loop:
         """The batch as same-step autoreset would have given it."""
         if not (finished := self._due_for_reset(batch)).any():
             return batch
-        names = ("reward", "exact_reward", "terminated", "truncated", "restarted")
-        kept = rows.copy_fields(batch, names)
+        kept = rows.copy_fields(batch, rows.STEP_RESULTS)
         kept.update(ended=batch.ended, info=batch.info)
         while finished.any():  # More than once only if a worker is lost meanwhile.
             self._account(batch := self._pool.reset(where=finished))
@@ -178,7 +177,7 @@ class Loop:
 
     def _due_for_reset(self, batch: Batch) -> Flags:
         if not self._agents_may_leave:
-            return _finished(batch)
+            return rows.finished(batch)
         by_env = rows.on_host("alive", batch.alive).reshape(-1, self._pool.agents)
         return np.repeat(~by_env.any(axis=1), self._pool.agents)
 
@@ -191,14 +190,8 @@ def _both(flags: Flags | None, others: Flags) -> Flags:
     return others if flags is None else flags & others
 
 
-def _finished(batch: Batch) -> Flags:
-    terminated: Flags = rows.on_host("terminated", batch.terminated)
-    truncated: Flags = rows.on_host("truncated", batch.truncated)
-    return terminated | truncated
-
-
 def _awaiting_reset(batch: Batch) -> Flags:
-    finished = _finished(batch)
+    finished = rows.finished(batch)
     if batch.ended.game_over is not None:
         finished[batch.ended.rows] = rows.on_host("game_over", batch.ended.game_over)
     return finished

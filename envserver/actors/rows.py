@@ -19,12 +19,20 @@ from envserver.protocol import pickles
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import Space
 
+STEP_RESULTS = ("reward", "exact_reward", "terminated", "truncated", "restarted")
+
 
 def on_host(name: str, value: Any) -> NDArray[Any]:
     """A NumPy array, fetched from the device if that is where it lies."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         return value
     return numeric_array(name, to_host(value, name) if is_on_device(value) else value)
+
+
+def finished(batch: Batch) -> NDArray[np.bool_]:
+    terminated: NDArray[np.bool_] = on_host("terminated", batch.terminated)
+    truncated: NDArray[np.bool_] = on_host("truncated", batch.truncated)
+    return terminated | truncated
 
 
 def copy_actions(name: str, actions: Any, space: Space, count: int | None = None) -> Any:
@@ -76,6 +84,8 @@ def copy_fields(batch: Batch, names: Iterable[str]) -> dict[str, Any]:
 
 def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
     """Overwrite some rows in place; with no source, with zeros."""
+    if target is None:
+        return
     if isinstance(target, dict | tuple):
         for key in target if isinstance(target, dict) else range(len(target)):
             assign(target[key], rows, None if source is None else source[key])
@@ -83,7 +93,7 @@ def assign(target: Any, rows: NDArray[np.intp], source: Any) -> None:
         target[rows] = take(source)
     elif isinstance(target, np.ndarray):
         target[rows] = 0 if source is None else source
-    elif target is not None:
+    else:
         with device_of(target).computing("writing rows"):
             target[rows] = 0 if source is None else source
 
@@ -97,11 +107,11 @@ def cut_ended(ended: Ended, rows: NDArray[np.intp]) -> Ended:
     return part
 
 
-def cut_batch(batch: Batch, rows: NDArray[np.intp]) -> Batch:
-    """A batch that has only `rows`, which ascend."""
+def cut_batch(batch: Batch, rows: NDArray[np.intp], ended: Ended) -> Batch:
+    """A batch that has only `rows`, and these endings."""
     fields = structs.asdict(batch)
-    buffer, ended = fields.pop("buffer"), fields.pop("ended")
-    return Batch(buffer=buffer, ended=cut_ended(ended, rows), **take(fields, rows))
+    del fields["buffer"], fields["ended"]
+    return Batch(buffer=batch.buffer, ended=ended, **take(fields, rows))
 
 
 def merge_infos(old: Info, new: Info, renewed: NDArray[np.bool_]) -> Info:

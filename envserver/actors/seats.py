@@ -1,13 +1,15 @@
 """One policy, or one for each seat -> one function from a batch to its actions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from envserver.actors import rows
+from envserver.actors.endings import UnseenEndings
 from envserver.pool.batch import Batch
 from envserver.pool.pool import Pool
 from envserver.pool.spaces import map_arrays
@@ -41,34 +43,64 @@ def combine(pool: Pool, policies: Policies) -> Policy:
             f"{pool.plan.env} takes one policy, or a list of {pool.seats}, one for each seat; "
             f"this list has {len(policies)}"
         )
-    space = pool.plan.spec.action.stands_for or pool.plan.spec.action
-    return policies[0] if pool.seats == 1 else functools.partial(_by_seat, list(policies), space)
+    return policies[0] if pool.seats == 1 else _BySeat(pool, list(policies))
 
 
-def _by_seat(policies: list[Policy], space: Space, batch: Batch) -> Any:
-    player = rows.on_host("player", batch.player)
-    places, decided = [], []
-    for seat, policy in enumerate(policies):
-        if not len(own := np.flatnonzero(player == seat)):
-            continue
-        actions, given = split(policy(rows.cut_batch(batch, own)), space)
-        # Two seats may share a policy that reuses its array.
-        actions = rows.copy_actions(f"seat {seat}'s actions", actions, space, len(own))
-        extras = {key: rows.on_host(key, each).copy() for key, each in (given or {}).items()}
-        places.append(own)
-        decided.append((actions, extras))
-        wanted = {key: (len(own), *each.shape[1:]) for key, each in decided[0][1].items()}
-        if wanted != {key: each.shape for key, each in extras.items()}:
-            raise InvalidRequest(
-                "every seat's policy must return the same extras, with a row for each env in its "
-                "batch"
-            )
-    actions, extras = map_arrays(functools.partial(_merge, places), *decided)
-    return (actions, extras) if extras else actions
+class _BySeat:
+    """Calls each seat's policy on its own rows, and shows it its endings as the pool would.
+
+    A function that plays several seats is shown each ending once.
+    """
+
+    def __init__(self, pool: Pool, policies: list[Policy]) -> None:
+        self._policies = policies
+        self._space = pool.plan.spec.action.stands_for or pool.plan.spec.action
+        # Each lookup of a method makes a new object, which equals the others.
+        keys = [each if inspect.ismethod(each) else id(each) for each in policies]
+        self._first_seats = [keys.index(key) for key in keys]  # Of each seat's policy.
+        self._has_fillers = pool.plan.autoreset == "next_step"
+        waiting = () if self._has_fillers else set(self._first_seats)
+        self._unseen = {seat: UnseenEndings(pool.num_envs) for seat in waiting}
+
+    def __call__(self, batch: Batch) -> Any:
+        places, decided = [], []
+        for seat, own, part in self._batches(batch):
+            actions, given = split(self._policies[seat](part), self._space)
+            # Two seats may share a policy that reuses its array.
+            actions = rows.copy_actions(f"seat {seat}'s actions", actions, self._space, len(own))
+            extras = {key: rows.on_host(key, each).copy() for key, each in (given or {}).items()}
+            places.append(own)
+            decided.append((actions, extras))
+            wanted = {key: (len(own), *each.shape[1:]) for key, each in decided[0][1].items()}
+            if wanted != {key: each.shape for key, each in extras.items()}:
+                raise InvalidRequest(
+                    "every seat's policy must return the same extras, with a row for each env in "
+                    "its batch"
+                )
+        merge = functools.partial(_merge, len(batch.env_ids), places)
+        actions, extras = map_arrays(merge, *decided)
+        return (actions, extras) if extras else actions
+
+    def _batches(self, batch: Batch) -> Iterator[tuple[int, NDArray[np.intp], Batch]]:
+        """Each seat that has rows, those rows, and a batch of them."""
+        player, finished = rows.on_host("player", batch.player), rows.finished(batch)
+        for unseen in self._unseen.values():
+            unseen.keep(batch, finished)
+        for seat, first in enumerate(self._first_seats):
+            shown = player == seat
+            if self._has_fillers and seat == first:  # No seat moves there, so all may see the end.
+                shown |= finished & (np.take(self._first_seats, player) != seat)
+            if not len(own := np.flatnonzero(shown)):
+                continue
+            if self._has_fillers:
+                yield seat, own, rows.cut_batch(batch, own, rows.cut_ended(batch.ended, own))
+            else:
+                yield seat, own, self._unseen[first].cut(batch, own)
 
 
-def _merge(places: list[NDArray[np.intp]], *parts: NDArray[Any]) -> NDArray[Any]:
-    merged = np.empty((sum(map(len, places)), *parts[0].shape[1:]), np.result_type(*parts))
+def _merge(count: int, places: list[NDArray[np.intp]], *parts: NDArray[Any]) -> NDArray[Any]:
+    """Only a filler's row is in several parts, and the pool ignores it."""
+    merged = np.empty((count, *parts[0].shape[1:]), np.result_type(*parts))
     for own, part in zip(places, parts, strict=True):
         merged[own] = part
     return merged

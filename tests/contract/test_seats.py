@@ -54,9 +54,10 @@ def test_each_seats_policy_gets_only_its_own_rows(client, mode):
 
     def policy_for(seat):
         def policy(batch):
-            assert set(batch.player) == set(batch.obs["seat"]) == {seat}
-            assert batch.env_ids.tolist() == batch.obs["clock"][:, 0].tolist()
             over = batch.terminated | batch.truncated
+            assert batch.player.tolist() == batch.obs["seat"].tolist()
+            assert ((batch.player == seat) | (over & (mode == "next_step"))).all()
+            assert batch.env_ids.tolist() == batch.obs["clock"][:, 0].tolist()
             assert batch.ended.rows.tolist() == np.flatnonzero(over).tolist()
             assert batch.ended.obs["clock"][:, 0].tolist() == batch.env_ids[over].tolist()
             shared[: len(over)] = choose(seat, batch.obs["clock"][:, 2])
