@@ -196,8 +196,9 @@ def test_bad_arguments_are_refused(pool, arguments, message):
         Actors(pool, *arguments)
 
 
-def test_debug_logging_traces_the_phases(pool, caplog):
-    with caplog.at_level(logging.DEBUG, "envserver.actors"):
+def test_debug_logging_traces_the_phases(embedded, caplog):
+    """On a new pool, whose first step ends an episode."""
+    with open_countdown(embedded) as pool, caplog.at_level(logging.DEBUG, "envserver.actors"):
         Actors(pool, zeros, 1, on_experience=id).start().join()
     phases = ["observed", "calling the policy", "acting", "finished episodes", "handing", "ended"]
     places = [caplog.text.index(phase) for phase in phases]
