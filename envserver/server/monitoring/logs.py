@@ -20,7 +20,7 @@ class _StandardError:
         self._backlog: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._unwritten = self._dropped = 0
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self.thread = threading.Thread(target=self._run, daemon=True)
 
     def write(self, text: str) -> None:
         data = text.encode(errors="backslashreplace")
@@ -32,8 +32,6 @@ class _StandardError:
                 data = b"[%d bytes of this log were not read in time]\n" % self._dropped + data
             self._unwritten, self._dropped = self._unwritten + len(data), 0
             self._backlog.put(data)
-            if not self._thread.ident:
-                self._thread.start()
 
     def drain(self) -> None:
         """Wait until all is written, for as long as the reader keeps reading."""
@@ -59,6 +57,7 @@ standard_error = _StandardError()
 
 def start(settings: Settings) -> None:
     """An embedded server shares its trainer's standard error, so it logs only errors."""
+    standard_error.thread.start()
     logging.basicConfig(
         stream=standard_error,
         level=logging.ERROR if settings.embedded else settings.log_level.upper(),
