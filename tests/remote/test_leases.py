@@ -16,7 +16,7 @@ import pytest
 
 import envserver
 from envserver import ServerUnavailable
-from tests.remote_support import labels, listening_server
+from tests.remote_support import RawClient, labels, listening_server
 from tests.support import FINE, HANG, SLOW, eventually, is_gone, worker_pids
 
 GRACE = 2
@@ -38,6 +38,10 @@ def started(client, label=None):
     pool = client.open("faulty", 1, label=label)
     pool.reset()
     return pool
+
+
+def segments_of(pid):
+    return [m for m in psutil.Process(pid).memory_maps() if m.path.startswith("/dev/shm")]
 
 
 def test_a_trainer_that_thinks_with_the_gil_held_keeps_its_pool(server):
@@ -139,7 +143,27 @@ def test_dropped_and_closed_pools_leave_nothing_in_the_gateway_or_the_trainer(se
     gc.collect()
     eventually(lambda: not client.status()["pools"])
     eventually(lambda: all(map(lambda now, then: now <= then, held(), before)))
-    assert not [m for m in processes[0].memory_maps() if m.path.startswith("/dev/shm")]
+    assert not segments_of(server.gateway_pid)
+
+
+@pytest.mark.parametrize(
+    ("kind", "frames", "fields"),
+    [
+        ("Step", [bytes(999)], {"buffers": [0]}),
+        ("Reset", [b"\7", bytes(8)], {}),
+        ("Step", [bytes(8)] * 99, {"buffers": [0]}),
+        ("Open", [], {"env": "faulty", "num_envs": 1}),
+        ("Unheard", [], {}),
+    ],
+)
+def test_the_gateway_unmaps_a_closed_pool_that_had_a_request_refused(server, kind, frames, fields):
+    """An exception that is kept makes a cycle, which only the garbage collector would free."""
+    with RawClient(server) as client:
+        client.start("faulty", 1)
+        assert client.ask(kind, *frames, **fields)[0]["type"] == "Failure"
+        assert segments_of(server.gateway_pid)
+        assert client.manage("Bye")["type"] == "Done"
+    eventually(lambda: not segments_of(server.gateway_pid), 5)
 
 
 def test_a_killed_gateway_is_replaced_and_spares_local_trainers(server, client, local):

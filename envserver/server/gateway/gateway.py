@@ -109,13 +109,13 @@ class Gateway:
             envelope = wire.decode_envelope(message[0])
         except wire.MALFORMED as error:
             raise InvalidRequest(f"the header is malformed: {error!s:.200}") from None
-        request: wire.Request | EnvServerError
+        request: wire.Request | m.Failure
         try:
             request = wire.decode_request(envelope.body)
         except wire.MALFORMED as error:
-            request = InvalidRequest(f"the request is malformed: {error!s:.200}")
+            request = m.Failure("InvalidRequest", f"the request is malformed: {error!s:.200}")
         if len(message) > 1 + wire.MAX_FRAMES:
-            request = InvalidRequest(f"a request has at most {wire.MAX_FRAMES} frames")
+            request = m.Failure("InvalidRequest", f"a request has at most {wire.MAX_FRAMES} frames")
         session, number = self._sessions.get(token), envelope.number
         if session and session.ended:
             return  # A refusal would be taken for the answer to its Bye.

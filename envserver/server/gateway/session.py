@@ -42,7 +42,8 @@ _SAMPLE_MEMORY = ReplyMemory(LOCK_SECONDS / 2)
 
 class _Job(Struct, eq=False):
     number: int
-    request: wire.Request | EnvServerError
+    # A refusal is not an exception, whose traceback would keep this job, and so the pool's memory.
+    request: wire.Request | m.Failure
     frames: Sequence[Any]
 
 
@@ -96,7 +97,7 @@ class Session:
             self.acknowledged += 1
             del self.replies[self.acknowledged]
 
-    def accept(self, request: wire.Request | EnvServerError, frames: Sequence[Any]) -> bool:
+    def accept(self, request: wire.Request | m.Failure, frames: Sequence[Any]) -> bool:
         """Take the next request. True if `try_inline` must be called for it."""
         self.received += 1
         job = _Job(self.received, request, frames)
@@ -145,7 +146,7 @@ class Session:
                     self._handler.ring(job.request, job.frames)
                     job.frames = ()
                 except EnvServerError as error:
-                    job.request = error
+                    job.request = _failure(error)
 
     def _is_worth_inlining(self) -> bool:
         if not self._handler or self._handler.transport.layout.size > _INLINE_BYTES:
@@ -175,10 +176,8 @@ class Session:
         while (job := self._jobs.get()) and not self.ended:
             try:
                 outcome = self._carry_out(job)
-            except ServerUnavailable as error:
-                outcome = m.Failure.of(ServerUnavailable(f"behind the gateway, {error}")), ()
             except EnvServerError as error:
-                outcome = m.Failure.of(error), ()
+                outcome = _failure(error), ()
             except (OSError, MemoryError) as error:
                 outcome = m.Failure.of(OutOfCapacity(f"the server's system refused: {error}")), ()
             except Exception as error:  # A fault of ours must reach the trainer, which is waiting.
@@ -192,8 +191,8 @@ class Session:
 
     def _carry_out(self, job: _Job) -> Outcome:
         match request := job.request:
-            case EnvServerError():
-                raise request
+            case m.Failure():
+                return request, ()
             case wire.Hello() | wire.Bye():
                 raise InvalidRequest("Hello and Bye take number 0")
             case m.GetStatus() | m.ListEnvs():
@@ -232,6 +231,12 @@ class Session:
             raise InvalidRequest("a tunnelled request has its header in the first frame")
         header, returned = self._channel.call(frames[0].bytes, [f.buffer for f in frames[1:]])
         return [header, *returned]
+
+
+def _failure(error: EnvServerError) -> m.Failure:
+    if isinstance(error, ServerUnavailable):
+        error = ServerUnavailable(f"behind the gateway, {error}")
+    return m.Failure.of(error)
 
 
 def _check_answer_size(call: calls.Call, plan: Plan, limit: int) -> None:
