@@ -13,7 +13,8 @@ class Flock(ParallelEnv):
 
     metadata = {"name": "flock"}  # noqa: RUF012
 
-    def __init__(self, agents=3):
+    def __init__(self, agents=3, welcome=0):
+        self.welcome = welcome  # The reward for joining.
         self.possible_agents, self.episodes, self.wind = list(range(agents)), 0, 0
 
     def observation_space(self, agent):
@@ -34,6 +35,7 @@ class Flock(ParallelEnv):
         terminations = {agent: action == 2 for agent, action in actions.items()}
         truncations = dict.fromkeys(actions, self.t == 7)
         joining = [agent for agent in self.possible_agents if agent % 3 == self.t]
+        rewards |= dict.fromkeys(joining, self.welcome)
         staying = [each for each in actions if not (terminations[each] or truncations[each])]
         self.agents = joining + staying
         obs, infos = self._observe([*actions, *joining])

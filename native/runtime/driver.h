@@ -22,6 +22,7 @@ typedef struct es_group {
     int64_t started[ES_BLOCK]; /* The clock when each episode began. */
     double *returns;
     uint64_t draws[ES_BLOCK]; /* A second stream, from which rollouts draw actions. */
+    uint64_t joined;          /* Lanes whose agent has just joined. `returns` is what it is owed. */
 } es_group;
 
 /* What passes between the runner and a driver that steps a whole run at once. */

@@ -122,6 +122,18 @@ static void apply_time_limit(const es_runner *runner, es_run *run) {
         }
 }
 
+/* The step in which an agent joins is no step of its own, so that reward comes with its first. */
+static void pay_joined(const es_rows *rows, es_group *group, es_turn *turn) {
+    ES_EACH_LANE (lane, group->joined) {
+        turn->reward[lane] += (float)group->returns[lane];
+        if (rows->exact_reward)
+            turn->reward[lane] =
+                (float)(rows->exact_reward[group->row + (int)lane] += group->returns[lane]);
+        group->returns[lane] = 0;
+    }
+    group->joined = 0;
+}
+
 static const char *take_in_group(es_runner *runner, es_run *run, es_group *group) {
     const es_rows *rows = &runner->rows;
     const size_t at = (size_t)(group->row - run->row), count = (size_t)group->count;
@@ -131,6 +143,12 @@ static const char *take_in_group(es_runner *runner, es_run *run, es_group *group
     memcpy(turn->reward, run->moves.reward + at * seats, count * seats * sizeof(float));
     memcpy(turn->terminated, run->moves.terminated + at, count);
     memcpy(turn->truncated, run->moves.truncated + at, count);
+    pay_joined(rows, group, turn);
+    double owed[ES_BLOCK]; /* Closing the turn clears the rewards of those that were out. */
+    ES_EACH_LANE (lane, rows->alive ? were_out : 0) {
+        owed[lane] =
+            rows->exact_reward ? rows->exact_reward[group->row + (int)lane] : turn->reward[lane];
+    }
     const char *error = es_close_turn(runner, run, group);
     if (!rows->alive)
         return error;
@@ -138,8 +156,11 @@ static const char *take_in_group(es_runner *runner, es_run *run, es_group *group
         rows->alive[group->row + (int)lane] = false;
     }
     ES_EACH_LANE (lane, were_out) {
-        if (!error && rows->alive[group->row + (int)lane])
+        if (!error && rows->alive[group->row + (int)lane]) {
             error = es_enter_lane(runner, group, (int)lane, true);
+            group->returns[lane] = owed[lane];
+            group->joined |= UINT64_C(1) << lane;
+        }
     }
     return error;
 }

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from mpe2 import simple_tag_v4
+from pettingzoo import AECEnv
 from pettingzoo.utils import BaseParallelWrapper
 
 import envserver
@@ -53,6 +54,27 @@ def test_mpe2(embedded, name, options, mode):
     rows = 2 * len(make().possible_agents)
     with embedded.open(make, rows, autoreset=mode, options=options, workers=0) as pool:
         assert assert_matches_parallel(pool, functools.partial(make, **options), 13) >= rows
+
+
+@both_flocks
+@pytest.mark.parametrize("mode", MODES)
+def test_the_reward_for_joining_comes_with_the_agents_first_step(embedded, flock, mode):
+    env, paid = Flock(70, welcome=0.25), np.zeros(70)
+    env.reset(seed=0)
+    settings = {"options": {"agents": 70, "welcome": 0.25}, "autoreset": mode, "masks": "off"}
+    with embedded.open(flock, 70, workers=0, **settings) as pool:
+        pool.reset(seed=0)
+        pool.step(np.zeros(70, int))  # What is owed now must not outlast the reset.
+        batch, rewards = pool.reset(seed=0), []
+        while env.agents:
+            for agent, reward in env.step(dict.fromkeys(env.agents, 0))[1].items():
+                paid[agent] += reward
+            idle, batch = ~batch.alive, pool.step(np.zeros(70, int))
+            rewards.append(batch.reward)
+            assert not batch.reward[idle].any()
+            assert flock is not Flock or (batch.exact_reward == batch.reward).all()
+    assert np.sum(rewards, axis=0).tolist() == batch.ended.returns.tolist() == paid.tolist()
+    assert rewards[1][:3].tolist() == [20, 20.25, 0]
 
 
 class Caught(BaseParallelWrapper):
@@ -128,6 +150,48 @@ def test_a_seat_that_leaves_is_passed_over(embedded):
             batch = pool.step([action])
         assert movers == [0, 1, 2, 0, 2, 2]
         assert batch.ended.returns.tolist() == [[40 + 52, 42, 41 + 50 + 62]]
+
+
+class Relay(AECEnv):
+    """Each of two agents ends with its first move: 0 terminates it, and 1 truncates it."""
+
+    metadata, possible_agents = {}, [0, 1]
+
+    def __init__(self, leaves):
+        self.leaves = leaves
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def observe(self, agent):
+        return agent
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.infos = [0, 1], 0, {0: {}, 1: {}}
+        self.rewards, self._cumulative_rewards = {0: 0, 1: 0}, {0: 0, 1: 0}
+        self.terminations, self.truncations = {0: False, 1: False}, {0: False, 1: False}
+
+    def step(self, action):
+        if action is None:
+            return self._was_dead_step(action)
+        (self.terminations, self.truncations)[action][self.agent_selection] = True
+        if self.leaves == "with no step":
+            self.agents.remove(self.agent_selection)
+        self.agent_selection = 1
+        if self.leaves == "at once":
+            self._deads_step_first()
+
+
+@pytest.mark.parametrize("leaves", ["at once", "in its turn", "with no step"])
+def test_a_games_flags_are_those_of_the_seats_that_played_to_its_end(embedded, leaves):
+    with embedded.open(Relay, 4, workers=0, options={"leaves": leaves}) as pool:
+        pool.reset()
+        for last in ([0, 1, 0, 1], [1, 0, 1, 0]):
+            assert not len(pool.step([0, 0, 1, 1]).ended.rows)
+            batch = pool.step(last)
+            assert batch.truncated.tolist() == (~batch.terminated).tolist() == last
 
 
 def test_a_seeded_reset_leaves_nothing_of_earlier_episodes_in_rows_out_of_play(embedded):

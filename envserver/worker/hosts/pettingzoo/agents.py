@@ -26,6 +26,7 @@ class Agents(gymnasium.Env[Any, Any]):
         if not self.names:
             raise Fault("needs possible_agents, so that each agent can have a row or a seat")
         self.numbers = {name: number for number, name in enumerate(self.names)}
+        self.playing: list[Any] = []  # If they take turns: those not done before the next move.
         own = [(env.observation_space(name), env.action_space(name)) for name in self.names]
         self.observation_space = padding.widen([each[0] for each in own])
         self.action_space = padding.widen_actions([each[1] for each in own])

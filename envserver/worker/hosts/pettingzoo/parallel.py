@@ -29,8 +29,9 @@ class ParallelEnvs(PettingZooEnvs):
             lingering = set()
             for number, name in enumerate(agents.names):
                 row, is_playing, is_terminated = start + number, number in playing, False
-                if alive[row]:
+                if alive[row] or is_playing:
                     rewards[row] = as_number("a reward", paid.get(name, 0))
+                if alive[row]:
                     is_terminated, is_truncated = terminations.get(name), truncations.get(name)
                     if is_terminated or is_truncated:
                         run.terminated[row], run.truncated[row] = is_terminated, is_truncated

@@ -25,18 +25,21 @@ class TurnBasedEnvs(PettingZooEnvs):
             for name, reward in env.rewards.items():
                 rewards[row, agents.number_of(name)] = as_number("a reward", reward)
             terminations, truncations = env.terminations, env.truncations
-            if all(terminations[name] or truncations[name] for name in env.agents):
-                run.terminated[row] = all(terminations[name] for name in env.agents)
-                run.truncated[row] = any(truncations[name] for name in env.agents)
-                self._show_mover(driver, run, row, agents)
-                _dismiss(env)
-            else:
+            playing = [name for name in env.agents if not (terminations[name] or truncations[name])]
+            if playing:
+                agents.playing = playing
                 _dismiss(env)
                 self._show_mover(driver, run, row, agents)
+            else:  # Those that were done before this move have no say in how the game ended.
+                run.terminated[row] = all(terminations.get(name, True) for name in agents.playing)
+                run.truncated[row] = any(map(truncations.get, agents.playing))
+                self._show_mover(driver, run, row, agents)
+                _dismiss(env)
 
     def _show_start(
         self, driver: PythonDriver, run: Run, row: int, agents: Agents, result: Any
     ) -> None:
+        agents.playing = list(agents.env.agents)
         self._show_mover(driver, run, row, agents)
 
     def _show_mover(self, driver: PythonDriver, run: Run, row: int, agents: Agents) -> None:
