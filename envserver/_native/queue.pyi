@@ -10,7 +10,9 @@ _Which: TypeAlias = int | tuple[int, ...] | None
 class CommandQueue:
     awaits_copier: bool
     playing: bool
-    def __init__(self, memory: mmap.mmap, layout: Layout, /) -> None: ...
+    def __init__(
+        self, memory: mmap.mmap, layout: Layout, /, read_only: mmap.mmap | None = None
+    ) -> None: ...
     @property
     def turns(self) -> int: ...
     @property

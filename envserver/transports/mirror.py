@@ -25,7 +25,7 @@ from envserver.protocol.errors import (
     WorkerCrashed,
 )
 from envserver.protocol.spec import Plan
-from envserver.shm import results
+from envserver.shm import results, segment
 from envserver.shm.extras import extras_rows
 from envserver.shm.layout import Layout
 from envserver.transports.routing import Routes, place_rows
@@ -46,8 +46,12 @@ class MirrorTransport:
         self.closed = False
         sizes = [map(sum, plan.runs) for plan in plans]
         self.layout = Layout(replace(plans[0], runs=tuple(zip(*sizes, strict=True))))
-        self.memory = mmap.mmap(-1, self.layout.size)
-        self.queue = CommandQueue(self.memory, self.layout)
+        with segment.create_sparse("mirror") as file:
+            file.truncate(self.layout.size)
+            self.memory = mmap.mmap(file.fileno(), 0)
+            # Each picture is built on the last, and torch would write through a read-only array.
+            read_only = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.queue = CommandQueue(self.memory, self.layout, read_only)
         self._routes = Routes(self.layout)
         self.spills: dict[int, bytes] = {}  # Each run's latest infos that had no room.
         self._shards = [

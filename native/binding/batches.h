@@ -16,7 +16,8 @@ struct Column {
     Column(const Segment &segment, nb::handle column)
         : dtype(nb::module_::import_("numpy").attr("dtype")(column.attr("dtype"))),
           shape(attribute<std::vector<npy_intp>>(column, "shape")),
-          row_bytes(attribute<size_t>(column, "row_bytes")), start(segment.start_of(column)) {}
+          row_bytes(attribute<size_t>(column, "row_bytes")), start(segment.start_of(column)),
+          has_frames(segment.frames_in(column)) {}
 
     // New memory, or with `data` a read-only view.
     nb::object array(npy_intp rows, uint8_t *data = nullptr) const {
@@ -50,6 +51,7 @@ struct Column {
     std::vector<npy_intp> shape;
     size_t row_bytes;
     uint8_t *start;
+    bool has_frames;
 
 private:
     static constexpr size_t LEAST_RECYCLED_BYTES = 1 << 15;
@@ -118,9 +120,12 @@ struct Record {
 
 class Batches {
 public:
-    // With `host_only`, the fields that go to a device are left None.
-    Batches(const Segment &segment, nb::object batch_type, nb::object ended_type, bool host_only)
-        : segment(segment), results(segment, batch_type, "result", host_only),
+    // With `host_only`, the fields that go to a device are left None. Views of pictures and
+    // stacks are cut from `pictures`, which is the segment's memory or another mapping of it.
+    Batches(const Segment &segment, nb::object pictures, nb::object batch_type,
+            nb::object ended_type, bool host_only)
+        : segment(segment), pictures(pictures), picture_bytes(pictures, PyBUF_SIMPLE),
+          results(segment, batch_type, "result", host_only),
           endings(segment, ended_type, "final", host_only) {
         for (auto &runs : segment.runs)
             edges.push_back(runs.empty() ? edges.back() : runs.back().row + runs.back().count);
@@ -190,8 +195,12 @@ private:
     }
 
     nb::object view(const Column &column, int64_t row, int64_t count) const {
-        nb::object made = column.array(count, column.start + size_t(row) * column.row_bytes);
-        PyArray_SetBaseObject(as_array(made), segment.memory.inc_ref().ptr());
+        const nb::handle memory = column.has_frames ? pictures : segment.memory;
+        uint8_t *start = column.has_frames
+                             ? picture_bytes.data() + (column.start - segment.view.data())
+                             : column.start;
+        nb::object made = column.array(count, start + size_t(row) * column.row_bytes);
+        PyArray_SetBaseObject(as_array(made), memory.inc_ref().ptr());
         return made;
     }
 
@@ -241,6 +250,8 @@ private:
     }
 
     const Segment &segment;
+    const nb::object pictures;
+    const Buffer picture_bytes;
     const Record results, endings;
     std::vector<int64_t> edges{0}; // Buffer b is rows edges[b] to edges[b + 1].
     nb::object all_ids;

@@ -42,9 +42,9 @@ bool await_bell(uint32_t *bell, uint32_t count, int64_t timeout_ns) {
 
 class CommandQueue {
 public:
-    CommandQueue(nb::object memory, nb::object layout)
-        : segment(memory, layout), control(segment.rows.control),
-          action(segment, segment.column("action")),
+    CommandQueue(nb::object memory, nb::object layout, nb::object read_only)
+        : segment(memory, layout), pictures(read_only.is_none() ? memory : read_only),
+          control(segment.rows.control), action(segment, segment.column("action")),
           per_batch(attribute<size_t>(layout.attr("plan"), "buffers_per_batch")),
           states(segment.runs.size()), slots(size_t(segment.slots)) {
         for (int buffer = 0; size_t(buffer) < states.size(); buffer++) {
@@ -58,7 +58,7 @@ public:
     }
 
     void make_batches(nb::object batch_type, nb::object ended_type, bool host_only) {
-        batches = std::make_unique<Batches>(segment, batch_type, ended_type, host_only);
+        batches = std::make_unique<Batches>(segment, pictures, batch_type, ended_type, host_only);
     }
 
     void want_news() { es_hint_write(&control.news->wanted, 1); }
@@ -414,6 +414,7 @@ private:
     }
 
     const Segment segment;
+    const nb::object pictures; // See Batches.
     const es_control control;
     const Column action;
     const es_width width = es_pick_width();
@@ -433,7 +434,8 @@ NB_MODULE(queue, module) {
     nb::set_leak_warnings(false); // A pool that is still open at exit is no fault.
     using Q = CommandQueue;
     nb::class_<Q>(module, "CommandQueue")
-        .def(nb::init<nb::object, nb::object>())
+        .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(),
+             nb::arg("read_only") = nb::none())
         .def("make_batches", &Q::make_batches)
         .def("want_news", &Q::want_news)
         .def("mark_remote", &Q::mark_remote)

@@ -22,7 +22,6 @@ namespace {
 
 constexpr size_t MOST_SHORT = 62;           // Columns past this many always travel whole.
 constexpr size_t NARROW_BYTES = 8;          // Wider rows are seldom all alike.
-constexpr size_t LEAST_PIXELS = 1024;       // In one env's uint8 array, for it to be a picture.
 constexpr size_t LONG_COPY_BYTES = 1 << 22; // Past this, other threads may run.
 constexpr size_t MOST_COMPRESSED = 1 << 30; // LZ4's blocks are under 2 GiB.
 constexpr int RETRY_FRAMES = 32; // After one that did not shrink by a quarter, so many stay plain.
@@ -45,16 +44,13 @@ struct Column {
 class Table {
 protected:
     Table(nb::object memory, nb::object layout) : segment(memory, layout) {
-        const size_t stack = attribute<size_t>(layout.attr("plan").attr("spec"), "frame_stack");
         for (nb::handle each : layout.attr("of_role")("result")) {
             const size_t bytes = attribute<size_t>(each, "row_bytes"), place = results.size();
-            const bool is_picture =
-                bytes >= LEAST_PIXELS && attribute<std::string>(each, "dtype") == "uint8";
-            const size_t frames = !place && bytes && stack > 1 ? stack : is_picture;
+            const size_t frames = segment.frames_in(each);
             const bool has_short = place < MOST_SHORT && bytes && (frames || bytes <= NARROW_BYTES);
             results.push_back({segment.start_of(each), bytes, has_short ? uint64_t(1) << place : 0,
                                has_short ? frames : 0});
-            has_pictures |= is_picture;
+            has_pictures |= Segment::is_picture(each);
             result_bytes += bytes;
         }
         for (nb::handle each : layout.attr("of_role")("final")) {

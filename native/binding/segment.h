@@ -98,6 +98,18 @@ public:
         return column.is_none() ? nullptr : view.data() + attribute<size_t>(column, "offset");
     }
 
+    static bool is_picture(nb::handle column) {
+        return attribute<size_t>(column, "row_bytes") >= LEAST_PIXELS &&
+               attribute<std::string>(column, "dtype") == "uint8";
+    }
+
+    // The frames in a row of a result that crosses a network as its changes; otherwise 0.
+    size_t frames_in(nb::handle column) const {
+        const size_t stack = attribute<size_t>(layout.attr("plan").attr("spec"), "frame_stack");
+        const bool is_stack = stack > 1 && attribute<std::string>(column, "name") == "obs.0";
+        return is_stack ? stack : is_picture(column);
+    }
+
     nb::object memory, layout;
     const Buffer view;
     const int slots;
@@ -105,6 +117,8 @@ public:
     std::vector<std::vector<Run>> runs; // By buffer. None is empty.
 
 private:
+    static constexpr size_t LEAST_PIXELS = 1024; // In one env's uint8 array, to be a picture.
+
     void find_columns() {
 #define ES_POINT(type, member, name) rows.member = reinterpret_cast<type *>(start_of(column(name)));
         ES_COLUMNS(ES_POINT)

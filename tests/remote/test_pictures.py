@@ -1,5 +1,6 @@
 """Pictures cross the wire short, and arrive exactly."""
 
+import ctypes
 import mmap
 import subprocess
 import sys
@@ -29,6 +30,22 @@ def test_stacks_arrive_exactly_whatever_the_env_does_to_them(client, embedded):
             with pytest.raises(WorkerCrashed):  # The other buffer's results are then dropped.
                 far.send(None, [4, 0, 0, 0, 0])
                 far.drain()
+
+
+@pytest.mark.parametrize("env", ["stacker", "Catch-v0"])
+def test_no_write_reaches_the_pictures_that_later_ones_are_built_on(client, embedded, env):
+    source = fixture_env(env) if env == "stacker" else env
+    with client.open(env, 4, copy=False) as far, embedded.open(source, 4, workers=0) as near:
+        view, _ = far.reset(seed=0).obs, near.reset(seed=0)
+        # As torch does, this ignores NumPy's flag. A write by the kernel fails with no signal.
+        raw = (ctypes.c_char * view.nbytes).from_address(view.ctypes.data)
+        with open("/dev/urandom", "rb", 0) as noise, pytest.raises(OSError, match="Bad address"):
+            noise.readinto(raw)
+        last = far.step([0] * 4)
+        assert plain(last) == plain(expected := near.step([0] * 4))
+        assert np.shares_memory(last.obs, view)
+    del far, raw, view
+    assert np.array_equal(last.obs, expected.obs)
 
 
 def apply_changes(data, stacks):
