@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_differing_spaces
 from numpy.typing import NDArray
 
 from envserver._native.unbatch import RowSpreader
+from envserver.actors.rows import take
 from envserver.client import addresses, sources
 from envserver.client.client import Client, connect_for
 from envserver.pool import arguments, infos, spaces
@@ -202,10 +203,12 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, _Info]:
         batch = self.pool.step(actions)
         info = self._info(batch)
+        if self._same_step and batch.restarted is not None and batch.restarted.any():
+            info |= self._final_info_with_restarts(batch)
+        elif self._same_step and len(batch.ended.rows):
+            info |= self._final_info(batch.ended)
         if self._has_objects:
             batch.obs = spaces.with_plain_tuples(batch.obs)
-        if self._same_step and len(batch.ended.rows):
-            info |= self._final_info(batch.ended)
         if self.pool.device:  # Widening its rewards would take a kernel.
             return batch.obs, batch.reward, batch.terminated, batch.truncated, info
         reward = batch.reward.astype(float) if batch.exact_reward is None else batch.exact_reward
@@ -271,6 +274,18 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}
         return info
 
+    def _final_info_with_restarts(self, batch: Batch) -> _Info:
+        """A lost episode is truncated too. As in the other modes, it ends on what its row shows."""
+        info, lost = self._final_info(batch.ended), np.flatnonzero(batch.restarted)
+        info["_final_info"][lost] = True
+        if "final_obs" in info:
+            obs = _each_row(take(batch.obs, lost), self.pool.plan.spec.observation)
+            info["final_obs"][lost], info["_final_obs"][lost] = obs, True
+        if batch.ended.mask is not None and not self._python:
+            info["final_info"]["action_mask"][lost] = self.pool.to_host(batch.mask)[lost]
+            info["final_info"]["_action_mask"][lost] = True
+        return info
+
 
 def env_metadata(pool: Pool) -> _Info:
     """What one of its envs would have as `metadata`."""
@@ -295,7 +310,8 @@ def _each_row(obs: Any, space: Space) -> NDArray[np.object_]:
         singles: Iterable[Any] = (
             obs if isinstance(obs, np.ndarray) else (obs[row] for row in range(len(obs)))
         )
-        if isinstance(obs, np.ndarray) and not space.shape:  # As Gymnasium's envs give them.
+        if isinstance(obs, np.ndarray) and not (space.shape or space.is_object):
+            # As Gymnasium's envs give them.
             singles = obs.tolist() if space.kind == "discrete" else map(np.asarray, obs)
         return np.fromiter(singles, object, len(obs))
     parts = list(map(_each_row, obs.values() if space.names else obs, space.parts))

@@ -7,7 +7,7 @@ from gymnasium.wrappers import vector as wrappers
 
 from envserver import InvalidRequest
 from tests.oracles import sync_countdown
-from tests.support import plain
+from tests.support import FINE, FINISH, SEGFAULT, needs_a_shared_server, needs_one_server, plain
 
 
 @pytest.mark.parametrize("limit", [0, 1, 3])
@@ -31,6 +31,22 @@ def test_every_field_matches_sync_vector_env(make_vec, mode, limit):
             if mask.any():
                 options = {"reset_mask": mask}
                 assert plain(ours.reset(options=options)) == plain(theirs.reset(options=options))
+
+
+@needs_a_shared_server
+@needs_one_server
+@pytest.mark.parametrize("others", [FINE, FINISH])
+def test_a_restarted_env_has_a_final_obs_like_any_that_is_truncated(make_vec, others):
+    settings = {"autoreset_mode": "same_step", "on_crash": "restart", "copy": False}
+    with make_vec("faulty", 3, workers=3, **settings) as envs:
+        envs.reset(seed=0)
+        obs, _, terminated, truncated, info = envs.step([others, SEGFAULT, FINE])
+        ended, first = [others == FINISH, True, False], obs[1].tolist()
+        assert (terminated | truncated).tolist() == ended
+        assert info["_final_obs"].tolist() == info["_final_info"].tolist() == ended
+        assert [each is not None for each in info["final_obs"]] == ended
+        assert "final_obs" not in envs.step([FINE] * 3)[-1]
+        assert info["final_obs"][1].tolist() == first
 
 
 def test_gymnasium_wrappers_give_the_same_results(make_vec):

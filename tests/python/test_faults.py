@@ -1,6 +1,7 @@
 """Python envs that go wrong, and what the trainer is told."""
 
 import functools
+import os
 
 import gymnasium
 import numpy as np
@@ -149,6 +150,24 @@ def test_a_restart_begins_a_fresh_stream_though_the_env_seeds_itself(embedded):
             seen.append(batch.obs[1, 0])
         assert len(set(seen)) == 3
         assert pool.step([0, 0]).info["alive"].all()
+
+
+def test_a_restarted_envs_final_obs_has_the_form_of_any_other(make_vec):
+    class Dies(gymnasium.Env):
+        parts = {"n": spaces.Discrete(3), "say": spaces.Text(9), "at": spaces.Box(0, 1, (2,))}  # noqa: RUF012
+        observation_space, action_space = spaces.Dict(parts), spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            return {"n": 2, "say": "hello", "at": OBS}, {}
+
+        def step(self, action):
+            return os._exit(1) if action else (self.reset()[0], 0, True, False, {})
+
+    with make_vec(Dies, 2, workers=2, autoreset_mode="same_step", on_crash="restart") as envs:
+        envs.reset()
+        info = envs.step([0, 1])[-1]
+    assert info["restarted"].tolist() == [False, True]
+    assert repr(info["final_obs"][1]) == repr(info["final_obs"][0])
 
 
 def test_reaching_a_restarted_env_leaves_waiting_results_alone(embedded):
