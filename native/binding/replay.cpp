@@ -94,6 +94,8 @@ template <typename Call> bool attempt(Call call) {
         raise(PyExc_TimeoutError, "the replay is locked");
     if (outcome == ES_CLOSED)
         raise(PyExc_BrokenPipeError, "the replay takes no more changes");
+    if (outcome == ES_SAVING)
+        raise(PyExc_BlockingIOError, "a save has yet to copy the rows that these would overwrite");
     if (outcome == ES_NO_MEMORY)
         throw std::bad_alloc();
     if (outcome == ES_OUTDATED)
@@ -427,6 +429,7 @@ NB_MODULE(replay, module) {
         .def("total", [](Store &s) { return s.measure().second; })
         .def("reformat", [](Store &s) { attempt([&] { return es_store_reformat(&s.store); }); })
         .def("seal", [](Store &s) { attempt([&] { return es_store_seal(&s.store); }); })
+        .def("keep", [](Store &s, int64_t from, int64_t ns) { es_store_keep(&s.store, from, ns); })
         .def("export_rows", &Store::export_rows)
         .def("export_frames", &Store::export_frames)
         .def("export_receipts", &Store::export_receipts)

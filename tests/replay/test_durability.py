@@ -341,6 +341,29 @@ def test_a_save_amid_writers_holds_whole_rows_with_their_own_priorities(tmp_path
     assert np.array_equal(sample.weights, 1 / (1 + numbers % 2))
 
 
+def test_pools_and_adds_wait_for_a_save_that_they_would_overtake_and_lose_no_row(tmp_path):
+    with envserver.connect(state_dir=tmp_path) as client, ThreadPoolExecutor(2) as threads:
+        replay = client.create_replay("r", 10)
+        pool = client.open(fixture_env("countdown"), 4, workers=1, replay=replay)
+        pool.reset()
+        obs = np.zeros((4, 3), np.int32)
+        for _ in range(3):
+            replay.add(obs, [0] * 4, [0] * 4, obs, 1)
+        replay.save()
+        store = replay._mapping.store()
+        store.keep(2, 60 * 10**9)  # As a save does that has yet to copy the oldest row.
+        writing = [threads.submit(pool.step, [1] * 4)]
+        writing += [threads.submit(replay.add, obs, [0] * 4, [0] * 4, obs, 1)]
+        time.sleep(0.6)  # The add is refused here, and then by the replay's process.
+        assert status_of(client, "r")["added"] == 12
+        assert not any(each.done() for each in writing)
+        assert len(replay.sample(5).ids) == 5
+        kill(process_pid(client, "r"))  # Its successor lets them go on.
+        for each in writing:
+            each.result(30)
+        assert status_of(client, "r")["added"] == 20
+
+
 def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
     """It was saved before its first rows, so after a crash others may give it another."""
     state_dir, after = tmp_path / "state", tmp_path / "after a crash"

@@ -1,9 +1,11 @@
 """Saves of a store by itself: what they write, and what a kill or a power cut leaves."""
 
+import contextlib
 import itertools
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -21,6 +23,7 @@ pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("ignore:.*fork:Depr
 def path(tmp_path, monkeypatch):
     """Saves go in many small blocks, and skip the wait for the disk, which no kill can undo."""
     monkeypatch.setattr(saving, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(saving, "_KEEP_NS", 60 * 10**9)
     monkeypatch.setattr(os, "fdatasync", lambda _: None)
     return tmp_path / "r.replay"
 
@@ -92,22 +95,103 @@ def test_a_slow_writer_adds_no_page_with_each_save(tmp_path, monkeypatch, words)
     assert contents_of(load(path, 10_000, words, None)) == contents_of(ring)
 
 
-@pytest.mark.parametrize("words", [1, 5])
-def test_a_save_is_full_though_a_writer_goes_round_the_ring_in_one_pause(path, monkeypatch, words):
-    (ring := Ring(300, words)).add(range(300))
+def before_each_write(monkeypatch, work):
+    """A save calls `work` with the number of each of its writes."""
     writes, pwrite = itertools.count(), os.pwrite
 
-    def pausing(*arguments):
-        if next(writes) == 3:
-            ring.add(range(300, 1200))
+    def write(*arguments):
+        work(next(writes))
         return pwrite(*arguments)
 
-    monkeypatch.setattr(os, "pwrite", pausing)
+    monkeypatch.setattr(os, "pwrite", write)
+
+
+RINGS = {"rows": (100, 1, None), "frames": (100, 5, 20), "frames that cannot grow": (999, 5, 20)}
+
+
+@pytest.mark.parametrize("name", RINGS)
+def test_a_save_is_full_though_a_writer_would_go_round_the_ring_at_each_write(
+    path, monkeypatch, name
+):
+    ring, saved = Ring(*RINGS[name], grows=name != "frames that cannot grow"), []
+    ring.add(range(1000))
+
+    def write():
+        while not saved:
+            with contextlib.suppress(BlockingIOError):
+                ring.add([ring.stats.written])
+
+    def let_it_run(_):
+        """For three laps, or until it stands still. Any other timing must pass too."""
+        last, goal = None, ring.stats.written + 300
+        while last != (last := ring.stats.written) and last < goal:
+            time.sleep(0.002)
+
+    before_each_write(monkeypatch, let_it_run)
+    with ThreadPoolExecutor(1) as threads:
+        writing = threads.submit(write)
+        try:
+            for _ in range(3):
+                before = ring.stats.written
+                save(ring, path)
+                oldest, written, _, numbers = contents_of(load(path, *RINGS[name]))
+                assert numbers == list(range(oldest, written))
+                assert written >= before
+                assert len(numbers) >= 100  # The log that cannot grow has 118 to 124.
+        finally:
+            saved.append(True)
+    writing.result()
+
+
+@pytest.mark.parametrize("words", [1, 5])
+def test_a_writer_waits_for_a_save_only_once_it_is_a_whole_ring_ahead(path, monkeypatch, words):
+    (ring := Ring(300, words)).add(range(300))
+
+    def overtake(write):
+        if write == 3:
+            ring.add(range(300, 600))
+            with pytest.raises(BlockingIOError):
+                ring.add([600])
+            assert ring.sample(300).numbers.min() == 300
+
+    before_each_write(monkeypatch, overtake)
     save(ring, path)
-    assert contents_of(load(path, 300, words, None))[3] == list(range(900, 1200))
-    ring.add(range(1200, 1250))
+    oldest, written, _, numbers = contents_of(load(path, 300, words, None))
+    assert (written - oldest, numbers) == (300, list(range(oldest, written)))
+    ring.add(range(600, 1250))
     save(ring, path)
     assert contents_of(load(path, 300, words, None)) == contents_of(ring)
+
+
+def test_a_block_loses_only_the_rows_whose_frames_were_overwritten(path, monkeypatch):
+    shape = 999, 5, 20
+    (ring := Ring(*shape, grows=False)).add(range(1000))
+    monkeypatch.setattr(saving, "_BLOCK_BYTES", 2**20)  # One block has all of its rows.
+    export_frames = ring.store.export_frames
+
+    def overwrite_first(*arguments):
+        if ring.stats.written == 1000:
+            for number in range(1000, 1010):
+                ring.add([number])
+        export_frames(*arguments)
+
+    monkeypatch.setattr(ring.store, "export_frames", overwrite_first)
+    held = ring.stats.size
+    save(ring, path)
+    oldest, written, _, numbers = contents_of(load(path, *shape))
+    assert numbers == list(range(oldest, written))
+    assert len(numbers) >= min(held, ring.stats.size)
+
+
+def test_a_save_that_stalls_lets_writers_go_on_and_leaves_the_last_one(path, monkeypatch):
+    (ring := Ring(300)).add(range(300))
+    save(ring, path)
+    ring.add(range(300, 600))
+    monkeypatch.setattr(saving, "_KEEP_NS", 10**6)
+    before_each_write(monkeypatch, lambda write: write or ring.add(range(600, 1500)))
+    with pytest.raises(OSError, match="stalled"):
+        save(ring, path)
+    assert contents_of(load(path, 300, 1, None))[3] == list(range(300))
 
 
 def test_a_file_that_is_linked_to_another_is_replaced_and_not_changed(path):
@@ -128,7 +212,8 @@ def test_fifty_kills_during_saves_amid_a_writer_each_leave_a_whole_file(path, sh
     def write():
         while True:
             first = ring.stats.written
-            ring.add(range(first, first + rng.choice([3, 40, 400])))
+            with contextlib.suppress(BlockingIOError):
+                ring.add(range(first, first + rng.choice([3, 40, 400])))
             time.sleep(rng.choice([0, 0.001]))
 
     def keep_saving():

@@ -61,13 +61,8 @@ class Saver:
         contents, store = self.held
         try:
             state = contents, store and replace(store.stats(), saved_ns=0)
-            is_due = not if_changed or state != self._saved
-            if is_due and (short := saving.save(self._path, contents, store)):
-                print(
-                    f"{self._path} is {short:,} rows short of full: its pools overwrite rows "
-                    "faster than they can be saved",
-                    file=sys.stderr,
-                )
+            if not if_changed or state != self._saved:
+                saving.save(self._path, contents, store)
             self._saved = state
         except (OSError, Outdated) as error:
             raise EnvServerError(

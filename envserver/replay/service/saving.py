@@ -1,8 +1,9 @@
 """A store that is in use -> its file, writing only what the file lacks.
 
 Rows are copied newest first, down to those that the file has. If writers overwrite the oldest
-before their turn comes, the rows that replaced them are saved instead. So a file always holds one
-unbroken run of rows, with all of their frames.
+before their turn comes, as many of the rows that came since are saved instead, oldest first. Those
+are kept from writers until they are copied, so a writer waits only if it is a whole ring ahead. A
+file always holds one unbroken run of rows, with all of their frames.
 """
 
 import contextlib
@@ -28,19 +29,15 @@ from envserver.replay.layout import OpenStore
 from envserver.replay.stats import ReplayStats
 from envserver.shm.layout import round_up
 
-_BLOCK_BYTES = 1 << 20  # Writers wait while one block of rows is copied, and never for the disk.
-_ONE_BLOCK_BYTES = 1 << 26  # A replay up to this size, if writers outran its save, is one block.
+_BLOCK_BYTES = 1 << 20  # The store is locked while one block of rows is copied, not written.
+_KEEP_NS = 5 * 10**9  # Writers wait for no save that has made no progress for this long.
 _SMALL_SHARE = 16  # A block under this share of a full one is written again with what follows it.
 _NEWEST = 2**62
-_TRIES = 100
 _NO_SAVE = Index(Extent(0, 0, 0), ReplayStats())
 
 
-def save(path: Path, contents: Contents, store: OpenStore | None) -> int:
-    """If it fails or is killed, the file holds the last save or this one.
-
-    Returns how many rows it is short of, since writers overwrote them before their turn.
-    """
+def save(path: Path, contents: Contents, store: OpenStore | None) -> None:
+    """If it fails or is killed, the file holds the last save or this one."""
     stats = store.stats() if store else ReplayStats()
     stamped = replace(stats, saved_ns=max(time.time_ns(), stats.saved_ns + 1))
     last = _last_save(path, contents, stats)
@@ -56,7 +53,6 @@ def save(path: Path, contents: Contents, store: OpenStore | None) -> int:
         extents.commit(index)
     if store:
         store.mark_saved(stamped.saved_ns)
-    return max(0, stats.size - index.stats.size)
 
 
 def _last_save(path: Path, contents: Contents, stats: ReplayStats) -> Saved | None:
@@ -160,34 +156,30 @@ class _Rows:
         self._extents = extents
         self._store = store
         layout = store.layout
-        self._row_cost = layout.row_bytes + STATE_BYTES + layout.step_bytes // 4
-        self._size_blocks(_BLOCK_BYTES // self._row_cost + 1)
+        count = _BLOCK_BYTES // (layout.row_bytes + STATE_BYTES + layout.step_bytes // 4) + 1
+        self._rows = memoryview(bytearray(count * layout.row_bytes))
+        self._states = memoryview(bytearray(count * STATE_BYTES))
         room_bytes = round_up(_BLOCK_BYTES, files.PAGE_BYTES)
         self._room = memoryview(mmap.mmap(-1, room_bytes, mmap.MAP_PRIVATE))
         self._frames = list(extents.last.frames)
         self._missing = _gaps(((each.position, each.stop) for each in self._frames), 0, _NEWEST)
         self._floor = 0
+        self._kept = 0  # Writers may not overwrite this row, or any later one.
 
     def save(self, index: Index) -> Index:
-        stats = index.stats
-        if not (wanted := stats.written - stats.oldest):
-            return index
-        blocks = next(filter(None, (self._backwards() for _ in range(_TRIES))), None)
+        try:
+            self._keep(0)  # All, until it is known which is the newest.
+            stats = replace(self._store.stats(), saved_ns=index.stats.saved_ns)
+            self._keep(stats.written)
+            wanted = stats.written - stats.oldest
+            blocks = self._backwards(stats.written)
+            start, floor = blocks[0].start if blocks else stats.written, self._floor
+            blocks += self._forwards(stats.written, start + wanted)
+        finally:
+            self._store.keep(0, 0)
         if not blocks:
-            raise OSError("its rows are overwritten faster than they can be saved")
-        start, floor = blocks[0].start, max(self._floor, min(block.low for block in blocks))
-        while (stop := blocks[-1].stop) < start + wanted:
-            count = min(start + wanted - stop, len(self._states) // STATE_BYTES)
-            if not (block := self._copy(stop, stop + count)) or block.first != stop:
-                break
-            blocks.append(block)
-            floor = min(floor, block.low)
-        if stop < start + wanted and wanted * self._row_cost <= _ONE_BLOCK_BYTES:
-            # One pause of this process can let writers go round so small a ring.
-            self._size_blocks(wanted)
-            if (whole := self._copy(0, _NEWEST)) and whole.stop - whole.start > stop - start:
-                blocks, start, stop = deque([whole]), whole.start, whole.stop
-                floor = max(self._floor, whole.low)
+            return replace(index, stats=stats)
+        stop, floor = blocks[-1].stop, max(floor, min(block.low for block in blocks))
         receipts = [
             (sender, token, max(0, stored - max(0, last - stop)), min(last, stop))
             for sender, token, stored, last in self._store.export_receipts()
@@ -202,18 +194,16 @@ class _Rows:
             receipts=receipts,
         )
 
-    def _size_blocks(self, count: int) -> None:
-        self._rows = memoryview(bytearray(count * self._store.layout.row_bytes))
-        self._states = memoryview(bytearray(count * STATE_BYTES))
+    def _keep(self, serial: int) -> None:
+        self._kept = serial
+        self._store.keep(serial, _KEEP_NS)
 
-    def _backwards(self) -> deque[RowBlock]:
-        """From the newest row to the oldest that is still there when its turn comes."""
+    def _backwards(self, cursor: int) -> deque[RowBlock]:
+        """From the row before `cursor` to the oldest that is still there when its turn comes."""
         saved = list(self._extents.last.rows)
         blocks: deque[RowBlock] = deque()
-        cursor = _NEWEST
-        if saved and saved[-1].stop == self._store.stats().written:
-            cursor = saved[-1].stop
-        elif saved and saved[-1].states.size * _SMALL_SHARE < len(self._states):
+        is_small = saved and saved[-1].states.size * _SMALL_SHARE < len(self._states)
+        if is_small and saved[-1].stop < cursor:
             saved.pop()
         while True:
             if saved and saved[-1].stop == cursor:
@@ -224,6 +214,19 @@ class _Rows:
                 return blocks
             blocks.appendleft(block)
             cursor = block.start
+            self._keep(self._kept)
+
+    def _forwards(self, cursor: int, stop: int) -> Iterator[RowBlock]:
+        """The rows from `cursor` on, which are kept, up to `stop` or to the newest."""
+        while cursor < (end := min(stop, self._store.stats().written)):
+            block = self._copy(cursor, min(end, cursor + len(self._states) // STATE_BYTES))
+            if not block or block.first != cursor:
+                raise OSError(
+                    f"the save stalled for over {_KEEP_NS / 1e9:g} s, and its rows were "
+                    "overwritten meanwhile"
+                )
+            self._keep(cursor := block.stop)
+            yield block
 
     def _refresh(self, block: RowBlock) -> RowBlock | None:
         """The file has its rows, whose priorities and links may have changed."""
@@ -237,25 +240,30 @@ class _Rows:
 
     def _copy(self, first: int, stop: int) -> RowBlock | None:
         """The newest of these rows that are stored and fit a block. None if they are gone."""
-        first, stop, low, high, floor = self._store.export_rows(
-            first, stop, self._states, self._rows
-        )
-        if first == stop or not self._copy_frames(low, high):
-            return None
+        while True:  # If frames are overwritten meanwhile, so are the oldest of the rows.
+            first, stop, low, high, floor = self._store.export_rows(
+                first, stop, self._states, self._rows
+            )
+            if first == stop:
+                return None
+            if self._copy_frames(low, high):
+                break
         self._floor = floor
         rows = self._extents.write(self._rows[: (stop - first) * self._store.layout.row_bytes])
         states = self._extents.write(self._states[: (stop - first) * STATE_BYTES])
         return RowBlock(first, stop, low, high, rows, states)
 
     def _copy_frames(self, low: int, high: int) -> bool:
+        blocks = []
         try:
-            self._frames += [
-                self._write_frames(position, min(stop, high, position + _BLOCK_BYTES))
-                for start, stop in self._missing
-                for position in range(max(start, low), min(stop, high), _BLOCK_BYTES)
-            ]
+            for start, stop in self._missing:
+                end = min(stop, high)
+                for position in range(max(start, low), end, _BLOCK_BYTES):
+                    blocks.append(self._write_frames(position, min(end, position + _BLOCK_BYTES)))
+                    self._keep(self._kept)
         except Outdated:
             return False
+        self._frames += blocks
         self._missing = [gap for span in self._missing for gap in _gaps([(low, high)], *span)]
         return True
 

@@ -90,7 +90,7 @@ class ReplayService:
             return self._carry_out(r.decode_request(header), payload)
         except Outdated:
             return r.Outdated(), []
-        except wire.MemoryBusy:
+        except (wire.MemoryBusy, BlockingIOError):
             return m.Later(), []
         except EnvServerError as error:
             failure = error
@@ -172,6 +172,7 @@ def _add(store: OpenStore, request: r.Add, payload: memoryview) -> r.Reply:
 
 def _make_ready(store: OpenStore, hold: m.Hold) -> None:
     if store.ready:
+        store.keep(0, 0)  # The last process may have died in a save.
         store.reformat()
     elif hold.path and hold.restore:
         restore(Path(hold.path), store, hold.renumber)

@@ -127,7 +127,7 @@ es_outcome es_store_add(es_store *store, const es_addition *addition) {
             scratch_bytes = column->bytes;
     }
     uint8_t *scratch = malloc(scratch_bytes);
-    es_outcome outcome = scratch ? es_store_lock(store) : ES_NO_MEMORY;
+    es_outcome outcome = scratch ? es_store_lock_with_room(store, addition->count) : ES_NO_MEMORY;
     if (!outcome)
         outcome = es_store_unlock(store, add_under_lock(store, addition, scratch));
     free(scratch);

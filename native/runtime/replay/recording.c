@@ -161,7 +161,10 @@ static void link_rows(es_recording *recording, int64_t first, int64_t count, int
 
 static const char *store_staged(es_recording *recording) {
     es_store *store = recording->store;
-    const es_outcome outcome = es_store_lock(store);
+    es_outcome outcome;
+    do
+        outcome = es_store_lock_with_room(store, recording->staged_count);
+    while (outcome == ES_SAVING);
     if (outcome)
         return outcome == ES_OUTDATED
                    ? "the replay's rows now have extras; open a new pool, and send them"

@@ -9,9 +9,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "doorbell.h"
+
 #define CHUNK 256        /* Rows in one pass over the tree. */
 #define AHEAD_BYTES 2048 /* Small frames fetch the log this far ahead of themselves. */
 #define SECOND_NS 1000000000
+#define NAP_NS 500000 /* Between a writer's looks at how far a save has come. */
 
 /* Only a crash moves first_id this high. Lower ids may then be the replay's own, from before. */
 #define RENUMBERED (INT64_C(1) << 53)
@@ -23,6 +26,9 @@ static void in_order(void) { atomic_signal_fence(memory_order_seq_cst); }
 /* ---- Setting up. ---- */
 
 static size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
+_Static_assert((sizeof(es_store_header) + 63) / 64 == 516,
+               "clients of other releases map the segment, and find its frames by this size");
 
 /* Lays the store out in `memory`, which may be NULL, and returns where the frames start. Nothing
  * that comes before the rows depends on their size. */
@@ -158,6 +164,46 @@ es_outcome es_store_lock(es_store *store) {
 es_outcome es_store_unlock(es_store *store, es_outcome outcome) {
     pthread_mutex_unlock(&store->header->lock);
     return outcome;
+}
+
+/* ---- Keeping rows for a save. ---- */
+
+void es_store_keep(es_store *store, int64_t serial, int64_t span_ns) {
+    es_store_header *header = store->header;
+    /* Both pair with the acquires in must_wait: rows are copied before they are overwritten. */
+    __atomic_store_n(&header->kept_from, serial, __ATOMIC_RELEASE);
+    __atomic_store_n(&header->kept_until_ns, span_ns ? es_now_ns() + span_ns : 0, __ATOMIC_RELEASE);
+}
+
+/* Whether `count` new rows could take this row's slot, or the frames of it or a later one. */
+static bool may_drop(const es_store *store, int64_t count, int64_t serial) {
+    const es_frames *frames = &store->frames;
+    if (count > store->claim_limit ||
+        store->header->stats.written + count - store->capacity > serial)
+        return true;
+    int64_t lacking = frames->state->head + count * store->most_row_bytes - es_frames_end(frames);
+    for (int64_t n = frames->state->first; lacking > 0; n++, lacking -= INT64_C(1) << frames->shift)
+        if (frames->chunks[n & frames->mask].needed_until > serial)
+            return true;
+    return false;
+}
+
+static bool must_wait(const es_store *store, int64_t count) {
+    const int64_t until_ns = __atomic_load_n(&store->header->kept_until_ns, __ATOMIC_ACQUIRE);
+    const int64_t serial = __atomic_load_n(&store->header->kept_from, __ATOMIC_ACQUIRE);
+    return until_ns && may_drop(store, count, serial) && es_now_ns() < until_ns;
+}
+
+es_outcome es_store_lock_with_room(es_store *store, int64_t count) {
+    const struct timespec nap = {.tv_nsec = NAP_NS};
+    for (int64_t waited = 0; waited < SECOND_NS / 5; waited += NAP_NS) {
+        const es_outcome outcome = es_store_lock(store);
+        if (outcome || !must_wait(store, count))
+            return outcome;
+        es_store_unlock(store, ES_DONE);
+        nanosleep(&nap, NULL);
+    }
+    return ES_SAVING;
 }
 
 /* ---- Writing. ---- */

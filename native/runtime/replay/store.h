@@ -47,6 +47,7 @@ typedef struct es_store_header {
     es_frames_state frames;
     pthread_mutex_t lock;
     es_receipt receipts[ES_RECEIPTS];
+    int64_t kept_from, kept_until_ns; /* Written by es_store_keep, with no lock. */
 } es_store_header;
 
 /* One process's view. Fill the fields down to the first line of `frames`, then open it. */
@@ -76,6 +77,7 @@ typedef enum es_outcome {
     ES_LOCKED,   /* Its holder is alive, and did not let go in time. */
     ES_OUTDATED, /* The rows have another format by now. */
     ES_CLOSED,
+    ES_SAVING,  /* A save has yet to copy the rows that would be overwritten. */
     ES_TOO_FEW, /* Fewer rows than a sample asked for. */
     ES_NOT_FINITE,
     ES_UNKNOWN_ID,
@@ -97,6 +99,9 @@ void es_store_finish(es_store *store);
 es_outcome es_store_reformat(es_store *store);
 /* Refuses adds and updates from now on. */
 es_outcome es_store_seal(es_store *store);
+/* For a save: writers leave the rows from `serial` on alone, from the next time that they lock. It
+ * lapses after `span_ns`, so that a save that hangs or dies cannot stop them. 0 ends it. */
+void es_store_keep(es_store *store, int64_t serial, int64_t span_ns);
 
 /* Here and in the other headers, an outcome other than ES_DONE means that nothing changed. Arrays
  * of ids and errors need not be aligned. */
@@ -107,6 +112,9 @@ es_outcome es_store_stats(es_store *store, es_stats *stats, double *total);
 /* ---- For those who write rows: lock, then claim, fill and commit in parts, then unlock. ---- */
 
 es_outcome es_store_lock(es_store *store);
+/* Locks once `count` rows can be written and drop none that is kept. After a fifth of a second
+ * without that, the outcome is ES_SAVING. */
+es_outcome es_store_lock_with_room(es_store *store, int64_t count);
 es_outcome es_store_unlock(es_store *store, es_outcome outcome);
 bool es_all_finite(const void *errors, int64_t count);
 /* The priority of a new row that has no error. */
