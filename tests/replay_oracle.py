@@ -74,9 +74,9 @@ def fold(chain, n, gamma):
         k = min(n, len(chain.steps) - i)
         after = chain.views[i + k]
         reward = sum(gamma**j * chain.paid[i + j] for j in range(k))
-        discount = 0.0 if chain.terminated and i + k == len(chain.steps) else gamma**k
-        numbers = float(np.float32(reward)), float(np.float32(discount))
-        mask = mask_after(after, discount == 0)
+        terminal = chain.terminated and i + k == len(chain.steps)
+        numbers = float(np.float32(reward)), float(np.float32(0 if terminal else gamma**k))
+        mask = mask_after(after, terminal)
         yield step.view.obs, step.action, *numbers, after.obs, mask, step.extras, chain.player
 
 

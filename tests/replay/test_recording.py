@@ -56,6 +56,7 @@ def test_each_seat_folds_its_own_decisions(client, make_replay, n, mode):
         ("ConnectFour-v0", 1, {"max_episode_steps": 15}),
         ("MinVertexCover-v0", 1, {"masks": "off", "options": {"min_nodes": 5, "max_nodes": 9}}),
         ("MinVertexCover-v0", 0, {"options": {"min_nodes": 5, "max_nodes": 9}}),
+        ("ConnectFour-v0", 1e-30, {}),  # Its square is 0 as a float32.
         (fixture_env("mirror"), 0.5, {}),
         (fixture_env("mirror"), 0.5, {"options": {"actions": "box"}}),
     ],
@@ -64,7 +65,7 @@ def test_other_spaces_are_stored_exactly(client, make_replay, env, gamma, settin
     replay = make_replay(n_step=2, gamma=gamma)
     journal = Journal(client.open(env, 9, replay=replay, **settings), 2, gamma).play(40)
     assert journal.close() == stored(replay)
-    assert not gamma or stored_sequences(replay, 3) == journal.sequences(3)
+    assert stored_sequences(replay, 3) == journal.sequences(3)
 
 
 def test_python_envs_are_stored_exactly(client, make_replay):

@@ -30,7 +30,7 @@ class Sample(msgspec.Struct, eq=False):
     discount: NDArray[np.float32]
     """gamma ** k for the k steps taken; 0 after termination."""
     next_mask: Any
-    """All true where `discount` is 0."""
+    """All true after termination."""
     player: Any
     """The seat that acted, whose views and rewards these are."""
     weights: NDArray[np.float32]

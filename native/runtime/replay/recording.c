@@ -236,7 +236,7 @@ ES_INLINE void emit(place at, int32_t seat, successor next) {
         capture(at, A_STEP, row + format.next_at);
     if (next.mask)
         es_copy(row + format.next_at + recording->mask.at,
-                discount == 0 ? recording->all_legal : next.mask, recording->mask.bytes);
+                next.terminal ? recording->all_legal : next.mask, recording->mask.bytes);
     memcpy(row + recording->step_reward.at, &step_reward, 4); /* With n = 1, it is the reward. */
     memcpy(row + recording->reward.at, &reward, 4);
     memcpy(row + recording->discount.at, &discount, 4);
