@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ from envserver.server.settings import Settings
 _log = logging.getLogger("envserver")
 
 _CLOSE_SLICE_SECONDS = 0.2  # A trainer that awaits a close hears this often that the server lives.
+_RETRY_SECONDS = 0.5
 _SAVE_DELAY_SECONDS = 10.0  # At a stop, pools may hold up the saving of replays for this long.
 
 
@@ -46,24 +48,27 @@ class Coordinator:
         self._leases: dict[asyncio.Task[None], Lease] = {}
         self._started_at = time.monotonic()
 
-    async def run(self) -> None:
-        """Serve until cancelled, then close every pool and save every replay."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.router.route())
-            tasks.create_task(self.memory.run())
-            try:
-                await self._accept()
-            finally:
-                await self._stop()
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """However the block ends, every pool is then closed and every replay saved."""
+        needed_to_stop = self.router.route, self.memory.run
+        tasks = [asyncio.create_task(_keep_running(work)) for work in needed_to_stop]
+        try:
+            yield
+        finally:
+            await self._stop()
+            for task in tasks:
+                task.cancel()
 
-    async def _accept(self) -> None:
+    async def accept(self) -> None:
+        """Let trainers in, until cancelled."""
         loop = asyncio.get_running_loop()
         while True:
             try:
                 lifeline, _ = await loop.sock_accept(self.router.listener)
             except OSError as error:
                 _log.error("cannot accept a trainer: %s", error)
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(_RETRY_SECONDS)
             else:
                 lease = Lease(self, lifeline)
                 self._leases[holding := asyncio.create_task(lease.hold())] = lease
@@ -101,6 +106,16 @@ class Coordinator:
             pools=[pool.status() for pool in self.pools if pool.is_open],
             replays=self.replays.status(),
         )
+
+
+async def _keep_running(work: Callable[[], Awaitable[None]]) -> None:
+    """Until cancelled, even if it has a bug."""
+    while True:
+        try:
+            await work()
+        except Exception:
+            _log.exception("one of the server's tasks failed, and is started again")
+            await asyncio.sleep(_RETRY_SECONDS)
 
 
 class Lease:

@@ -49,7 +49,6 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
         loop.add_reader(sys.stdin, stop.set)
     async with contextlib.AsyncExitStack() as stack:
         router = stack.enter_context(open_router(Path(settings.socket), settings.share_with_group))
-        # Ports and keys come first: a failure after the replays are opened would count as a crash.
         listener = stack.enter_context(listen(settings.listen)) if settings.listen else None
         gateway = Supervisor(settings)
         if settings.metrics_port is not None:
@@ -58,12 +57,13 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
 
             stack.enter_context(metrics.serving(settings, lambda: coordinator.status(), gateway))
         coordinator = Coordinator(settings, catalog, router)
+        await stack.enter_async_context(coordinator.running())
         places = f"ipc://{text.plain(settings.socket)}"
         if listener:
             stack.push_async_callback(gateway.stop)
             places += f" and {await gateway.start(listener)}"
         async with asyncio.TaskGroup() as tasks:
-            serving = tasks.create_task(coordinator.run())
+            accepting = tasks.create_task(coordinator.accept())
             supervising = tasks.create_task(gateway.run())
             resources = f"cores: {settings.cores}, memory: {text.size(settings.memory)}"
             _log.info("envserver %s is serving on %s; %s", __version__, places, resources)
@@ -72,6 +72,6 @@ async def _serve(settings: Settings, catalog: Catalog) -> None:
                 loop.remove_reader(sys.stdin)
             supervising.cancel()
             await gateway.stop()
-            serving.cancel()
+            accepting.cancel()
     coordinator.replays.require_saved()
     _log.info("stopped")

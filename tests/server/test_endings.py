@@ -223,6 +223,63 @@ def test_a_second_signal_kills_hung_envs_and_still_saves_replays(closed):
         assert "told twice to stop" in server.log()
 
 
+def patched(source):
+    """A prefix for `python -m envserver ...`, which runs `source` in that process first."""
+    rest = "import sys; del sys.argv[1:4]; import envserver.__main__"
+    return *IN_ROOT, sys.executable, "-c", f"{source}\n{rest}"
+
+
+BUGS = """
+import asyncio
+from envserver.server.coordinator import MemoryMonitor, Router, ServedPool
+
+closing = asyncio.Event()
+
+async def fail_as_envs_close(self):
+    await closing.wait()
+    raise ZeroDivisionError
+
+async def close(self, close=ServedPool.close):
+    closing.set()
+    return await close(self)
+
+async def fail_at_first(self, route=Router.route, calls=[]):
+    calls.append(self)
+    await route(self) if len(calls) > 1 else 1 / 0
+
+MemoryMonitor.run, ServedPool.close, Router.route = fail_as_envs_close, close, fail_at_first
+"""
+
+
+def test_bugs_in_the_servers_tasks_keep_no_env_from_closing_and_no_replay_from_being_saved(closed):
+    with (
+        running_server(*FLAGS, prefix=patched(BUGS)) as server,
+        envserver.connect(server.address) as client,
+    ):
+        client.create_replay("kept", 10).add([1.0], 0, 0.5, [2.0], 0.9)
+        _pool = started(client, 1, 0.3)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert len(closed()) == 1 and "replay 'kept' saved" in server.log()
+        assert "in fail_at_first" in server.log() and "in fail_as_envs_close" in server.log()
+        (server.directory / "log").write_text("")  # Its tracebacks are expected.
+
+
+@pytest.mark.parametrize("program", ["false", "/no/such/python"])
+def test_a_gateway_that_cannot_start_leaves_no_mark_of_a_crash(short_path, program):
+    with envserver.connect(state_dir=short_path) as client:
+        client.create_replay("kept", 10).add([1.0], 0, 0.5, [2.0], 0.9)
+        client.create_replay("empty", 10)
+    before = sorted((short_path / "replays").iterdir())
+    source = "from envserver.server.gateway import supervisor\n"
+    source += f"supervisor.python_command = lambda *_: [{program!r}]"
+    command = *patched(source), sys.executable, "-m", "envserver", "serve"
+    flags = f"--state-dir={short_path}", "--listen=tcp://127.0.0.1:0"
+    ended = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=50)
+    assert ended.returncode == 1 and "error: the gateway could not start" in ended.stderr
+    assert sorted((short_path / "replays").iterdir()) == before
+
+
 def test_an_embedded_close_raises_if_a_replay_was_not_saved(tmp_path):
     client = envserver.connect(state_dir=tmp_path)
     client.create_replay("lost", 10).add([1.0], 0, 0.5, [2.0], 0.9)

@@ -66,7 +66,11 @@ class Supervisor:
             )
         elif self._settings.state_dir:
             _log.info("remote trainers need the access key, which `envserver key` prints")
-        if not await self._spawn():
+        try:
+            serving = await self._spawn()
+        except OSError as error:
+            raise ServerUnavailable(f"the gateway could not start: {error}") from None
+        if not serving:
             raise ServerUnavailable("the gateway could not start; the cause is on standard error")
         return endpoint
 
