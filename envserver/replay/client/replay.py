@@ -40,8 +40,6 @@ from envserver.replay.layout import SampleLayout
 _FIRST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.001, 0.05
 _ID = np.dtype(np.int64)
 _NO_ERRORS = np.empty(0)
-_Place = tuple[Device | None, Any]  # Where a sample goes, and the stream that will read it there.
-_Wait = tuple[int | None, float | None]  # Its `min_size` and `timeout`.
 
 # What the store raises in this process. Nothing has changed, and the replay's process, asked the
 # same, says what is wrong.
@@ -117,8 +115,8 @@ class Replay:
         With `future`, each row also has an observation from later in its episode. With `device`,
         the arrays are there; `stream` is the only one that will read them, and without it any may.
         """
-        place = _find_device(device), stream
-        return cast(Sample, self._sample(k, 0, bool(future), place, (min_size, timeout)))
+        cuda = _find_device(device)
+        return cast(Sample, self._sample(k, 0, bool(future), cuda, stream, min_size, timeout))
 
     def sample_sequences(
         self,
@@ -134,8 +132,8 @@ class Replay:
 
         The other arguments are as in `sample`.
         """
-        place = _find_device(device), stream
-        return cast(Sequences, self._sample(k, _length(length), False, place, (min_size, timeout)))
+        steps, cuda = _length(length), _find_device(device)
+        return cast(Sequences, self._sample(k, steps, False, cuda, stream, min_size, timeout))
 
     def prefetch(
         self,
@@ -153,8 +151,8 @@ class Replay:
         if future and length is not None:
             raise InvalidRequest("future=True is for rows; leave it out, or leave out length")
         steps, cuda = 0 if length is None else _length(length), _find_device(device)
-        draw = partial(self._sample, k, steps, bool(future), (cuda, stream))
-        return _prefetched(draw, (min_size, timeout), cuda)
+        draw = partial(self._sample, k, steps, bool(future), cuda, stream)
+        return _prefetched(partial(draw, min_size, timeout), draw, cuda)
 
     def update(self, ids: Any, errors: Any) -> int:
         """Set rows' priorities from their errors. Returns how many had been overwritten."""
@@ -270,8 +268,16 @@ class Replay:
                 return False
         return True
 
-    def _sample(self, k: int, length: int, future: bool, place: _Place, wait: _Wait) -> Any:
-        (device, stream), (min_size, timeout) = place, wait
+    def _sample(
+        self,
+        k: int,
+        length: int,
+        future: bool,
+        device: Device | None,
+        stream: Any,
+        min_size: int | None = None,
+        timeout: float | None = None,
+    ) -> Any:
         k = arguments.whole("k", k, 1, r.MAX_SAMPLE_ROWS)
         least = 1 if min_size is None else arguments.whole("min_size", min_size, 0)
         if least > self.capacity:
@@ -333,12 +339,14 @@ def _find_device(device: Any) -> Device | None:
     return None if device is None or str(device) == "cpu" else Device(str(device))
 
 
-def _prefetched(draw: Callable[[_Wait], Any], wait: _Wait, device: Device | None) -> Iterator[Any]:
+def _prefetched(
+    draw_first: Callable[[], Any], draw: Callable[[], Any], device: Device | None
+) -> Iterator[Any]:
     """Only the first may wait for rows, and on the caller's thread, where Ctrl-C ends it."""
-    sample = draw(wait)
+    sample = draw_first()
     with ThreadPoolExecutor(1, "envserver-prefetch", device.use if device else None) as thread:
         while True:
-            coming = thread.submit(draw, (None, None))
+            coming = thread.submit(draw)
             yield sample
             sample = coming.result()
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 from collections.abc import Coroutine
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ class Replays:
 
     def __init__(self, settings: Settings, budget: Budget, router: Router) -> None:
         state_dir = settings.state_dir
-        self._server = settings, budget, router
+        self._make_replay = partial(ServedReplay, settings=settings, budget=budget, router=router)
         self._lock = directory.lock_directory(Path(state_dir)) if state_dir else None
         self._directory = Path(state_dir, "replays") if state_dir else None
         self._replays: dict[str, ServedReplay] = {}
@@ -98,7 +99,7 @@ class Replays:
             self._unusable[name] = report_unusable(name, path, error)
 
     def _serve(self, name: str, contents: Contents, saved: bool) -> ServedReplay:
-        replay = ServedReplay(name, contents, self._path(name), saved, self._server)
+        replay = self._make_replay(name, contents, self._path(name), saved)
         self._replays[name] = replay
         replay.start()
         return replay

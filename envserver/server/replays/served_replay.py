@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from msgspec import convert
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from envserver.protocol import messages as m
 from envserver.protocol import text
@@ -34,14 +33,19 @@ _LEAST_TIMEOUT_SECONDS = 60.0
 _SLOWEST_DISK = 2e6  # Bytes a second.
 _ACCOUNT_SECONDS = 1.0
 
-_Server = tuple[Settings, Budget, Router]
-
 
 class ServedReplay:
     """`failure` is set if its file could not be restored; it then holds nothing."""
 
     def __init__(
-        self, name: str, contents: Contents, path: Path | None, saved: bool, server: _Server
+        self,
+        name: str,
+        contents: Contents,
+        path: Path | None,
+        saved: bool,
+        settings: Settings,
+        budget: Budget,
+        router: Router,
     ) -> None:
         self.name = name
         self.contents = contents
@@ -51,7 +55,7 @@ class ServedReplay:
         self.unsaved = False
         self.pools: set[int] = set()  # Those that feed it.
         self.deletion: asyncio.Task[None] | None = None
-        self._settings, self._budget, self._router = server
+        self._settings, self._budget, self._router = settings, budget, router
         self._restoring = saved and contents.schema is not None
         self._renumber = saved and path is not None and directory.running_mark(path).exists()
         self._process: Worker | None = None
@@ -143,19 +147,26 @@ class ServedReplay:
 
     def status(self) -> ReplayStatus:
         counts, parameters = self._counts(), self.contents.parameters
-        own = {
-            "name": self.name,
-            "beta": parameters.beta_after(counts.batches),
-            "added": counts.written,
-            "dropped_updates": counts.dropped,
-            "saved_at": counts.saved_ns / 1e9 or None,
-            "shared_bytes": self._shared_bytes(),
-            "pools": sorted(self.pools),
-            "pid": self._process.pid if self._process and self._process.alive else None,
-            "restarts": self._restarts,
-        }
-        # Its other fields are the parameters and counts of the same names.
-        return convert(asdict(parameters) | asdict(counts) | own, ReplayStatus)
+        return ReplayStatus(
+            name=self.name,
+            capacity=parameters.capacity,
+            size=counts.size,
+            n_step=parameters.n_step,
+            gamma=parameters.gamma,
+            alpha=parameters.alpha,
+            beta=parameters.beta_after(counts.batches),
+            added=counts.written,
+            sampled=counts.sampled,
+            updated=counts.updated,
+            dropped_updates=counts.dropped,
+            evicted=counts.evicted,
+            saved_at=counts.saved_ns / 1e9 or None,
+            shared_bytes=self._shared_bytes(),
+            pools=sorted(self.pools),
+            pid=self._process.pid if self._process and self._process.alive else None,
+            restarts=self._restarts,
+            repairs=counts.repairs,
+        )
 
     def _counts(self) -> stats.ReplayStats:
         if not self.segment or self._restoring:
