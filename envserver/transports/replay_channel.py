@@ -43,6 +43,8 @@ class LocalChannel:
             return m.encode(m.Failure.of(error)), []
         if isinstance(request, r.Direct):
             return self._exchange(request, header, frames)
+        if isinstance(request, r.Delete):
+            self._close_stream((request.name, request.uid))
         with contextlib.closing(Connection(self._path, self._timeout)) as connection:
             reply = connection.ask(m.ReplayCall(bytes(header)))
         return reply.header if isinstance(reply, m.ReplayAnswer) else m.encode(reply), []
@@ -67,8 +69,11 @@ class LocalChannel:
     def _close_spare(self) -> None:
         keys = list(self._streams)
         for key in keys if self._closed else keys[:-_MAX_STREAMS]:
-            if idle := self._streams.pop(key, None):
-                idle[0].close()
+            self._close_stream(key)
+
+    def _close_stream(self, key: tuple[str, str]) -> None:
+        if idle := self._streams.pop(key, None):
+            idle[0].close()
 
     def _connect(self, request: r.Direct) -> socket.socket | m.Reply:
         with contextlib.closing(Connection(self._path, self._timeout)) as connection:

@@ -185,6 +185,18 @@ def test_an_idle_client_lets_go_of_a_replay_that_is_deleted(server, request):
         replay.sample(3)
 
 
+def test_a_client_that_deletes_a_replay_unmaps_the_room_for_its_adds(shared):
+    def rooms():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in lines if "memfd:envserver-replay" in line}
+
+    before = rooms()
+    add_numbered(replay := shared.create_replay("roomy", 10), 0, 1)
+    (room,) = rooms() - before
+    replay.delete()
+    assert room not in rooms()
+
+
 def test_the_segment_is_asked_for_as_every_client_of_this_protocol_does(shared):
     """One that is refused would say nothing, and sample several times more slowly."""
     add_numbered(replay := shared.create_replay("asked", 10), 0, 1)
