@@ -194,6 +194,17 @@ def test_a_games_flags_are_those_of_the_seats_that_played_to_its_end(embedded, l
             assert batch.truncated.tolist() == (~batch.terminated).tolist() == last
 
 
+def test_a_game_is_terminated_once_its_agents_are_dropped_with_no_flag(embedded):
+    class Sudden(Relay):
+        def step(self, action):
+            self.agents = []
+
+    with embedded.open(Sudden, 1, workers=0, options={"leaves": None}) as pool:
+        pool.reset()
+        batch = pool.step([0])
+    assert batch.terminated[0] and not batch.truncated[0]
+
+
 def test_a_seeded_reset_leaves_nothing_of_earlier_episodes_in_rows_out_of_play(embedded):
     with embedded.open(Flock, 6, workers=0) as pool:
         batch = first = pool.reset(seed=0)

@@ -31,8 +31,9 @@ class TurnBasedEnvs(PettingZooEnvs):
                 _dismiss(env)
                 self._show_mover(driver, run, row, agents)
             else:  # Those that were done before this move have no say in how the game ended.
-                run.terminated[row] = all(terminations.get(name, True) for name in agents.playing)
-                run.truncated[row] = any(map(truncations.get, agents.playing))
+                cut_short = list(filter(truncations.get, agents.playing))
+                run.terminated[row] = all(map(terminations.get, cut_short))
+                run.truncated[row] = bool(cut_short)
                 self._show_mover(driver, run, row, agents)
                 _dismiss(env)
 
