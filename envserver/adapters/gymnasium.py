@@ -203,10 +203,10 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, _Info]:
         batch = self.pool.step(actions)
         info = self._info(batch)
-        if self._same_step and batch.restarted is not None and batch.restarted.any():
-            info |= self._final_info_with_restarts(batch)
-        elif self._same_step and len(batch.ended.rows):
+        if self._same_step and len(batch.ended.rows):
             info |= self._final_info(batch.ended)
+        if self._same_step and batch.restarted is not None and batch.restarted.any():
+            self._add_lost_final_obs(info, batch)
         if self._has_objects:
             batch.obs = spaces.with_plain_tuples(batch.obs)
         if self.pool.device:  # Widening its rewards would take a kernel.
@@ -274,17 +274,14 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             info |= {"final_obs": final_obs, "_final_obs": which.copy()}
         return info
 
-    def _final_info_with_restarts(self, batch: Batch) -> _Info:
-        """A lost episode is truncated too. As in the other modes, it ends on what its row shows."""
-        info, lost = self._final_info(batch.ended), np.flatnonzero(batch.restarted)
-        info["_final_info"][lost] = True
-        if "final_obs" in info:
-            obs = _each_row(take(batch.obs, lost), self.pool.plan.spec.observation)
-            info["final_obs"][lost], info["_final_obs"][lost] = obs, True
-        if batch.ended.mask is not None and not self._python:
-            info["final_info"]["action_mask"][lost] = self.pool.to_host(batch.mask)[lost]
-            info["final_info"]["_action_mask"][lost] = True
-        return info
+    def _add_lost_final_obs(self, info: _Info, batch: Batch) -> None:
+        """As in the other modes, a lost episode ends on what its row shows. It has no last info."""
+        if batch.ended.obs is None:
+            return
+        lost = np.flatnonzero(batch.restarted)
+        final_obs = info.setdefault("final_obs", np.empty(self.num_envs, object))
+        final_obs[lost] = _each_row(take(batch.obs, lost), self.pool.plan.spec.observation)
+        info["_final_obs"] = info.get("_final_obs", False) | batch.restarted
 
 
 def env_metadata(pool: Pool) -> _Info:

@@ -43,7 +43,9 @@ def test_a_restarted_env_has_a_final_obs_like_any_that_is_truncated(make_vec, ot
         obs, _, terminated, truncated, info = envs.step([others, SEGFAULT, FINE])
         ended, first = [others == FINISH, True, False], obs[1].tolist()
         assert (terminated | truncated).tolist() == ended
-        assert info["_final_obs"].tolist() == info["_final_info"].tolist() == ended
+        assert info["_final_obs"].tolist() == ended
+        assert ("final_info" in info) == ended[0]  # Programs count episodes by it.
+        assert not ended[0] or info["_final_info"].tolist() == [True, False, False]
         assert [each is not None for each in info["final_obs"]] == ended
         assert "final_obs" not in envs.step([FINE] * 3)[-1]
         assert info["final_obs"][1].tolist() == first
