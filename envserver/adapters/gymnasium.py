@@ -143,6 +143,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         self._has_objects = pool.plan.spec.observation.has_objects
         self.action_space = spaces.batched(pool.action_space, pool.num_envs)
         self.copy, self.observation_mode = copy, observation_mode
+        self._copies_views = False
         self._mode = _MODES[pool.plan.autoreset]
         self.render_mode = render_mode
         self._seeds = np.zeros(pool.num_envs, np.uint64)  # A C env's, where `_seeded`.
@@ -160,13 +161,18 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
     @property
     def autoreset_mode(self) -> AutoresetMode:
         """TorchRL reads this as it wraps an env, which is the one chance to keep it from a mode in
-        which it puts zeros or wrong one-hots in place of final observations, and says nothing."""
-        is_misread = self._same_step and self.pool.plan.spec.observation.kind != "box"
-        if is_misread and sys._getframe(1).f_globals.get("__name__", "").startswith("torchrl."):
+        which it puts zeros or wrong one-hots in place of final observations, and says nothing.
+
+        It also keeps observations and writes into them, so it must have copies.
+        """
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("torchrl."):
+            return self._mode
+        if self._same_step and self.pool.plan.spec.observation.kind != "box":
             raise InvalidRequest(
                 "under same-step autoreset, TorchRL can be trusted with the final observations of "
                 'a Box alone; give make_vec autoreset_mode="disabled"'
             )
+        self._copies_views = not self.copy
         return self._mode
 
     @property
@@ -197,8 +203,7 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         batch = self.pool.reset(seed, where, options)
         if seed is not None and not self._python:
             self._remember_seeds(seed, where)
-        obs = spaces.with_plain_tuples(batch.obs) if self._has_objects else batch.obs
-        return obs, self._info(batch)
+        return self._obs(batch), self._info(batch)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, _Info]:
         batch = self.pool.step(actions)
@@ -207,12 +212,11 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
             info |= self._final_info(batch.ended)
         if self._same_step and batch.restarted is not None and batch.restarted.any():
             self._add_lost_final_obs(info, batch)
-        if self._has_objects:
-            batch.obs = spaces.with_plain_tuples(batch.obs)
+        obs = self._obs(batch)
         if self.pool.device:  # Widening its rewards would take a kernel.
-            return batch.obs, batch.reward, batch.terminated, batch.truncated, info
+            return obs, batch.reward, batch.terminated, batch.truncated, info
         reward = batch.reward.astype(float) if batch.exact_reward is None else batch.exact_reward
-        return batch.obs, _own(reward), _own(batch.terminated), _own(batch.truncated), info
+        return obs, _own(reward), _own(batch.terminated), _own(batch.truncated), info
 
     def render(self) -> tuple[Any, ...]:
         """An RGB picture of each env; of a Python env, whatever its render_mode gives."""
@@ -245,6 +249,10 @@ class PoolVectorEnv(VectorEnv[Any, Any, Any]):
         np.copyto(self._seeds, seeds, where=chosen)
         self._seeded |= chosen
         self._generators = ()
+
+    def _obs(self, batch: Batch) -> Any:
+        obs = take(batch.obs) if self._copies_views else batch.obs
+        return spaces.with_plain_tuples(obs) if self._has_objects else obs
 
     def _info(self, batch: Batch) -> _Info:
         info: _Info = batch.info or {}

@@ -38,9 +38,10 @@ def assert_same(ours, theirs):
         assert (ours[key].dtype, ours[key].tolist()) == (value.dtype, value.tolist()), key
 
 
+@pytest.mark.parametrize("copy", [True, False])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_collector_gets_from_a_c_env_what_its_python_twin_gives(mode):
-    settings = {"autoreset_mode": mode, "max_episode_steps": 3, "workers": 0}
+def test_a_collector_gets_from_a_c_env_what_its_python_twin_gives(mode, copy):
+    settings = {"autoreset_mode": mode, "max_episode_steps": 3, "workers": 0, "copy": copy}
     ours = collect(envserver.make_vec(fixture_env("countdown"), 5, **settings))
     assert_same(ours, collect(sync_countdown(5, mode, limit=3)))
     before, after = ours["observation"], ours["next", "observation"]
