@@ -7,7 +7,6 @@ each may be read, so an interrupted or killed writer never leaves half a message
 
 import mmap
 import os
-import resource
 import struct
 import weakref
 from collections.abc import Iterator
@@ -34,8 +33,7 @@ Entry = tuple[calls.Call, bytearray]  # A call and its rows.
 
 def create(slots: int) -> BinaryIO:
     file = segment.create_sparse("calls")
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0] % 2**63  # No limit is -1.
-    pages = min(_LARGEST_REGION, limit // (_ANSWERS + slots)) // mmap.PAGESIZE
+    pages = min(_LARGEST_REGION, segment.largest_file() // (_ANSWERS + slots)) // mmap.PAGESIZE
     file.truncate((_ANSWERS + slots) * pages * mmap.PAGESIZE)
     return file
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import shutil
 import tempfile
 from typing import BinaryIO
@@ -34,8 +35,22 @@ def create_sparse(name: str) -> BinaryIO:
     return open(descriptor, "r+b", buffering=0)
 
 
+def largest_file() -> int:
+    """Shared memory is a file to `ulimit -f`."""
+    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] % 2**63  # No limit is -1.
+
+
+def require_file_size(size: int, purpose: str) -> None:
+    if size > (limit := largest_file()):
+        raise OutOfCapacity(
+            f"{purpose} needs {text.size(size)} of shared memory, and `ulimit -f` allows "
+            f"{text.size(limit)}; ask for less, or raise that limit"
+        )
+
+
 def extend(file: BinaryIO, size: int, purpose: str) -> None:
     """Reserve pages up to `size`."""
+    require_file_size(size, purpose)
     free = shutil.disk_usage(DIRECTORY)
     refusal = OutOfCapacity(
         f"{purpose} needs {text.size(size)} of shared memory, and {DIRECTORY} has "

@@ -46,6 +46,7 @@ class MirrorTransport:
         self.closed = False
         sizes = [map(sum, plan.runs) for plan in plans]
         self.layout = Layout(replace(plans[0], runs=tuple(zip(*sizes, strict=True))))
+        segment.require_file_size(self.layout.size, "the trainer's copy of the pool")
         with segment.create_sparse("mirror") as file:
             file.truncate(self.layout.size)
             self.memory = mmap.mmap(file.fileno(), 0)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import resource
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ import pytest
 from envserver import OutOfCapacity, WorkerCrashed, connect
 from envserver.shm import results
 from tests.remote_support import RawClient, listening_server
-from tests.support import fixture_env, plain
+from tests.support import eventually, fixture_env, plain
 
 
 @pytest.mark.native
@@ -46,6 +47,14 @@ def test_no_write_reaches_the_pictures_that_later_ones_are_built_on(client, embe
         assert np.shares_memory(last.obs, view)
     del far, raw, view
     assert np.array_equal(last.obs, expected.obs)
+
+
+def test_a_mirror_past_the_limit_on_files_is_refused_and_holds_no_lease(client, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(OutOfCapacity) as refusal:
+        patch.setattr(resource, "getrlimit", lambda _: (1 << 20, -1))  # A real one hits pytest.
+        client.open("Catch-v0", 1024, workers=1, label="large")
+    eventually(lambda: all(pool["label"] != "large" for pool in client.status()["pools"]))
+    refusal.match("ulimit -f")
 
 
 def apply_changes(data, stacks):

@@ -258,3 +258,5 @@ def test_pools_work_under_a_limit_on_the_size_of_files():
         assert pool.get("state", [0]).shape == (1, 4)
         with pytest.raises(envserver.OutOfCapacity, match="ulimit -f"):
             pool.get("state")
+        with pytest.raises(envserver.OutOfCapacity, match="ulimit -f"):
+            client.open("Catch-v0", 4096, workers=1)

@@ -25,7 +25,11 @@ class RemoteBackend(Backend):
 
     def open(self, request: m.Open) -> MirrorTransport:
         session, plan = self.lease(request)
-        return MirrorTransport([session], [plan])
+        try:
+            return MirrorTransport([session], [plan])
+        except BaseException:
+            session.close()
+            raise
 
     def lease(self, request: m.Open) -> tuple[Session, Plan]:
         """A pool, or one server's part of it."""
