@@ -1,7 +1,6 @@
 """Cutting and copying by row: arrays on the host or a device, and dicts and tuples of them."""
 
 import copy
-import pickle
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,14 +56,13 @@ def copy_actions(name: str, actions: Any, space: Space, count: int | None = None
 def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
     """A copy of one row, of some, or of all. On a device, any stream may read it at once.
 
-    Text, graphs and the like come as object arrays. The items of those are copies too, made by
-    pickle as the pool made them, since `deepcopy` refuses some that an info may hold.
+    Text, graphs and the like come as object arrays. Their items are copies too.
     """
     if value is None:
         return None
     if isinstance(value, np.ndarray):
         part = value.copy() if rows is None else value.take(rows, axis=0)
-        return pickle.loads(pickles.dumps(part)) if value.dtype.hasobject else part
+        return pickles.copy(part) if value.dtype.hasobject else part
     if isinstance(value, Objects):
         return take(_object_array(value), rows)
     if isinstance(value, dict):

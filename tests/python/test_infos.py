@@ -5,12 +5,14 @@ import fractions
 import threading
 import types
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium.vector import VectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envserver.actors.rows import take
 from envserver.pool.infos import InfoReader, one_env
 from envserver.protocol import info_records, values
 from envserver.worker.hosts.gymnasium.infos import make_columns
@@ -122,6 +124,28 @@ def test_an_object_is_pickled_only_between_a_trainer_and_its_own_server():
         bool(shared["third"][0])
     with pytest.raises(ValueError, match="extension is unknown"):
         values.unpack(values.pack(each[0]["third"], trusted=True))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_object_that_comes_back_leaves_the_trainers_class_alone(embedded, workers):
+    rate = [1]
+
+    class Note:
+        def read(self):
+            return rate[0]
+
+    class Noting(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, **_):
+            return 0, {"note": Note(), "rate": Note().read()}
+
+    with embedded.open(Noting, 1, workers=workers) as pool:
+        info = pool.reset().info
+    rate[:] = 2, threading.Lock()  # The class can no longer be pickled.
+    note, copied = info["note"][0], take(info)["note"][0]
+    assert info["rate"][0] == 1 and copied is not note
+    assert note.read() == copied.read() == Note().read() == 2
 
 
 def test_infos_that_died_with_their_worker_are_marked():
