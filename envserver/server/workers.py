@@ -9,7 +9,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from envserver.protocol import messages as m
@@ -71,6 +71,7 @@ class Worker:
         self.memory_bytes = 0  # As last measured.
         self.killed = False
         self.close_error: EnvServerError | None = None  # Why its envs did not all close.
+        self.ticks: Callable[[], int] = lambda: 0  # It changes while it waits for a replay's save.
         self._router = router
         self._close_timeout = close_timeout
         self._loop = asyncio.get_running_loop()
@@ -193,9 +194,11 @@ class Worker:
         if self._deadline:
             self._deadline.cancel()
         seconds = limits.get(self._stage, self._close_timeout)
-        self._deadline = self._loop.call_later(seconds, self._on_deadline)
+        self._deadline = self._loop.call_later(seconds, self._on_deadline, self.ticks())
 
-    def _on_deadline(self) -> None:
+    def _on_deadline(self, ticks: int) -> None:
+        if self.ticks() != ticks:
+            return self._set_deadline()
         if self._stage in (processes.NEEDS_CLOSE, processes.CLOSING) and not self.killed:
             late = "close()" if self._stage == processes.CLOSING else "last step"
             self.close_error = StepTimeout(

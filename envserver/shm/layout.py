@@ -15,6 +15,7 @@ from envserver.shm.columns import Column, Role, declare
 
 COUNTS = 1 << 31  # A bell counts modulo this.
 _PROGRESS = struct.Struct("I4xI")  # Of an es_progress: `completed` and `rolled`.
+_TICKS = struct.Struct("12xi")
 
 
 class Run(Struct, frozen=True):
@@ -81,6 +82,11 @@ def completed_commands(segment: BinaryIO, runs: Iterable[Run]) -> int:
     """The steps and resets that these runs have had, read without mapping the segment."""
     lines = (os.pread(segment.fileno(), _PROGRESS.size, LINE * run.number) for run in runs)
     return sum((bell >> 1) + rolled for bell, rolled in map(_PROGRESS.unpack, lines))
+
+
+def read_ticks(segment: BinaryIO, first_run: Run) -> int:
+    """A number that changes while the run's worker is busy for long, but is not stuck."""
+    return int(_TICKS.unpack(os.pread(segment.fileno(), _TICKS.size, LINE * first_run.number))[0])
 
 
 def round_up(count: int, multiple: int) -> int:

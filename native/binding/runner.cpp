@@ -140,9 +140,12 @@ public:
             for (int32_t i = 0; run.playing && i < run.group_count; i++)
                 es_runner_cut(&runner, &run.groups[i], es_all_lanes(run.groups[i].count));
         flush();
-        runner.recorder = recorder.is_none()
-                              ? nullptr
-                              : static_cast<es_recorder *>(nb::cast<nb::capsule>(recorder).data());
+        runner.recorder = nullptr;
+        if (recorder.is_none())
+            return;
+        auto *given = static_cast<es_recorder *>(nb::cast<nb::capsule>(recorder).data());
+        given->ticks = &runs[0].progress->ticks;
+        runner.recorder = given;
     }
 
     // The place and the id of each of this worker's envs.

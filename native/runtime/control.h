@@ -24,7 +24,7 @@ typedef struct es_progress {
     uint32_t completed; /* A bell: the buffer's commands that are done. */
     uint32_t ended;     /* Rows of the ended table that the last one filled. */
     uint32_t rolled;    /* The steps of its finished rollouts. */
-    int32_t ticks;      /* Changes as a long call gets on. Only a slot's first run has it. */
+    int32_t ticks;      /* Changes in a long call, or a wait for a save. In a slot's first run. */
     uint8_t padding[ES_LINE - 16];
 } es_progress;
 

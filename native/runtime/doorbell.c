@@ -134,3 +134,7 @@ int32_t es_hint_read(const int32_t *hint) { return __atomic_load_n(hint, __ATOMI
 void es_hint_write(int32_t *hint, int32_t value) {
     __atomic_store_n(hint, value, __ATOMIC_RELAXED);
 }
+
+void es_hint_bump(int32_t *hint) {
+    es_hint_write(hint, (int32_t)((uint32_t)es_hint_read(hint) + 1));
+}

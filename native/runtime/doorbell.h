@@ -34,5 +34,7 @@ bool es_bell_wait(uint32_t *bell, uint32_t count, int64_t timeout_ns, es_waiter 
 /* For a word whose stale value costs some speed and nothing else. */
 int32_t es_hint_read(const int32_t *hint);
 void es_hint_write(int32_t *hint, int32_t value);
+/* Adds one to a word that one thread writes. It wraps. */
+void es_hint_bump(int32_t *hint);
 
 #endif

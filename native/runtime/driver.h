@@ -105,6 +105,7 @@ typedef struct es_recorder {
     void (*cut)(void *self, const es_rows *rows, const es_group *group, uint64_t lanes);
     /* Before a command is reported complete. */
     const char *(*flush)(void *self);
+    int32_t *ticks; /* Set by the runner. A recorder that waits bumps it, as es_runner_tick does. */
 } es_recorder;
 
 /* Runs the statement that follows once for each set bit of `lanes`, lowest first. */

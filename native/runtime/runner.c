@@ -139,10 +139,7 @@ bool es_runner_complete(es_runner *runner) {
     return true;
 }
 
-void es_runner_tick(es_runner *runner) {
-    int32_t *ticks = &runner->runs[0].progress->ticks;
-    es_hint_write(ticks, (int32_t)((uint32_t)es_hint_read(ticks) + 1));
-}
+void es_runner_tick(es_runner *runner) { es_hint_bump(&runner->runs[0].progress->ticks); }
 
 void es_runner_place(es_runner *runner, int64_t now_ns) {
     if (runner->slots > 1 && now_ns - runner->placed_at >= ES_PLACEMENT_NS) {

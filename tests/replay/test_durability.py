@@ -364,6 +364,26 @@ def test_pools_and_adds_wait_for_a_save_that_they_would_overtake_and_lose_no_row
         assert status_of(client, "r")["added"] == 20
 
 
+def test_a_wait_for_a_save_counts_against_neither_a_step_nor_a_close(tmp_path):
+    with envserver.connect(state_dir=tmp_path) as client, ThreadPoolExecutor(2) as threads:
+        replay = client.create_replay("r", 2, n_step=2)
+        settings = {"workers": 1, "replay": replay, "step_timeout": 1}
+        stepping, closing = pools = [client.open("CartPole-v1", 2, **settings) for _ in range(2)]
+        for pool in pools:
+            pool.reset()
+            pool.step([0, 0])
+            pool.step([1, 1])
+        replay.save()
+        replay.refresh()
+        (store := replay._mapping.store()).keep(0, 60 * 10**9)
+        waiting = threads.submit(stepping.step, [0, 0]), threads.submit(closing.close)
+        time.sleep(1.5)
+        store.keep(0, 0)
+        for each in waiting:
+            each.result(30)
+        assert status_of(client, "r")["added"] == 8
+
+
 def test_a_schema_that_died_with_the_server_is_not_trusted(tmp_path):
     """It was saved before its first rows, so after a crash others may give it another."""
     state_dir, after = tmp_path / "state", tmp_path / "after a crash"

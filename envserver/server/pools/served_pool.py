@@ -24,7 +24,7 @@ from envserver.server.replays.served_replay import ServedReplay
 from envserver.server.router import Router
 from envserver.server.workers import Worker
 from envserver.shm import mailbox, segment
-from envserver.shm.layout import COUNTS, Layout, completed_commands
+from envserver.shm.layout import COUNTS, Layout, completed_commands, read_ticks
 
 _log = logging.getLogger("envserver")
 _Result = TypeVar("_Result")
@@ -236,6 +236,7 @@ class ServedPool:
                 f"{plan.env} differs between two workers; its set-up must not be random, and after "
                 "its file changes you must open a new pool"
             )
+        worker.ticks = lambda: read_ticks(self.segment, self.layout.runs_of(slot)[0])
         attach = m.Attach(plan, slot, death, self._replay is not None)
         m.expect(await worker.ask(attach, [self.segment.fileno(), self.mailbox.fileno()]), m.Done)
 

@@ -3,10 +3,12 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "doorbell.h"
 #include "envserver.h"
 
 #define SEEN_BITS 17
 #define CACHED_BYTES (16 << 10) /* So many bytes of rows are filled column by column. */
+#define PATIENCE_NS 200000000   /* With a save. Then the caller can tell its client to ask again. */
 
 /* It only says where to look, since a frame is shared only if all its bytes are equal. */
 static uint64_t hash(const uint8_t *frame, size_t bytes) {
@@ -117,6 +119,14 @@ static es_outcome add_under_lock(es_store *store, const es_addition *addition, u
     return ES_DONE;
 }
 
+static es_outcome lock_patiently(es_store *store, int64_t count) {
+    es_outcome outcome = es_store_lock_with_room(store, count);
+    const int64_t until_ns = outcome == ES_SAVING ? es_now_ns() + PATIENCE_NS : 0;
+    while (outcome == ES_SAVING && es_now_ns() < until_ns)
+        outcome = es_store_lock_with_room(store, count);
+    return outcome;
+}
+
 es_outcome es_store_add(es_store *store, const es_addition *addition) {
     if (addition->errors && !es_all_finite(addition->errors, addition->count))
         return ES_NOT_FINITE;
@@ -127,7 +137,7 @@ es_outcome es_store_add(es_store *store, const es_addition *addition) {
             scratch_bytes = column->bytes;
     }
     uint8_t *scratch = malloc(scratch_bytes);
-    es_outcome outcome = scratch ? es_store_lock_with_room(store, addition->count) : ES_NO_MEMORY;
+    es_outcome outcome = scratch ? lock_patiently(store, addition->count) : ES_NO_MEMORY;
     if (!outcome)
         outcome = es_store_unlock(store, add_under_lock(store, addition, scratch));
     free(scratch);

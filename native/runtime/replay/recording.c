@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "doorbell.h"
 #include "masks.h"
 
 #define STAGED_BYTES (128 << 10) /* About the most that goes in under one hold of the lock. */
@@ -162,9 +163,8 @@ static void link_rows(es_recording *recording, int64_t first, int64_t count, int
 static const char *store_staged(es_recording *recording) {
     es_store *store = recording->store;
     es_outcome outcome;
-    do
-        outcome = es_store_lock_with_room(store, recording->staged_count);
-    while (outcome == ES_SAVING);
+    while ((outcome = es_store_lock_with_room(store, recording->staged_count)) == ES_SAVING)
+        es_hint_bump(recording->recorder.ticks);
     if (outcome)
         return outcome == ES_OUTDATED
                    ? "the replay's rows now have extras; open a new pool, and send them"
@@ -413,7 +413,7 @@ bool es_recording_allocate(es_recording *self, const int64_t *counts, int32_t ru
         self->powers[power] = pow(self->gamma, (double)power);
     for (int32_t action = 0; action < mask_size; action++)
         self->all_legal[action / 8] |= (uint8_t)(1 << action % 8);
-    self->recorder = (es_recorder){self, decided, stepped, cut, flush};
+    self->recorder = (es_recorder){self, decided, stepped, cut, flush, NULL};
     return true;
 }
 

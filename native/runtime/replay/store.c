@@ -195,14 +195,11 @@ static bool must_wait(const es_store *store, int64_t count) {
 }
 
 es_outcome es_store_lock_with_room(es_store *store, int64_t count) {
-    const struct timespec nap = {.tv_nsec = NAP_NS};
-    for (int64_t waited = 0; waited < SECOND_NS / 5; waited += NAP_NS) {
-        const es_outcome outcome = es_store_lock(store);
-        if (outcome || !must_wait(store, count))
-            return outcome;
-        es_store_unlock(store, ES_DONE);
-        nanosleep(&nap, NULL);
-    }
+    const es_outcome outcome = es_store_lock(store);
+    if (outcome || !must_wait(store, count))
+        return outcome;
+    es_store_unlock(store, ES_DONE);
+    nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
     return ES_SAVING;
 }
 

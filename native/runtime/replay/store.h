@@ -112,8 +112,8 @@ es_outcome es_store_stats(es_store *store, es_stats *stats, double *total);
 /* ---- For those who write rows: lock, then claim, fill and commit in parts, then unlock. ---- */
 
 es_outcome es_store_lock(es_store *store);
-/* Locks once `count` rows can be written and drop none that is kept. After a fifth of a second
- * without that, the outcome is ES_SAVING. */
+/* Locks if `count` rows can be written and drop none that is kept. If not, it naps, and the outcome
+ * is ES_SAVING. */
 es_outcome es_store_lock_with_room(es_store *store, int64_t count);
 es_outcome es_store_unlock(es_store *store, es_outcome outcome);
 bool es_all_finite(const void *errors, int64_t count);
