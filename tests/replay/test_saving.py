@@ -183,6 +183,25 @@ def test_a_block_loses_only_the_rows_whose_frames_were_overwritten(path, monkeyp
     assert len(numbers) >= min(held, ring.stats.size)
 
 
+def test_a_save_fits_the_memory_that_it_came_from_though_new_rows_share_fewer_frames(
+    path, monkeypatch
+):
+    shape = 999, 5, 40  # The log has room for 250 rows that share frames, or 50 that do not.
+    (ring := Ring(*shape, grows=False)).add(range(1000))
+    keep = ring.store.keep
+
+    def stay_ahead(serial, span_ns):
+        keep(serial, span_ns)
+        while (written := ring.stats.written) < serial + 45:
+            ring.add([9 * written])
+
+    monkeypatch.setattr(ring.store, "keep", stay_ahead)
+    save(ring, path)
+    loaded = Ring(999, 5, 44, grows=False, begin=False)  # A server leaves a tenth to spare.
+    loading.restore(path, loaded.store, False)
+    assert loaded.stats.size >= 45
+
+
 def test_a_save_that_stalls_lets_writers_go_on_and_leaves_the_last_one(path, monkeypatch):
     (ring := Ring(300)).add(range(300))
     save(ring, path)

@@ -174,7 +174,7 @@ class _Rows:
             wanted = stats.written - stats.oldest
             blocks = self._backwards(stats.written)
             start, floor = blocks[0].start if blocks else stats.written, self._floor
-            blocks += self._forwards(stats.written, start + wanted)
+            blocks += self._forwards(stats.written, start, wanted)
         finally:
             self._store.keep(0, 0)
         if not blocks:
@@ -216,9 +216,17 @@ class _Rows:
             cursor = block.start
             self._keep(self._kept)
 
-    def _forwards(self, cursor: int, stop: int) -> Iterator[RowBlock]:
-        """The rows from `cursor` on, which are kept, up to `stop` or to the newest."""
-        while cursor < (end := min(stop, self._store.stats().written)):
+    def _forwards(self, cursor: int, start: int, wanted: int) -> Iterator[RowBlock]:
+        """The rows from `cursor` on, which are kept, until there are `wanted` from `start` on.
+
+        If memory for frames has run out, the store may hold fewer by now, and more than that might
+        not fit when they are restored.
+        """
+        while True:
+            now = self._store.stats()
+            end = min(now.written, start + min(wanted, now.written - now.oldest))
+            if cursor >= end:
+                return
             block = self._copy(cursor, min(end, cursor + len(self._states) // STATE_BYTES))
             if not block or block.first != cursor:
                 raise OSError(
