@@ -202,6 +202,23 @@ def test_a_save_fits_the_memory_that_it_came_from_though_new_rows_share_fewer_fr
     assert loaded.stats.size >= 45
 
 
+def test_a_save_is_sound_though_a_killed_writer_took_all_of_its_rows(path, monkeypatch):
+    (ring := Ring(10)).add(range(10))
+    keep = ring.store.keep
+
+    def claim_all(serial, span_ns):
+        """As a writer does that dies before its commit."""
+        keep(serial, span_ns)
+        if serial:
+            oldest_at = 8 + 8 * ring.stats.__struct_fields__.index("oldest")
+            os.pwrite(ring._segment.fileno(), np.int64(serial).tobytes(), oldest_at)
+
+    monkeypatch.setattr(ring.store, "keep", claim_all)
+    save(ring, path)
+    stats = load(path, 10, 1, None).stats
+    assert (stats.oldest, stats.written, stats.size) == (10, 10, 0)
+
+
 def test_a_save_that_stalls_lets_writers_go_on_and_leaves_the_last_one(path, monkeypatch):
     (ring := Ring(300)).add(range(300))
     save(ring, path)

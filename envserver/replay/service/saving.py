@@ -178,7 +178,7 @@ class _Rows:
         finally:
             self._store.keep(0, 0)
         if not blocks:
-            return replace(index, stats=stats)
+            return replace(index, stats=replace(stats, oldest=stats.written, size=0))
         stop, floor = blocks[-1].stop, max(floor, min(block.low for block in blocks))
         receipts = [
             (sender, token, max(0, stored - max(0, last - stop)), min(last, stop))
