@@ -21,21 +21,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if _is_class_by_value(value, reduced):
+            _is_own.setdefault(value, True)
+        return reduced
 
 
-class _RoundTripPickler(Pickler):
+class Unpickler(pickle.Unpickler):
     """A class that comes back is left as it is.
 
     cloudpickle would replace its methods with copies, which no longer see the script's globals.
     """
 
-    def reducer_override(self, value: object) -> Any:
-        reduced = super().reducer_override(value)
-        if not _is_class_by_value(value, reduced):
-            return reduced
-        _is_own.setdefault(value, True)
-        return *reduced[:-1], functools.partial(_fill_unless_own, reduced[-1])
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        fills_class = module.startswith("cloudpickle.") and name == "_class_setstate"
+        return functools.partial(_fill_unless_own, found) if fills_class else found
 
 
 class _CopyPickler(Pickler):
@@ -47,8 +48,12 @@ class _CopyPickler(Pickler):
 
 
 def dumps(value: object) -> bytes:
-    _RoundTripPickler(out := io.BytesIO()).dump(value)
+    Pickler(out := io.BytesIO()).dump(value)
     return out.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
 
 
 def copy(value: object) -> Any:

@@ -5,7 +5,6 @@ then does any other object travel, as a pickle.
 """
 
 import contextlib
-import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -108,7 +107,9 @@ def _unsent(value: object) -> object:
 def _unpack(data: bytes, depth: int, trusted: bool) -> Any:
     def restore(code: int, body: bytes) -> object:
         if code == _PICKLE and trusted:
-            return pickle.loads(body)
+            from envserver.protocol import pickles
+
+            return pickles.loads(body)
         if code == _LONG:
             return int(body, 16)
         if code == _UNSENT:

@@ -148,6 +148,22 @@ def test_an_object_that_comes_back_leaves_the_trainers_class_alone(embedded, wor
     assert note.read() == copied.read() == Note().read() == 2
 
 
+def test_a_restore_in_the_trainer_leaves_the_envs_class_alone(embedded):
+    rate = [1]
+
+    class Rated(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(3)
+
+        def reset(self, **_):
+            return rate[0], {}
+
+    with embedded.open(Rated, 1, workers=0) as pool:
+        pool.reset()
+        pool.restore(pool.snapshot())
+        rate[0] = 2
+        assert pool.reset().obs[0] == Rated().reset()[0] == 2
+
+
 def test_infos_that_died_with_their_worker_are_marked():
     info = through_records(
         [{"x": 1}, {}, {}], fetch=lambda _: b"", extra=info_records.write(info_records.Spill(11, 2))

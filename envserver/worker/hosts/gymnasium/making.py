@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import inspect
-import pickle
 import pkgutil
 import sys
 import traceback
@@ -16,7 +15,7 @@ import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
 from envserver.envs.vectorized import Vectorized
-from envserver.protocol import values
+from envserver.protocol import pickles, values
 from envserver.protocol.errors import InvalidRequest
 from envserver.protocol.spec import VECTOR_OPTION, Source
 from envserver.worker.hosts.gymnasium import script
@@ -100,7 +99,7 @@ class Maker:
         if self._functions:
             return self._functions[number]
         # Unpickled anew, so that no two envs share what their function holds.
-        return (pickle.loads if self.in_trainer else script.load)(source.payload[number])
+        return (pickles.loads if self.in_trainer else script.load)(source.payload[number])
 
 
 def close_envs(envs: dict[int, Env], env_ids: Iterable[int]) -> None:

@@ -42,7 +42,7 @@ def loads(entry: bytes) -> tuple[tuple[Any, ...], bool]:
     and the copy opens another. Any other env shares all that it names, such as a directory or a
     server's session, with its copy, and closing it would take those away.
     """
-    unpickler = pickle.Unpickler(io.BytesIO(entry))
+    unpickler = pickles.Unpickler(io.BytesIO(entry))
     loaded = unpickler.load()
     package = type(loaded[0].unwrapped).__module__.partition(".")[0]
     kinds = set(map(type, unpickler.memo.copy().values()))

@@ -14,13 +14,15 @@ import types
 from multiprocessing import reduction, spawn
 from typing import Any
 
+from envserver.protocol.pickles import Unpickler
+
 _pickles: dict[bytes, None] = {}  # Those that held a part of the script, in order of arrival.
 _names: set[str] = set()
 
 
 def load(pickled: bytes) -> Any:
     """`pickle.loads`, which also gives the script's objects their names in `__main__`."""
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    unpickler = Unpickler(io.BytesIO(pickled))
     value = unpickler.load()
     for each in unpickler.memo.copy().values():
         if name := _name_in_script(each):
