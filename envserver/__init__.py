@@ -14,7 +14,7 @@ from envserver.protocol.errors import (
     WorkerCrashed,
 )
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
 
 # Imported on first use, so that a worker starts without NumPy and Gymnasium.
 _HOMES = {
