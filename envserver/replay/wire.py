@@ -6,7 +6,6 @@ They also share a room, in which the client leaves the payloads of its longer re
 
 import fcntl
 import mmap
-import os
 import socket
 import struct
 import threading
@@ -70,8 +69,7 @@ class ReplyMemory:
 
 def offer_room(stream: socket.socket) -> memoryview:
     """The replay's process begins each stream so. Its size is sealed, so no read can fault."""
-    with segment.create_sparse("replay") as file:
-        os.ftruncate(file.fileno(), _ROOM_BYTES)
+    with segment.create_sparse("replay", _ROOM_BYTES, "each client of a replay") as file:
         fcntl.fcntl(file, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
         socket.send_fds(stream, [b"r"], [file.fileno()], socket.MSG_NOSIGNAL)
         return memoryview(mmap.mmap(file.fileno(), _ROOM_BYTES))

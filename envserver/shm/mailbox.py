@@ -32,10 +32,8 @@ Entry = tuple[calls.Call, bytearray]  # A call and its rows.
 
 
 def create(slots: int) -> BinaryIO:
-    file = segment.create_sparse("calls")
     pages = min(_LARGEST_REGION, segment.largest_file() // (_ANSWERS + slots)) // mmap.PAGESIZE
-    file.truncate((_ANSWERS + slots) * pages * mmap.PAGESIZE)
-    return file
+    return segment.create_sparse("calls", (_ANSWERS + slots) * pages * mmap.PAGESIZE, "the pool")
 
 
 class Mailbox:

@@ -27,12 +27,15 @@ def create(size: int, purpose: str = "the pool") -> BinaryIO:
     return file
 
 
-def create_sparse(name: str) -> BinaryIO:
-    """An empty file in memory that can be sealed. It is outside /dev/shm, which is often small."""
+def create_sparse(name: str, size: int, purpose: str) -> BinaryIO:
+    """A file in memory that can be sealed. It is outside /dev/shm, which is often small."""
+    _require_file_size(size, purpose)
     libc = ctypes.CDLL(None, use_errno=True)  # conda-forge's Python lacks os.memfd_create.
     if (descriptor := libc.memfd_create(f"envserver-{name}".encode(), _MEMFD_FLAGS)) < 0:
         raise OutOfCapacity(f"cannot make shared memory: {os.strerror(ctypes.get_errno())}")
-    return open(descriptor, "r+b", buffering=0)
+    file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+    file.truncate(size)
+    return file
 
 
 def largest_file() -> int:
@@ -40,7 +43,7 @@ def largest_file() -> int:
     return resource.getrlimit(resource.RLIMIT_FSIZE)[0] % 2**63  # No limit is -1.
 
 
-def require_file_size(size: int, purpose: str) -> None:
+def _require_file_size(size: int, purpose: str) -> None:
     if size > (limit := largest_file()):
         raise OutOfCapacity(
             f"{purpose} needs {text.size(size)} of shared memory, and `ulimit -f` allows "
@@ -50,7 +53,7 @@ def require_file_size(size: int, purpose: str) -> None:
 
 def extend(file: BinaryIO, size: int, purpose: str) -> None:
     """Reserve pages up to `size`."""
-    require_file_size(size, purpose)
+    _require_file_size(size, purpose)
     free = shutil.disk_usage(DIRECTORY)
     refusal = OutOfCapacity(
         f"{purpose} needs {text.size(size)} of shared memory, and {DIRECTORY} has "

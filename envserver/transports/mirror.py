@@ -46,9 +46,8 @@ class MirrorTransport:
         self.closed = False
         sizes = [map(sum, plan.runs) for plan in plans]
         self.layout = Layout(replace(plans[0], runs=tuple(zip(*sizes, strict=True))))
-        segment.require_file_size(self.layout.size, "the trainer's copy of the pool")
-        with segment.create_sparse("mirror") as file:
-            file.truncate(self.layout.size)
+        purpose = "the trainer's copy of the pool"
+        with segment.create_sparse("mirror", self.layout.size, purpose) as file:
             self.memory = mmap.mmap(file.fileno(), 0)
             # Each picture is built on the last, and torch would write through a read-only array.
             read_only = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
