@@ -29,10 +29,8 @@ class UnseenEndings:
         """Take in the endings of a batch that has every seat's rows."""
         if not len(new := np.flatnonzero(finished & ~self._unseen[batch.env_ids])):
             return
-        ids, results = (
-            batch.env_ids[new],
-            {name: getattr(batch, name) for name in rows.STEP_RESULTS},
-        )
+        ids = batch.env_ids[new]
+        results = {name: getattr(batch, name) for name in rows.STEP_RESULTS}
         self._write(self._results, ids, rows.take(results, new))
         self._unseen[ids] = True
         ended = batch.ended
@@ -65,5 +63,5 @@ class UnseenEndings:
 
     def _write(self, table: dict[str, Any], ids: NDArray[np.int64], fields: dict[str, Any]) -> None:
         if not table:
-            table |= rows.take(fields, np.zeros(len(self._unseen), np.intp))
+            table |= rows.table_like(fields, len(self._unseen))
         rows.assign(table, ids, fields)

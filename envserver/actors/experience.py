@@ -76,7 +76,7 @@ class Sent:
             return
         self._live[batch.env_ids] = True if live is None else live
         if decision:
-            self._by_env = self._by_env or rows.take(decision, np.zeros(len(self._live), np.intp))
+            self._by_env = self._by_env or rows.table_like(decision, len(self._live))
             actions = self._by_env["action"], decision["action"]
             self._by_env["action"] = map_arrays(_widened, *actions)
             rows.assign(self._by_env, batch.env_ids, decision)

@@ -76,6 +76,11 @@ def take(value: Any, rows: NDArray[np.intp] | int | None = None) -> Any:
     return device.array(part.data, part.shape, part.dtype)
 
 
+def table_like(value: Any, count: int) -> Any:
+    """Arrays of the same kinds with `count` rows, for `assign` to fill."""
+    return take(value, np.zeros(count, np.intp))
+
+
 def copy_fields(batch: Batch, names: Iterable[str]) -> dict[str, Any]:
     return {name: take(getattr(batch, name)) for name in names}
 

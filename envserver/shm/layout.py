@@ -14,8 +14,7 @@ from envserver.protocol.spec import Plan
 from envserver.shm.columns import Column, Role, declare
 
 COUNTS = 1 << 31  # A bell counts modulo this.
-_PROGRESS = struct.Struct("I4xI")  # Of an es_progress: `completed` and `rolled`.
-_TICKS = struct.Struct("12xi")
+_PROGRESS = struct.Struct("I4xIi")  # Of an es_progress: `completed`, `rolled` and `ticks`.
 
 
 class Run(Struct, frozen=True):
@@ -80,13 +79,18 @@ class Layout:
 
 def completed_commands(segment: BinaryIO, runs: Iterable[Run]) -> int:
     """The steps and resets that these runs have had, read without mapping the segment."""
-    lines = (os.pread(segment.fileno(), _PROGRESS.size, LINE * run.number) for run in runs)
-    return sum((bell >> 1) + rolled for bell, rolled in map(_PROGRESS.unpack, lines))
+    lines = (_read_progress(segment, run) for run in runs)
+    return sum((bell >> 1) + rolled for bell, rolled, _ in lines)
 
 
 def read_ticks(segment: BinaryIO, first_run: Run) -> int:
     """A number that changes while the run's worker is busy for long, but is not stuck."""
-    return int(_TICKS.unpack(os.pread(segment.fileno(), _TICKS.size, LINE * first_run.number))[0])
+    _, _, ticks = _read_progress(segment, first_run)
+    return ticks
+
+
+def _read_progress(segment: BinaryIO, run: Run) -> tuple[int, ...]:
+    return _PROGRESS.unpack(os.pread(segment.fileno(), _PROGRESS.size, LINE * run.number))
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -113,9 +113,11 @@ class Gateway:
         try:
             request = wire.decode_request(envelope.body)
         except wire.MALFORMED as error:
-            request = m.Failure("InvalidRequest", f"the request is malformed: {error!s:.200}")
+            request = m.Failure.of(InvalidRequest(f"the request is malformed: {error!s:.200}"))
         if len(message) > 1 + wire.MAX_FRAMES:
-            request = m.Failure("InvalidRequest", f"a request has at most {wire.MAX_FRAMES} frames")
+            request = m.Failure.of(
+                InvalidRequest(f"a request has at most {wire.MAX_FRAMES} frames")
+            )
         session, number = self._sessions.get(token), envelope.number
         if session and session.ended:
             return  # A refusal would be taken for the answer to its Bye.
